@@ -1,0 +1,21 @@
+"""Single-device operations for sparse attention, each as a Mosaic GPU kernel and in plain JAX."""
+
+from dsa_jax.pallas_kernels.arrays import quantize_fp8
+from dsa_jax.pallas_kernels.attention import paged_attention, selected_attention
+from dsa_jax.pallas_kernels.indexer import Selection, select_consumer, select_source
+from dsa_jax.pallas_kernels.scoring import candidate_scores, index_scores, paged_scores
+from dsa_jax.pallas_kernels.selection import candidate_blocks, top_k
+
+__all__ = [
+    "Selection",
+    "candidate_blocks",
+    "candidate_scores",
+    "index_scores",
+    "paged_attention",
+    "paged_scores",
+    "quantize_fp8",
+    "select_consumer",
+    "select_source",
+    "selected_attention",
+    "top_k",
+]

@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels for Hopper. The operations one level up check their arguments."""

@@ -1,0 +1,189 @@
+"""Operations that Pallas lacks or cannot interpret: mostly vector-indexed memory access.
+
+Each is a few PTX instructions, and also states its meaning in `jax.numpy`, so that the kernels
+built on them can be checked without a GPU.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, vector
+from jaxtyping import Array, Int, Shaped
+
+from dsa_jax.pallas_kernels.mosaic.launch import (
+    MATRIX,
+    ROWS,
+    Ref,
+    operand_transforms,
+    swizzle_bytes,
+)
+from dsa_jax.pallas_kernels.mosaic.simt import INPUT, ThreadBlock, Word, address, integer, ptx
+
+
+def _thread() -> Word:
+    return Word(utils.thread_idx())
+
+
+def _elements(register: Any) -> Iterator[Any]:
+    if isinstance(register.type, ir.VectorType):
+        yield from (vector.extract(register, [], [i]) for i in range(register.type.shape[0]))
+    else:
+        yield register
+
+
+def _words(array: Any) -> list[Word]:
+    """This thread's elements of a 32-bit array."""
+    values = (x for register in array.registers.flat for x in _elements(register))
+    return [Word(utils.bitcast(x, integer(32))) for x in values]
+
+
+@dataclasses.dataclass(frozen=True)
+class Intrinsics:
+    interpreted: bool
+
+    def take(self, ref: Ref, indices: Int[Array, "*S"], layout: Any) -> Shaped[Array, "*S"]:
+        """`ref[indices]` for a flat ref of 32-bit values. Indices are clipped."""
+        indices = jnp.clip(indices, 0, ref.shape[0] - 1)
+        if self.interpreted:
+            return ref[...][indices]
+        result = plgpu.ShapeDtypeStruct(indices.shape, ref.dtype, layout)
+
+        @plgpu.inline_mgpu(arg_types=(INPUT, layout), return_type=result)
+        def load(_: Any, source: Any, indices: Any) -> Any:
+            dtype, base = source.type.element_type, address(source)
+            registers = np.empty_like(indices.registers)
+            for at, register in np.ndenumerate(indices.registers):
+                pointers = (base + Word(i).wide() * 4 for i in _elements(register))
+                words = [ptx("ld.global.nc.b32 {}, [{}];", p, results=1)[0] for p in pointers]
+                values = [utils.bitcast(word.value, dtype) for word in words]
+                registers[at] = vector.from_elements(
+                    ir.VectorType.get([len(values)], dtype), values
+                )
+            signed = utils.is_signed(ref.dtype)
+            return mgpu.FragmentedArray(
+                _registers=registers, _layout=indices.layout, _is_signed=signed
+            )
+
+        return load(ref, plgpu.layout_cast(indices, layout))
+
+    def put(self, ref: Ref, indices: Int[Array, " 64"], values: Shaped[Array, " 64"]) -> None:
+        """`ref[indices] = values` for a flat ref of 32-bit values. Negative indices are skipped."""
+        if self.interpreted:
+            return _interpreted_put(ref, indices, values)
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ROWS, ROWS))
+        def store(_: Any, target: Any, indices: Any, values: Any) -> None:
+            base = address(target)
+            for i, value in zip(_words(indices), _words(values), strict=True):
+                ptx("st.global.b32 [{}], {};", base + i.wide() * 4, value, when=i >= 0)
+
+        store(ref, plgpu.layout_cast(indices, ROWS), plgpu.layout_cast(values, ROWS))
+
+    def put_transposed(self, ref: Ref, values: Shaped[Array, "M N"]) -> None:
+        """`ref[...] = values.T[:len(ref)]` for 32-bit values."""
+        if self.interpreted:
+            ref[...] = values.T[: ref.shape[0]]
+            return
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MATRIX, MATRIX, MATRIX))
+        def store(_: Any, target: Any, *arrays: Any) -> None:
+            base, (stride, _) = address(target), target.type.get_strides_and_offset()[0]
+            for row, column, value in zip(*map(_words, arrays), strict=True):
+                at = base + (column.wide() * stride + row.wide()) * 4
+                ptx("st.global.b32 [{}], {};", at, value, when=column < ref.shape[0])
+
+        ids = (plgpu.broadcasted_iota(jnp.int32, values.shape, i, layout=MATRIX) for i in (0, 1))
+        store(ref, *ids, values)
+
+    def put_rows(self, ref: Ref, rows: Int[Array, " 64"], values: Shaped[Array, "64 D"]) -> None:
+        """`ref[rows] = values`. Negative rows are skipped."""
+        if self.interpreted:
+            return _interpreted_put(ref, rows, values)
+        size = values.dtype.itemsize
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ROWS, MATRIX))
+        def store(_: Any, target: Any, rows: Any, values: Any) -> None:
+            # A thread has two neighbours out of every 8 columns, in two rows.
+            pairs = values.registers.reshape(-1, 2)
+            base = address(target) + ((_thread() & 3) * 2 * size).wide()
+            for half, row in enumerate(_words(rows)):
+                start = base + row.wide() * (ref.shape[1] * size)
+                with utils.when((row >= 0).value):
+                    for i, pair in enumerate(pairs[:, half]):
+                        at = llvm.inttoptr(llvm.PointerType.get(1), (start + 8 * size * i).value)
+                        llvm.store(pair, at, alignment=2 * size)
+
+        store(ref, plgpu.layout_cast(rows, ROWS), plgpu.layout_cast(values, MATRIX))
+
+    def copy_rows(self, ref: Ref, rows: Int[Array, " M"], buffer: Ref) -> None:
+        """Starts `buffer[...] = ref[rows]`, into an operand buffer. Negative rows become zeros."""
+        rows = jnp.minimum(rows, ref.shape[0] - 1)
+        if self.interpreted:
+            buffer[...] = jnp.where(rows[:, None] < 0, jnp.zeros((), ref.dtype), ref[...][rows])
+            return
+        row_bytes = ref.shape[1] * ref.dtype.itemsize
+        swizzle = swizzle_bytes(ref.shape[1], ref.dtype)
+        lanes = swizzle // 16  # That copy one row together.
+        target_type = plgpu.RefType(operand_transforms(ref.shape[1], ref.dtype))
+
+        @plgpu.inline_mgpu(arg_types=(INPUT, ROWS, target_type))
+        def copy(_: Any, source: Any, rows: Any, target: Any) -> None:
+            b = ThreadBlock()
+            lane, warp = _thread() & 31, (_thread() >> 5) & 3
+            chunk = lane & (lanes - 1)
+            origin = address(source) + (16 * chunk).wide()
+            # Register i of lanes 4r to 4r + 3 names row r of the warp's i-th group of 8 rows.
+            for i, held in enumerate(_words(rows)):
+                group = address(target) + (64 * (i // 2) + 16 * warp + 8 * (i % 2)) * row_bytes
+                for first in range(0, 8, 32 // lanes):
+                    r = first + lane // lanes
+                    row = b.from_lane(held, 4 * r)
+                    start = origin + b.maximum(row, 0).wide() * row_bytes
+                    to = group + r * swizzle + 16 * (chunk ^ (r // (8 // lanes)))
+                    size = b.select(row >= 0, 16, 0)
+                    for offset in range(0, row_bytes, swizzle):
+                        code = "cp.async.cg.shared.global [{}], [{}], 16, {};"
+                        ptx(code, to + 8 * offset, start + offset, size)
+
+        copy(ref, plgpu.layout_cast(rows, ROWS), buffer)
+
+    def add_product(self, total: Shaped[Array, "M N"], left: Array, right: Ref) -> Array:
+        """`total + left @ right`, summed in place."""
+        if self.interpreted:
+            total += jnp.dot(left, right[...], preferred_element_type=jnp.float32)
+            plgpu.commit_smem()  # That read was not wgmma's, so it needs a fence before a copy.
+            return total
+        return pl.run_state(lambda sums: plgpu.wgmma(sums, left, right))(plgpu.ACC.init(total))
+
+    def end_group(self) -> None:
+        """Makes one group of the copies started since the last."""
+        self._statement("cp.async.commit_group;")
+
+    def wait_groups(self, pending: int) -> None:
+        """Waits until wgmma can read all groups but the latest `pending`. Joins the warpgroup."""
+        self._statement(f"cp.async.wait_group {pending};")
+        plgpu.commit_smem()
+
+    def _statement(self, code: str) -> None:
+        def emit(_: Any) -> None:
+            ptx(code)
+
+        if not self.interpreted:
+            plgpu.inline_mgpu()(emit)()
+
+
+def _interpreted_put(ref: Ref, indices: Array, values: Array) -> None:
+    # One at a time: rewriting the whole ref would race with the other thread blocks.
+    @pl.loop(0, len(indices))
+    def _(i: Array) -> None:
+        @pl.when(indices[i] >= 0)
+        def _() -> None:
+            ref[indices[i]] = values[i]

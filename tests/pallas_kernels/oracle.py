@@ -1,0 +1,60 @@
+"""The operations' contracts in float64 NumPy, a row at a time."""
+
+import numpy as np
+
+
+def f64(x):
+    with np.errstate(invalid="ignore"):
+        return np.asarray(x).astype(np.float64)
+
+
+def padded(values, size):
+    return np.pad(np.asarray(values, np.int32), (0, size - len(values)), constant_values=-1)
+
+
+def top_k_row(row, k):
+    # A stable sort keeps ties in index order, and NumPy sorts NaN last.
+    return padded(np.sort(np.argsort(-f64(row), kind="stable")[:k]), k)
+
+
+def top_k(scores, k, starts=None, ends=None):
+    scores = np.asarray(scores)
+    rows, width = scores.shape
+    starts = np.zeros(rows, int) if starts is None else np.maximum(starts, 0)
+    ends = np.full(rows, width) if ends is None else np.maximum(ends, 0)
+    return np.stack([top_k_row(x[a:b], k) for x, a, b in zip(scores, starts, ends, strict=True)])
+
+
+def candidate_blocks_row(row, num_blocks, block_size=8):
+    best = [np.fmax.reduce(f64(row[i : i + block_size])) for i in range(0, len(row), block_size)]
+    older = [b for b in top_k_row(best[:-1], num_blocks - 1) if b >= 0]
+    return padded(older + [len(best) - 1] * bool(best), num_blocks)
+
+
+def scores_row(q, keys, scales, weights, score):
+    """Scores of visible keys [N, G, D], and for each a bound on the size of its terms."""
+    group = len(q) // keys.shape[1]
+    keys, scales = f64(keys).repeat(group, 1), f64(scales).repeat(group, 1)
+    dots = np.einsum("hd,nhd->nh", f64(q), keys)
+    factors = scales * f64(weights)
+    sizes = np.einsum("hd,nhd->nh", np.abs(f64(q)), np.abs(keys)) * np.abs(factors)
+    if score == "relu":
+        return (np.maximum(dots, 0) * factors).sum(1), sizes.sum(1)
+    logits = dots * factors
+    shares = np.exp(logits - logits.max(0, initial=-np.inf))
+    shares /= shares.sum(0)
+    return shares.sum(1), (shares * (1 + sizes)).sum(1)
+
+
+def attention_row(q, keys, values):
+    group = len(q) // keys.shape[1]
+    logits = np.einsum("hd,nhd->hn", f64(q), f64(keys).repeat(group, 1)) / np.sqrt(q.shape[1])
+    weights = np.exp(logits - logits.max(1, keepdims=True, initial=-np.inf))
+    weights /= weights.sum(1, keepdims=True)
+    return np.einsum("hn,nhd->hd", weights, f64(values).repeat(group, 1))
+
+
+def gather(pages, table_row, positions):
+    size = pages.shape[1]
+    positions = np.asarray(positions, int)
+    return np.asarray(pages)[np.asarray(table_row)[positions // size], positions % size]
