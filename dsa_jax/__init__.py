@@ -1,0 +1,25 @@
+"""Qwen3 inference in JAX, with sparse attention on Pallas kernels."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dsa_jax.llm import LLM
+    from dsa_jax.models.sparse_config import SparseConfig
+    from dsa_jax.outputs import CompletionOutput, Logprob, RequestOutput
+    from dsa_jax.sampling_params import SamplingParams
+
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "SparseConfig"]
+
+_HOMES = {"LLM": "llm", "SamplingParams": "sampling_params", "SparseConfig": "models.sparse_config"}
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that the kernels and `--help` do not import the whole engine.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"dsa_jax.{_HOMES.get(name, 'outputs')}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

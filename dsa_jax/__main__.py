@@ -1,0 +1,3 @@
+from dsa_jax.cli import main
+
+main()

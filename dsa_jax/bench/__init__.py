@@ -1,0 +1,1 @@
+"""The measurements behind `dsa-jax bench`."""

@@ -1,0 +1,97 @@
+"""`dsa-jax bench`."""
+
+import dataclasses
+import json
+import os
+import sys
+from typing import Annotated, Any
+
+import rich.console
+
+from dsa_jax.cli.flags import MODEL, EngineFlags, flag, with_flag_groups
+from dsa_jax.models import checks
+from dsa_jax.progress import Progress
+
+
+@with_flag_groups
+def bench(
+    *,
+    suite: Annotated[
+        list[str] | None, flag("top-k, scoring, consumer or attention. Repeatable.")
+    ] = None,
+    as_json: Annotated[bool, flag("Print JSON, and the table on stderr.", "--json")] = False,
+    model: Annotated[str | None, MODEL] = None,
+    prompt_tokens: Annotated[int, flag("With --model: the prompt's length.")] = 1024,
+    max_tokens: Annotated[int, flag("With --model: tokens to generate.")] = 128,
+    random_weights: Annotated[bool, flag("Load no weights.", "--random-weights")] = False,
+    engine: EngineFlags,
+) -> None:
+    """Time the kernels beside their baselines, or with --model, one request."""
+    if model is None:
+        if random_weights or engine != EngineFlags() or (prompt_tokens, max_tokens) != (1024, 128):
+            raise ValueError("these options describe a model: add --model")
+        report, readable = _kernels(suite)
+    elif suite:
+        raise ValueError("--suite times kernels, and takes no --model")
+    else:
+        report, readable = _generation(model, prompt_tokens, max_tokens, random_weights, engine)
+    stream = sys.stderr if as_json else sys.stdout
+    rich.console.Console(file=stream, markup=False, width=None if stream.isatty() else 180).print(
+        readable
+    )
+    if as_json:
+        print(json.dumps(report, indent=1))
+
+
+def _header() -> dict[str, Any]:
+    import jax
+
+    from dsa_jax.pallas_kernels.dispatch import default_device
+
+    return {"version": 1, "device": default_device().device_kind, "jax": jax.__version__}
+
+
+def _kernels(names: list[str] | None) -> tuple[dict[str, Any], Any]:
+    # PyTorch's baseline needs memory too.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    from dsa_jax.bench.kernels import SUITES
+    from dsa_jax.bench.report import kernel_table
+    from dsa_jax.pallas_kernels.dispatch import hopper_card
+
+    checks.known_names("suite", names or (), SUITES)
+    report, progress = _header(), Progress(True)
+    if hopper_card() is None:
+        raise ValueError(
+            f"the kernel benchmarks need a Hopper GPU, and the device is {report['device']}: "
+            "use --model to time generation"
+        )
+    results: list[Any] = []
+    for name in names or SUITES:
+        with progress.task(f"Timing {name}"):
+            results += SUITES[name]()
+    report["results"] = list(map(dataclasses.asdict, results))
+    return report, kernel_table(report["device"], results)
+
+
+def _generation(
+    model: str, prompt_tokens: int, max_tokens: int, random_weights: bool, engine: EngineFlags
+) -> tuple[dict[str, Any], Any]:
+    from dsa_jax.bench.generation import bench_generation
+    from dsa_jax.llm import LLM
+    from dsa_jax.options import resolve_options
+
+    length = checks.integer("--prompt-tokens", prompt_tokens) + checks.integer(
+        "--max-tokens", max_tokens, 2
+    )
+    keywords = engine.keywords()
+    keywords["max_model_len"] = engine.max_model_len or length
+    if keywords["max_model_len"] < length:
+        raise ValueError(f"--max-model-len must be at least {length}, the prompt and its output")
+    vocab = resolve_options(model, **keywords).config.vocab
+    llm = LLM(model, random_weights=random_weights, **keywords)
+    result, report = bench_generation(llm, vocab, prompt_tokens, max_tokens), _header()
+    return report | dataclasses.asdict(result), (
+        f"{report['device']}: {prompt_tokens:,} prompt tokens in "
+        f"{result.first_token_seconds:.3f} s, then {result.decode_tokens_per_second:.1f} tokens/s "
+        f"(warm-up {result.warm_up_seconds:.0f} s)"
+    )

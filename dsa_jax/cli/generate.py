@@ -1,0 +1,86 @@
+"""`dsa-jax generate`."""
+
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dsa_jax.cli.flags import MODEL, EngineFlags, SamplingFlags, flag, parse_json, with_flag_groups
+from dsa_jax.models import checks
+from dsa_jax.sampling_params import SamplingParams
+
+
+@with_flag_groups
+def generate(
+    *,
+    prompts: Annotated[list[str] | None, typer.Argument(help="Text to complete.")] = None,
+    model: Annotated[str, MODEL],
+    prompt_file: Annotated[
+        list[Path] | None, flag("A file that is one prompt, or - for stdin. Repeatable.")
+    ] = None,
+    chat: Annotated[bool, flag("Send each prompt as a user's message.", "--chat")] = False,
+    chat_template_kwargs: Annotated[str | None, flag("JSON for the chat template.")] = None,
+    stream: Annotated[bool, flag("Print the text as it comes.", "--stream")] = False,
+    as_json: Annotated[bool, flag("Print a JSON line for each prompt.", "--json")] = False,
+    sampling: SamplingFlags,
+    engine: EngineFlags,
+    enable_prefix_caching: Annotated[bool, flag("Reuse the pages of common prefixes.")] = True,
+    random_weights: Annotated[bool, flag("Load no weights.", "--random-weights")] = False,
+    progress: Annotated[bool, flag("Show progress bars.")] = True,
+) -> None:
+    """Complete prompts: first those given as arguments, then those in files."""
+    params = SamplingParams(**dataclasses.asdict(sampling))
+    texts = [*(prompts or ()), *map(_read_prompt, prompt_file or ())]
+    if not texts or not all(texts):
+        raise ValueError("the prompt is empty: give text as an argument, or use --prompt-file")
+    if engine.sparse and (
+        plans := [t for t in prompts or () if t.endswith(".json") and os.path.isfile(t)]
+    ):
+        raise ValueError(f"--sparse takes no value: use --sparse-plan {plans[0]}")
+    if stream and (as_json or len(texts) > 1 or params.n > 1):
+        raise ValueError(
+            "--stream prints one text: it takes one prompt, and neither --n nor --json"
+        )
+    if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
+        raise ValueError("logprobs are only printed with --json")
+    if chat_template_kwargs is not None and not chat:
+        raise ValueError("--chat-template-kwargs needs --chat")
+    template = {"chat_template_kwargs": parse_json("--chat-template-kwargs", chat_template_kwargs)}
+    inputs: Any = [[{"role": "user", "content": text}] for text in texts] if chat else texts
+
+    from dsa_jax.llm import LLM  # Late, so that mistakes and --help need not wait for JAX.
+
+    llm = LLM(
+        model,
+        enable_prefix_caching=enable_prefix_caching,
+        random_weights=random_weights,
+        progress=progress,
+        **engine.keywords(),
+    )
+    if stream:
+        for piece in llm.stream(inputs[0], params, **template):
+            _write(piece)
+        return _write("\n")
+    for result in llm.chat(inputs, params, **template) if chat else llm.generate(inputs, params):
+        lines = (
+            [json.dumps(dataclasses.asdict(result))]
+            if as_json
+            else [o.text for o in result.outputs]
+        )
+        _write("\n".join(lines) + "\n")
+
+
+def _read_prompt(path: Path) -> str:
+    if str(path) == "-":
+        return checks.decode_text(sys.stdin.buffer.read(), "standard input")
+    return checks.read_text(path)
+
+
+def _write(text: str) -> None:
+    # As UTF-8 whatever the locale, since a model can produce any character.
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()

@@ -1,0 +1,1 @@
+"""The scheduler on the host, and the jitted steps that it feeds."""

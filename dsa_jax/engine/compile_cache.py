@@ -1,0 +1,26 @@
+"""Keeps compiled programs on disk between runs."""
+
+import os
+import warnings
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+
+def enable_compile_cache() -> None:
+    """Gives JAX's persistent cache a folder, unless the user has set one or switched it off."""
+    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "dsa-jax"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        warnings.warn(
+            f"compiled programs will not be kept: cannot make {folder} ({error.strerror}). "
+            "Set JAX_COMPILATION_CACHE_DIR.",
+            stacklevel=2,
+        )
+        return
+    compilation_cache.set_cache_dir(str(folder))
+    compilation_cache.reset_cache()  # JAX has already looked once, if it has compiled anything.

@@ -1,0 +1,37 @@
+"""What `LLM.generate` and `LLM.chat` return."""
+
+import dataclasses
+from typing import Literal
+
+type FinishReason = Literal["stop", "length"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Logprob:
+    """A token's log probability before penalties and temperature. The likeliest has rank 1."""
+
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+type Logprobs = dict[int, Logprob]
+
+
+@dataclasses.dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprobs] | None
+    finish_reason: FinishReason
+    stop_reason: int | str | None  # The stop token or string that was met. None for EOS.
+
+
+@dataclasses.dataclass
+class RequestOutput:
+    prompt: str | None  # None unless it was given as text.
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprobs | None] | None  # The first token has none.
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int  # Prompt tokens that came from the prefix cache.

@@ -1,0 +1,1 @@
+"""Configs, checkpoint loading, and the Flax NNX modules."""

@@ -1,0 +1,120 @@
+"""A model's architecture, read from a Hugging Face `config.json`."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dsa_jax.models import checks
+from dsa_jax.models.rope import Rope, parse_rope
+
+_ARCHITECTURES = {"qwen3": "Qwen3ForCausalLM", "llama": "LlamaForCausalLM"}
+_ONLY_VALUES = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "use_sliding_window": False,
+    "rope_interleaved": False,
+    "partial_rotary_factor": 1,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    model_type: str
+    layers: int
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    tied: bool
+    norm_eps: float
+    rope: Rope
+    max_positions: int
+    eos_ids: tuple[int, ...]
+    fp8_block: tuple[int, int] | None  # The weights that share a scale in an FP8 checkpoint.
+
+    @property
+    def qk_norm(self) -> bool:
+        return self.model_type == "qwen3"
+
+
+def load_config(folder: Path, rope_scaling: Mapping[str, Any] | None = None) -> ModelConfig:
+    """`rope_scaling` replaces the checkpoint's own."""
+    path = folder / "config.json"
+    raw = checks.read_json(path)
+    generation = checks.read_json(folder / "generation_config.json", optional=True)
+    try:
+        return _parse({k: v for k, v in raw.items() if v is not None}, generation, rope_scaling)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _parse(
+    raw: dict[str, Any], generation: dict[str, Any], rope_scaling: Mapping[str, Any] | None
+) -> ModelConfig:
+    def size(name: str, default: int | None = None) -> int:
+        if name not in raw and default is None:
+            raise ValueError(f"{name} is missing")
+        return checks.integer(name, raw.get(name, default))
+
+    _refuse_unsupported(raw)
+    hidden, heads = size("hidden_size"), size("num_attention_heads")
+    kv_heads = size("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise ValueError(f"num_key_value_heads={kv_heads} does not divide the {heads} heads")
+    head_dim = size("head_dim", 128 if raw["model_type"] == "qwen3" else hidden // heads)
+    if head_dim % 2:
+        raise ValueError(f"head_dim must be even, not {head_dim}")
+    max_positions = size("max_position_embeddings")
+    rope = parse_rope(raw, rope_scaling, max_positions)
+    return ModelConfig(
+        model_type=raw["model_type"],
+        layers=size("num_hidden_layers"),
+        hidden=hidden,
+        mlp=size("intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        vocab=size("vocab_size"),
+        tied=checks.flag("tie_word_embeddings", raw.get("tie_word_embeddings", False)),
+        norm_eps=checks.number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0, above=True),
+        rope=rope,
+        max_positions=max(max_positions, rope.positions),
+        eos_ids=tuple(sorted(_eos_ids(raw) | _eos_ids(generation))),
+        fp8_block=_fp8_block(raw.get("quantization_config")),
+    )
+
+
+def _refuse_unsupported(raw: dict[str, Any]) -> None:
+    model_type = raw.get("model_type")
+    if not isinstance(model_type, str) or model_type not in _ARCHITECTURES:
+        raise ValueError(f"model_type {model_type!r} is not supported: use a qwen3 or llama model")
+    architecture = _ARCHITECTURES[model_type]
+    layer_types = raw.get("layer_types", [])
+    if not isinstance(layer_types, list) or any(x != "full_attention" for x in layer_types):
+        raise ValueError(f"layer_types must all be 'full_attention', not {layer_types!r}")
+    for name, only in (_ONLY_VALUES | {"architectures": [architecture]}).items():
+        if raw.get(name, only) != only:
+            raise ValueError(f"{name}={raw[name]!r} is not supported, only {only!r}")
+
+
+def _eos_ids(raw: dict[str, Any]) -> set[int]:
+    ids = raw.get("eos_token_id")
+    ids = ids if isinstance(ids, list) else [ids]
+    return {checks.integer("eos_token_id", i, 0) for i in ids if i is not None}
+
+
+def _fp8_block(quantization: Any) -> tuple[int, int] | None:
+    if quantization is None:
+        return None
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+    if method != "fp8" or not isinstance(quantization, dict):
+        raise ValueError(f"quantisation {method!r} is not supported: use bf16 or fp8 weights")
+    block = quantization.get("weight_block_size")
+    if not isinstance(block, list) or len(block) != 2:
+        raise ValueError(f"fp8 needs a weight_block_size such as [128, 128], not {block!r}")
+    rows, columns = (checks.integer("weight_block_size", n) for n in block)
+    return rows, columns

@@ -1,0 +1,90 @@
+"""Rotary position embeddings, plain and with YaRN."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.models import checks
+
+type Angles = tuple[Float[Array, "R 1 D/2"], Float[Array, "R 1 D/2"]]  # Cosines and sines.
+
+_YARN_KEYS = ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    theta: float
+    factor: float = 1.0
+    original_positions: int = 0  # 0 without YaRN.
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    gain: float = 1.0
+
+    @property
+    def positions(self) -> int:
+        return int(self.factor * self.original_positions)
+
+    def frequencies(self, head_dim: int) -> Float[np.ndarray, " D/2"]:
+        pair = np.arange(head_dim // 2)
+        frequencies = self.theta ** (-2 * pair / head_dim)
+        if not self.original_positions:
+            return frequencies
+
+        def pair_turning(times: float) -> float:
+            radians = self.original_positions / (2 * math.pi * times)
+            return head_dim * math.log(radians) / (2 * math.log(self.theta))
+
+        low = max(math.floor(pair_turning(self.beta_fast)), 0)
+        high = min(math.ceil(pair_turning(self.beta_slow)), head_dim - 1)
+        ramp = np.clip((pair - low) / ((high - low) or 1e-3), 0, 1)
+        return frequencies * (1 - ramp + ramp / self.factor)
+
+    def angles(self, positions: Int[Array, " R"], head_dim: int) -> Angles:
+        angles = positions[:, None, None] * jnp.asarray(self.frequencies(head_dim), jnp.float32)
+        return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
+
+
+def rotate(x: Float[Array, "R H D"], angles: Angles) -> Float[Array, "R H D"]:
+    cos, sin = angles
+    low, high = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
+
+
+def parse_rope(
+    config: Mapping[str, Any], override: Mapping[str, Any] | None, max_positions: int
+) -> Rope:
+    """Reads the spellings of transformers 4 and 5 alike."""
+    given = {name: config.get(name) for name in ("rope_parameters", "rope_scaling")}
+    theta = config.get("rope_theta", 10000.0)
+    settings: dict[str, Any] = {}
+    for name, value in [*given.items(), ("rope_scaling", override)]:
+        if value is not None and not isinstance(value, Mapping):
+            raise ValueError(f"{name} must be a mapping, not {value!r}")
+        if value:
+            settings = {key: x for key, x in value.items() if x is not None}
+            theta = settings.pop("rope_theta", theta)
+    theta = checks.number("rope_theta", theta, 1, above=True)
+    kind = settings.pop("rope_type", settings.pop("type", "default"))
+    if kind not in ("default", "yarn"):
+        raise ValueError(f"RoPE type {kind!r} is not supported, only 'default' and 'yarn'")
+    for name, neutral in (("partial_rotary_factor", 1), ("truncate", True)):
+        if (value := settings.pop(name, neutral)) != neutral:
+            raise ValueError(f"RoPE with {name}={value!r} is not supported")
+    if kind == "default":
+        if settings:
+            raise ValueError(f"RoPE setting {next(iter(settings))!r} needs rope_type 'yarn'")
+        return Rope(theta)
+    checks.known_names("YaRN setting", settings, (*_YARN_KEYS, "attention_factor"))
+
+    def positive(name: str, default: float) -> float:
+        return checks.number(name, settings.get(name, default), 0, above=True)
+
+    factor = checks.number("YaRN's factor", settings.get("factor"), 1)
+    original = checks.integer(_YARN_KEYS[1], settings.get(_YARN_KEYS[1], max_positions))
+    gain = positive("attention_factor", 0.1 * math.log(factor) + 1)
+    return Rope(theta, factor, original, positive("beta_fast", 32), positive("beta_slow", 1), gain)

@@ -1,0 +1,107 @@
+"""Budgets and layer roles for sparse attention, and the plan file that stores them."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, Self, get_args
+
+from dsa_jax.models import checks
+from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE
+from dsa_jax.pallas_kernels.selection import MAX_K
+
+Role = Literal["dense", "source", "consumer", "reuse"]
+
+_FORMAT, _VERSION = "dsa-jax sparse plan", 1
+
+
+@checks.strict_keywords
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SparseConfig:
+    """How a model attends sparsely.
+
+    Attributes:
+        top_k: Tokens that a row attends to. A context within it is exactly dense.
+        candidate_blocks: Blocks that a source publishes for the consumers after it.
+        block_size: Keys in a block. Only 8.
+        compress_ratio: Tokens that share an index key, 1 or 2.
+        query_tile: Rows that share a selection. Only 1.
+        tile_top_k: Tokens that such a tile attends to. Only None.
+        roles: One for each layer. None is the safe plan: two dense layers, then sources.
+    """
+
+    top_k: int = 2048
+    candidate_blocks: int = 2048
+    block_size: int = BLOCK_SIZE
+    compress_ratio: int = 1
+    query_tile: int = 1
+    tile_top_k: int | None = None
+    roles: Sequence[Role] | None = None
+
+    def __post_init__(self) -> None:
+        ratio = checks.integer("compress_ratio", self.compress_ratio, 1, 2)
+        checked = {
+            "compress_ratio": ratio,
+            "top_k": checks.integer("top_k", self.top_k, 16, MAX_K * ratio),
+            "candidate_blocks": checks.integer("candidate_blocks", self.candidate_blocks, 1, MAX_K),
+            "block_size": checks.integer("block_size", self.block_size),
+            "query_tile": checks.integer("query_tile", self.query_tile),
+            "roles": None if self.roles is None else _check_roles(self.roles),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        if self.top_k % ratio:
+            raise ValueError(f"top_k must be even at compress_ratio=2, not {self.top_k}")
+        if self.block_size != BLOCK_SIZE:
+            raise ValueError(f"block_size={self.block_size} is not supported, only {BLOCK_SIZE}")
+        if self.query_tile != 1 or self.tile_top_k is not None:
+            raise ValueError("tiles are not supported: leave query_tile=1 and tile_top_k=None")
+        candidates = self.candidate_blocks * BLOCK_SIZE * ratio
+        if "consumer" in (self.roles or ()) and candidates < self.top_k:
+            raise ValueError(
+                f"candidate_blocks={self.candidate_blocks} gives a consumer {candidates} tokens, "
+                f"fewer than top_k={self.top_k}: raise candidate_blocks"
+            )
+
+    def layer_roles(self, layers: int) -> tuple[Role, ...]:
+        """The roles in a model of this many layers."""
+        if self.roles is None:
+            return tuple("dense" if i < 2 else "source" for i in range(layers))
+        if len(self.roles) != layers:
+            raise ValueError(f"the sparse plan has {len(self.roles)} roles for {layers} layers")
+        return tuple(self.roles)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan as JSON. A failed write leaves an existing file as it was."""
+        plan = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self)}
+        target = Path(path).expanduser().resolve()
+        partial = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            partial.write_text(json.dumps(plan, indent=2) + "\n", encoding="utf-8")
+            partial.replace(target)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise ValueError(f"cannot write {path}: {error.strerror}") from None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        plan = checks.read_json(Path(path).expanduser())
+        try:
+            if (kind := plan.pop("format", _FORMAT)) != _FORMAT:
+                raise ValueError(f"the format is {kind!r}, not {_FORMAT!r}")
+            if (version := checks.integer("version", plan.pop("version", 1))) > _VERSION:
+                raise ValueError(f"version {version} needs a newer dsa-jax")
+            return cls(**plan)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+
+def _check_roles(roles: Sequence[Role]) -> tuple[Role, ...]:
+    if not isinstance(roles, list | tuple):
+        raise ValueError(f"roles must be a list with one role for each layer, not {roles!r}")
+    checks.known_names("role", roles, get_args(Role))
+    for layer, role in enumerate(roles):
+        if role in ("consumer", "reuse") and "source" not in roles[:layer]:
+            raise ValueError(f"roles: layer {layer} is a {role} layer with no source before it")
+    return tuple(roles)

@@ -1,0 +1,30 @@
+"""How much memory a device has left."""
+
+import jax
+import psutil
+
+
+def free_bytes(device: jax.Device) -> int:
+    """What JAX can still allocate on `device`."""
+    if device.platform == "cpu":
+        return psutil.virtual_memory().available
+    stats = device.memory_stats()
+    if not stats or not stats.get("bytes_limit"):
+        raise ValueError(
+            f"cannot tell how much memory {device.device_kind} has: "
+            "unset XLA_PYTHON_CLIENT_ALLOCATOR"
+        )
+    return stats["bytes_limit"] - stats["bytes_in_use"]
+
+
+def more_memory_hint(device: jax.Device) -> str:
+    if device.platform == "cpu":
+        return ""
+    return (
+        " JAX takes 75% of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION is set (to 0.95, say)"
+        " before it starts."
+    )
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
