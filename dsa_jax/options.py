@@ -31,14 +31,14 @@ class Options:
 def resolve_options(
     model: str | os.PathLike[str],
     *,
-    sparse: Sparse = False,
-    dtype: Any = "bfloat16",
-    max_model_len: int | None = None,
-    rope_scaling: Mapping[str, Any] | None = None,
-    page_size: int = 64,
-    num_pages: int | None = None,
-    max_num_seqs: int = 256,
-    max_num_batched_tokens: int = 8192,
+    sparse: Sparse,
+    dtype: Any,
+    max_model_len: int | None,
+    rope_scaling: Mapping[str, Any] | None,
+    page_size: int,
+    num_pages: int | None,
+    max_num_seqs: int,
+    max_num_batched_tokens: int,
     enable_prefix_caching: bool = True,
 ) -> Options:
     plan, dtype = _sparse_config(sparse), _dtype(dtype)

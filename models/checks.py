@@ -79,8 +79,17 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     """A JSON object. An optional file that is absent gives an empty one."""
     if optional and not path.exists():
         return {}
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        content: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in content and content[key] != value:
+                raise ValueError(f"{path} has {key!r} twice, with different values")
+            content[key] = value
+        return content
+
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(read_text(path), object_pairs_hook=unique)
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):

@@ -206,7 +206,7 @@ class ThreadBlock:
     def branch(
         self, flag: Word, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None
     ) -> None:
-        op = scf.IfOp(flag.value)
+        op = scf.IfOp(flag.value)  # type: ignore[call-arg]
         blocks = op.regions[0].blocks[0], op.regions[1].blocks.append()
         for block, body in zip(blocks, (then, otherwise), strict=True):
             with ir.InsertionPoint(block):

@@ -58,3 +58,26 @@ def gather(pages, table_row, positions):
     size = pages.shape[1]
     positions = np.asarray(positions, int)
     return np.asarray(pages)[np.asarray(table_row)[positions // size], positions % size]
+
+
+def with_kept(scores, length, ratio, keep_first, keep_last):
+    """A row's scores, with the first and the latest tokens' keys above all others."""
+    scores = list(scores) + [0.0] * bool(keep_last and length % ratio)
+    for token in range(max(length - keep_last, 0), length):
+        scores[token // ratio] = 1e9 + token // ratio
+    for key in range(min(-(-keep_first // ratio), len(scores))):
+        scores[key] = 1e12 - key
+    return np.array(scores)
+
+
+def candidate_keys(blocks, count):
+    return np.array([key for key in range(count) if blocks is None or key // 8 in blocks], int)
+
+
+def select_row(scores, length, k, ratio, blocks=None):
+    """The selected token positions."""
+    keys = candidate_keys(blocks, len(scores))
+    chosen = [keys[i] for i in top_k_row(scores[keys], k // ratio) if i >= 0]
+    return np.array(
+        [t for key in chosen for t in range(key * ratio, (key + 1) * ratio) if t < length], int
+    )

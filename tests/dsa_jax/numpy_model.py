@@ -1,0 +1,60 @@
+"""Sparse Qwen3 in float64, a row at a time, sharing no code with the engine."""
+
+import json
+
+import numpy as np
+import safetensors.numpy
+
+from tests.pallas_kernels import oracle
+
+
+def next_token_logprobs(folder, ids, plan):
+    config = json.loads((folder / "config.json").read_text())
+    stored = safetensors.numpy.load_file(folder / "model.safetensors")
+    weights = {name.removeprefix("model."): oracle.f64(x) for name, x in stored.items()}
+    dim, ratio = config["head_dim"], plan.compress_ratio
+    theta = config["rope_parameters"]["rope_theta"]
+    turns = np.exp(1j * np.arange(len(ids))[:, None, None] * theta ** (-np.arange(0, dim, 2) / dim))
+
+    def norm(x, name):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weights[f"{name}.weight"]
+
+    def linear(x, name):
+        return x @ weights[f"{name}.weight"].T
+
+    def rope(x):
+        turned = (x[..., : dim // 2] + 1j * x[..., dim // 2 :]) * turns
+        return np.concatenate([turned.real, turned.imag], -1)
+
+    x = weights["embed_tokens.weight"][ids]
+    selected, blocks = {}, {}
+    for layer, role in enumerate(plan.roles):
+        at = f"layers.{layer}"
+        h = norm(x, f"{at}.input_layernorm")
+        q, k, v = (linear(h, f"{at}.self_attn.{n}_proj").reshape(len(x), -1, dim) for n in "qkv")
+        q, k = rope(norm(q, f"{at}.self_attn.q_norm")), rope(norm(k, f"{at}.self_attn.k_norm"))
+        index_keys = k[: len(k) // ratio * ratio].reshape(-1, ratio, *k.shape[1:]).mean(1)
+        mixed = np.empty_like(q)
+        for row in range(len(x)):
+            length = row + 1
+            if role in ("source", "consumer"):
+                candidates = blocks[row] if role == "consumer" else None
+                keys = oracle.candidate_keys(candidates, length // ratio)
+                scores = np.zeros(length // ratio)
+                ones, scale = np.ones((len(keys), k.shape[1])), np.full(q.shape[1], dim**-0.5)
+                scores[keys], _ = oracle.scores_row(q[row], index_keys[keys], ones, scale, "mass")
+                scores = oracle.with_kept(scores, length, ratio, 8, 128)
+                selected[row] = oracle.select_row(scores, length, plan.top_k, ratio, candidates)
+                if role == "source":
+                    blocks[row] = oracle.candidate_blocks_row(scores, plan.candidate_blocks)
+            seen = np.arange(length) if role == "dense" else selected[row]
+            mixed[row] = oracle.attention_row(q[row], k[seen], v[seen])
+        x = x + linear(mixed.reshape(len(x), -1), f"{at}.self_attn.o_proj")
+        h = norm(x, f"{at}.post_attention_layernorm")
+        gate = linear(h, f"{at}.mlp.gate_proj")
+        x = x + linear(
+            gate / (1 + np.exp(-gate)) * linear(h, f"{at}.mlp.up_proj"), f"{at}.mlp.down_proj"
+        )
+    logits = linear(norm(x, "norm"), "embed_tokens")
+    logprobs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    return logprobs[np.arange(len(ids) - 1), ids[1:]]

@@ -1,0 +1,139 @@
+import dataclasses
+import inspect
+import io
+import json
+import sys
+
+import pytest
+
+from dsa_jax import LLM, SamplingParams, cli
+from dsa_jax.cli.flags import EngineFlags, SamplingFlags
+from dsa_jax.pallas_kernels import dispatch
+from tests.support import NANO, ROOT, SMALL_FLAGS, expected, run_python
+
+CASE = expected("nano")[0]
+GENERATE = ["generate", f"--model={NANO}", *SMALL_FLAGS, "--temperature=0", "--max-tokens=48"]
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        assert cli.run(list(map(str, arguments))) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("flags", [[], ["--stream"]])
+def test_generate_prints_the_text_alone(run, flags):
+    assert run(*GENERATE, *flags, CASE["prompt"]) == CASE["greedy_text"] + "\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_prompts_from_files_and_stdin_stay_as_written(run, tmp_path, monkeypatch, encoding):
+    text = "[bold]é\r\n{x}\u2028 "
+    (tmp_path / "p.txt").write_bytes(text.encode(encoding))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode(encoding))))
+    out = run(
+        *GENERATE,
+        "--json",
+        "--logprobs=1",
+        "--prompt-file",
+        tmp_path / "p.txt",
+        "--prompt-file=-",
+        text,
+    )
+    results = list(map(json.loads, out.splitlines()))
+    assert [result["prompt"] for result in results] == [text] * 3
+    assert results[0]["outputs"][0]["logprobs"][0].popitem()[1]["rank"] == 1
+
+
+def test_chat(run):
+    out = run(
+        *GENERATE,
+        "--chat",
+        "--json",
+        '--chat-template-kwargs={"add_generation_prompt": false}',
+        "Hi",
+    )
+    assert json.loads(out)["prompt_token_ids"][-2:] == [513, 198]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "Hi"], "--model"),
+        (["generate", "--model=./absent", "Hi"], "no folder absent"),
+        ([*GENERATE], "prompt is empty"),
+        ([*GENERATE, "--top-p=2", "Hi"], "top_p"),
+        ([*GENERATE, "--top-p=x", "Hi"], "--top-p"),
+        ([*GENERATE, "--temprature=1", "Hi"], "--temperature"),
+        ([*GENERATE, "--prompt-file=[red]absent"], "cannot read [red]absent"),
+        ([*GENERATE, "--rope-scaling={", "Hi"], "--rope-scaling is not valid JSON"),
+        ([*GENERATE, "--sparse", str(NANO / "config.json"), "Hi"], "use --sparse-plan"),
+        ([*GENERATE, "--stream", "a", "b"], "one prompt"),
+        ([*GENERATE, "--logprobs=1", "Hi"], "--json"),
+        (["info", "--sparse"], "add --model"),
+        (["bench", "--suite=topk"], "did you mean 'top-k'"),
+        (["generat"], "generat"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(capsys, arguments, cause):
+    assert cli.run(arguments) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and len(err.splitlines()) == 1 and cause in err
+
+
+def test_ctrl_c_is_status_130(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(LLM, "generate", interrupt)
+    assert cli.run([*GENERATE, "Hi"]) == 130
+
+
+def test_flags_mirror_the_keywords():
+    assert dataclasses.asdict(SamplingFlags()).keys() == dataclasses.asdict(SamplingParams()).keys()
+    assert SamplingParams(**dataclasses.asdict(SamplingFlags())) == SamplingParams(max_tokens=256)
+    keywords = inspect.signature(LLM).parameters
+    assert all(keywords[name].default == x for name, x in EngineFlags().keywords().items())
+
+
+def test_info_needs_no_weights(run, tmp_path):
+    (tmp_path / "config.json").write_bytes((NANO / "config.json").read_bytes())
+    out = run("info", "--model", tmp_path, "--sparse", "--num-pages=100", "--dtype=float32")
+    assert "2 dense, 2 source" in out and "XLA" in out
+    # A token has a key and a value in 4 layers, and an index key in 2: 2 heads of 64 floats each.
+    assert f"{6400 * 10 * 128 * 4 / 2**20:.1f} MiB: 100 pages, 6,400 tokens" in out
+
+
+def test_bench_times_a_request(run):
+    sizes = ["--prompt-tokens=100", "--max-tokens=64"]
+    report = json.loads(run("bench", f"--model={NANO}", *SMALL_FLAGS, *sizes, "--json"))
+    assert (report["prompt_tokens"], report["output_tokens"]) == (100, 64)
+
+
+def test_kernel_benchmarks_are_refused_without_a_gpu(capsys, monkeypatch):
+    monkeypatch.setattr(dispatch, "hopper_card", lambda: None)
+    assert cli.run(["bench"]) == 2
+    assert "need a Hopper GPU" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_bench_puts_baselines_beside_the_kernels():
+    report = json.loads(run_python("-m", "dsa_jax", "bench", "--suite=scoring", "--json"))
+    assert [list(result["baselines"]) for result in report["results"]] == [["XLA"]] * 2
+
+
+def test_progress_goes_to_a_terminals_stderr(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert cli.run([*GENERATE, CASE["prompt"]]) == 0
+    out, err = capsys.readouterr()
+    assert out == CASE["greedy_text"] + "\n"
+    assert all(stage in err for stage in ("Loading weights", "Compiling", "Generating"))
+
+
+def test_the_example_script():
+    out = run_python(ROOT / "scripts" / "example_generate.py", NANO)
+    assert out.startswith("The capital of France is") and "def fibonacci(n):\n" in out

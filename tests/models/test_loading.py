@@ -1,0 +1,220 @@
+"""The forms that users' checkpoint folders take."""
+
+import json
+import shutil
+
+import huggingface_hub
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from dsa_jax.models.checkpoint import Checkpoint
+from dsa_jax.models.config import load_config
+from dsa_jax.models.qwen3 import tensor_shapes
+from dsa_jax.pallas_kernels.arrays import FP8
+from tests.support import NANO, expected, greedy, small_llm, token_ids
+
+CASE = expected("nano")[0]
+EMBEDDING, Q = "model.embed_tokens.weight", "model.layers.1.self_attn.q_proj.weight"
+SECOND = "model-00002-of-00002.safetensors"
+YARN = {"factor": 4.0, "original_max_position_embeddings": 4096}
+
+
+class Folder:
+    def __init__(self, path):
+        self.path = shutil.copytree(NANO, path / "model")
+        self.tensors = safetensors.numpy.load_file(NANO / "model.safetensors")
+
+    def configure(self, **changes):
+        """None removes a key."""
+        config = json.loads((NANO / "config.json").read_text()) | changes
+        (self.path / "config.json").write_text(
+            json.dumps({k: v for k, v in config.items() if v is not None})
+        )
+        return self.path
+
+    def store(self, changes):
+        tensors = {k: v for k, v in (self.tensors | changes).items() if v is not None}
+        safetensors.numpy.save_file(tensors, self.path / "model.safetensors")
+
+    def shard(self):
+        (self.path / "model.safetensors").unlink()
+        files = {
+            name: SECOND if i % 2 else "model-00001-of-00002.safetensors"
+            for i, name in enumerate(self.tensors)
+        }
+        for file in set(files.values()):
+            part = {name: x for name, x in self.tensors.items() if files[name] == file}
+            safetensors.numpy.save_file(part, self.path / file)
+        (self.path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+    def assert_same_model(self):
+        assert token_ids(small_llm(self.path).generate(CASE["prompt"], greedy())) == [
+            CASE["greedy_ids"]
+        ]
+
+    def assert_refused(self, cause):
+        with pytest.raises(ValueError, match=cause):
+            small_llm(self.path)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Folder(tmp_path)
+
+
+def test_config_spellings(folder):
+    config = load_config(NANO)
+    assert config.head_dim == 64 != config.hidden // config.heads
+    assert config.eos_ids == (511, 513)
+    old = {"rope_parameters": None, "rope_theta": 1000000, "dtype": None, "torch_dtype": "bfloat16"}
+    assert load_config(folder.configure(**old)) == config
+    yarn = load_config(NANO, {"rope_type": "yarn", **YARN})
+    assert yarn.max_positions == 16384 and yarn.rope.theta == 1e6
+    for changes in (
+        old | {"rope_scaling": {"type": "yarn", **YARN}},
+        {"rope_scaling": {"rope_type": "yarn", **YARN}},
+        {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, **YARN}},
+    ):
+        assert load_config(folder.configure(**changes)) == yarn
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows(folder, encoding):
+    for file in folder.path.glob("*.json"):
+        file.write_bytes(file.read_text().replace("\n", "\r\n").encode(encoding))
+    folder.assert_same_model()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "custom", "auto_map": {"AutoModel": "evil.Model"}}, "custom"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "llama3"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "factor"),
+        ({"rope_scaling": {"factor": 4}}, "needs rope_type"),
+        ({"rope_scaling": {"type": "yarn", "mscale": 1, **YARN}}, "mscale"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"vocab_size": "515"}, "vocab_size"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
+        ({"num_hidden_layers": 3}, "model.layers.3"),
+    ],
+)
+def test_unsupported_configs_are_refused_by_name(folder, changes, cause):
+    folder.configure(**changes)
+    folder.assert_refused(cause)
+
+
+def test_tied_embeddings_however_they_are_stored(folder):
+    for changes in ({}, {EMBEDDING: None}):
+        folder.store({"lm_head.weight": folder.tensors[EMBEDDING], **changes})
+        folder.assert_same_model()
+
+
+def test_an_untied_head_is_used(folder):
+    folder.configure(tie_word_embeddings=False)
+    folder.store({"lm_head.weight": np.roll(folder.tensors[EMBEDDING], 1, axis=0)})
+    results = small_llm(folder.path).generate(CASE["prompt"], greedy(1))
+    assert token_ids(results) == [[CASE["greedy_ids"][0] + 1]]
+
+
+def test_shards(folder):
+    folder.shard()
+    folder.assert_same_model()
+    second = folder.path / SECOND
+    for damaged in (second.read_bytes()[:-9], b"", b"version https://git-lfs.github.com/spec/v1"):
+        second.write_bytes(damaged)
+        folder.assert_refused(f"{SECOND} is damaged")
+    second.unlink()
+    folder.assert_refused(f"cannot read .*{SECOND}")
+    index = folder.path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {Q: "../model.safetensors"}}))
+    folder.assert_refused("its own folder")
+    index.unlink()
+    folder.assert_refused("no model.safetensors.index.json")
+
+
+@pytest.mark.parametrize(
+    ("tensor", "cause"),
+    [
+        (None, f"no tensor {Q}"),
+        (np.zeros((128, 256), np.float32), rf"{Q} .* shape \[128, 256\].*needs \[256, 128\]"),
+        (np.zeros((256, 128), np.int8), f"{Q} .* I8"),
+        (np.zeros((256, 128), FP8), f"{Q} is FP8"),
+    ],
+)
+def test_a_wrong_tensor_is_named(folder, tensor, cause):
+    folder.store({Q: tensor})
+    folder.assert_refused(cause)
+
+
+def test_fp8_scales_are_applied(folder):
+    rng = np.random.default_rng(0)
+    folder.configure(quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    values = rng.standard_normal((515, 128)).astype(FP8)  # The last block has 3 rows.
+    scales = rng.random((5, 1), np.float32)
+    folder.store({EMBEDDING: values})
+    folder.assert_refused(f"no tensor {EMBEDDING}_scale_inv")
+    folder.store({EMBEDDING: values, f"{EMBEDDING}_scale_inv": scales})
+    loaded = Checkpoint(folder.path, load_config(folder.path)).read(EMBEDDING, jnp.float32)
+    np.testing.assert_array_equal(loaded, values.astype(np.float32) * scales[np.arange(515) // 128])
+
+
+def test_pickle_weights_are_refused(folder):
+    (folder.path / "model.safetensors").rename(folder.path / "pytorch_model.bin")
+    folder.assert_refused(r"Pickle weights \(pytorch_model.bin\)")
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "generation_config.json"])
+def test_a_damaged_file_is_named(folder, name):
+    for content in (b'{"a": ', b"[]", b"\x80"):
+        (folder.path / name).write_bytes(content)
+        folder.assert_refused(name)
+
+
+def test_llama_has_no_query_or_key_norm(folder):
+    llama = load_config(folder.configure(model_type="llama", architectures=None))
+    missing = tensor_shapes(load_config(NANO)).keys() - tensor_shapes(llama).keys()
+    assert {name.split(".")[-2] for name in missing} == {"q_norm", "k_norm"}
+
+
+def test_a_hub_model_is_checked_before_its_weights_are_fetched(folder, monkeypatch):
+    asked = []
+
+    def download(hub_id, allow_patterns, **options):
+        asked.append(any("safetensors" in pattern for pattern in allow_patterns))
+        return str(folder.path)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    small_llm("some/model")
+    assert asked == [False, True]
+    with pytest.raises(ValueError, match="does not fit"):
+        small_llm("some/model", num_pages=10**9)
+    assert asked == [False, True, False]
+
+
+def test_a_failed_download_is_explained(monkeypatch):
+    def download(*_, **__):
+        raise OSError("No space left\non device")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(ValueError, match=r"some/model .* failed: No space left on device"):
+        small_llm("some/model")
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [("a/b/c", "no folder"), (NANO / "config.json", "is a file"), (None, "model")],
+)
+def test_a_model_that_is_no_folder(model, cause):
+    with pytest.raises(ValueError, match=cause):
+        small_llm(model)
