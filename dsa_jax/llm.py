@@ -94,7 +94,7 @@ class LLM:
         pages = choose_pages(needs, options.limits, num_pages, self._device)
         self._limits = dataclasses.replace(options.limits, num_pages=pages)
         if not random_weights:
-            options.location.fetch_weights(progress)
+            options.location.fetch_weights(self._progress.visible)
         enable_compile_cache()
         with self._on_device():
             network = self._load(options, random_weights, needs.weights)

@@ -12,6 +12,7 @@ class Progress:
 
     def __init__(self, enabled: bool) -> None:
         console = rich.console.Console(stderr=True)
+        self.visible = enabled and console.is_terminal
         self._bars = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(),
@@ -21,7 +22,7 @@ class Progress:
             transient=True,
             redirect_stdout=False,
             redirect_stderr=False,
-            disable=not (enabled and console.is_terminal),
+            disable=not self.visible,
         )
 
     @contextlib.contextmanager
@@ -33,5 +34,5 @@ class Progress:
             yield lambda done: self._bars.update(task, completed=done)
         finally:
             self._bars.remove_task(task)
-            if not self._bars.task_ids and not self._bars.disable:
+            if not self._bars.task_ids and self.visible:
                 self._bars.stop()

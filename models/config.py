@@ -49,7 +49,8 @@ def load_config(folder: Path, rope_scaling: Mapping[str, Any] | None = None) -> 
     try:
         return _parse({k: v for k, v in raw.items() if v is not None}, generation, rope_scaling)
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        changed = "" if rope_scaling is None else " with the given rope_scaling"
+        raise ValueError(f"{path}{changed}: {error}") from None
 
 
 def _parse(

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, cdiv, check_count
@@ -264,7 +265,9 @@ def _fold_chunks(
     def one_chunk(i: Array, result: Selection) -> Selection:
         span = jnp.minimum(i // row_parts * chunk_spans, spans - chunk_spans)
         first = span * span_rows + jnp.minimum(i % row_parts * chunk_rows, span_rows - chunk_rows)
-        rows = (lax.dynamic_slice_in_dim(x, first, chunk_spans * chunk_rows) for x in per_row)
+        rows = [lax.dynamic_slice_in_dim(x, first, chunk_spans * chunk_rows) for x in per_row]
+        # Or XLA rearranges a copy of all rows for the kernels, before the loop.
+        rows = [with_layout_constraint(x, Layout(tuple(range(x.ndim)))) for x in rows]
         return update(result, first, lax.dynamic_slice_in_dim(page_table, span, chunk_spans), *rows)
 
     if row_parts * span_parts == 1:

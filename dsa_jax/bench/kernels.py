@@ -62,15 +62,20 @@ _HOSTILE: dict[str, Callable[[Array], Array]] = {
 }
 
 
+@functools.cache
+def _top_k(k: int) -> Callable[[Array], Array]:
+    """One function for each k, so that it compiles once for each shape."""
+    return lambda scores: top_k(scores, k, implementation="mosaic")
+
+
+def _read(scores: Float[Array, "R N"]) -> Float[Array, " R"]:
+    return scores.max(1)
+
+
 def _top_k_result(label: str, scores: Float[Array, "R N"], k: int) -> Result:
-    return Result(
-        f"top-{k} of {len(scores)} x {scores.shape[1]}, {label}",
-        time_jax(lambda x: top_k(x, k, implementation="mosaic"), scores),
-        {
-            "one read": time_jax(lambda x: x.max(1), scores),
-            "torch.topk": time_torch_top_k(scores, k),
-        },
-    )
+    baselines = {"one read": time_jax(_read, scores), "torch.topk": time_torch_top_k(scores, k)}
+    work = f"top-{k} of {len(scores)} x {scores.shape[1]}, {label}"
+    return Result(work, time_jax(_top_k(k), scores), baselines)
 
 
 def bench_top_k() -> Iterator[Result]:
@@ -78,10 +83,17 @@ def bench_top_k() -> Iterator[Result]:
     for label, scores in (("normal", normal), ("indexer scores", _indexer_scores())):
         for k in (512, 1024, 2048):
             yield _top_k_result(label, scores, k)
-    for rows, width, k in ((1, 128 * K, 2048), (64, 128 * K, 2048), (256, 16 * K, 512)):
+    smaller = [(1, 128 * K, 2048), (64, 128 * K, 2048), (256, 16 * K, 512)]
+    for rows, width, k in smaller:
         yield _top_k_result("normal", normal[:rows, :width], k)
-    for label, make in _HOSTILE.items():
-        yield _top_k_result(label, jax.jit(make)(normal), 2048)
+    for rows, width, k in [(2048, 128 * K, 2048), *smaller]:
+        hostile = (
+            _top_k_result(
+                f"slowest hostile input ({label})", jax.jit(make)(normal[:rows, :width]), k
+            )
+            for label, make in _HOSTILE.items()
+        )
+        yield max(hostile, key=lambda result: result.ours.microseconds)
 
 
 def _beside_xla(work: str, function: Callable[..., Any], *arguments: Any, flops: int) -> Result:
@@ -128,7 +140,7 @@ def _time_consumer(operands: tuple[Array, ...], dense: bool = False, **options: 
 
 
 def bench_consumer() -> Iterator[Result]:
-    for rows, context in ((128, 4), (256, 4), (256, 32), (128, 128), (256, 128), (256, 512)):
+    for rows, context in ((128, 4), (128, 128), (256, 4), (256, 32), (256, 128), (256, 512)):
         operands = _paged_operands(rows, 1, context * K)
         work = f"consumer (score, top-512, slots), {rows} rows, {context}K keys"
         dense: dict[str, Timing | None] = {"dense": _time_consumer(operands, dense=True)}

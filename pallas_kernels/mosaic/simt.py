@@ -147,6 +147,10 @@ class ThreadBlock:
         code = f"ld.global.nc.L1::no_allocate{_vector(size // 4)}, [{{}}];"
         return ptx(code, pointer, results=size // 4)
 
+    def prefetch(self, pointer: Word, size: Word, when: Word) -> None:
+        """Starts bringing a multiple of 16 bytes into L2."""
+        ptx("cp.async.bulk.prefetch.L2.global [{}], {};", pointer, size, when=when)
+
     def write(self, pointer: Word, value: Operand, when: Word) -> None:
         ptx("st.global.b32 [{}], {};", pointer, value, when=when)
 

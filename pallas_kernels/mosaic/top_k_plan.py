@@ -8,7 +8,7 @@ from dsa_jax.pallas_kernels.dispatch import Card
 BIN_BITS = 11
 BINS = 1 << BIN_BITS
 SAMPLE_RUN = 8  # Neighbouring scores that one thread samples.
-LOADS = 4  # 16-byte loads that a thread keeps in flight.
+SWEEP = 16  # Scores that a thread holds at a time. More would not leave two blocks their registers.
 SLACK = 64  # Survivor entries past the capacity, which absorb the writes of an overflow.
 MAX_WINDOW = 1 << 17  # Ties in a window must count in 18 bits.
 MAX_CLUSTER = 8  # The largest that CUDA calls portable.

@@ -17,8 +17,8 @@ from dsa_jax.pallas_kernels.mosaic.top_k_plan import (
     BITMAPS,
     COUNTERS,
     CROSSING,
-    LOADS,
     SAMPLE_RUN,
+    SWEEP,
     WARP_TOTALS,
     TopKPlan,
 )
@@ -26,7 +26,7 @@ from dsa_jax.pallas_kernels.mosaic.top_k_plan import (
 LOWEST_KEY = -(1 << 31)  # NaN's.
 MAGNITUDE, INFINITY = 0x7FFFFFFF, 0x7F800000
 TIE_SHIFT = 13  # One scan counts both: at most 4096 sure winners below, and ties above.
-ATTEMPTS = 2
+ATTEMPTS = 2  # Each has a counter, and the recovery has the other two.
 
 
 class Score(NamedTuple):
@@ -58,7 +58,12 @@ class RowTopK:
     row: Word  # The global address of the interval's first score.
     length: Word
     out: Word  # The global address of k int32.
-    rank: Word  # Within the cluster. Rank 0 refines and writes.
+    rank: Word  # Within the cluster. Rank 0 gathers the survivors.
+
+    @property
+    def _loads(self) -> int:
+        """The 16-byte loads that a thread keeps in flight."""
+        return SWEEP * self.itemsize // 16
 
     def run(self) -> None:
         self.block.branch(self.length <= self.k, self._take_all, self._search)
@@ -72,7 +77,7 @@ class RowTopK:
 
     def _search(self) -> None:
         b = self.block
-        b.store(COUNTERS + 4 * b.thread, [0], when=b.thread < ATTEMPTS)
+        b.store(COUNTERS, [0] * 4, when=b.thread == 0)
         self._clear_bitmaps()
         _, _, threshold, kept = b.repeat(
             lambda attempt, wanted, _, kept: (
@@ -84,21 +89,52 @@ class RowTopK:
             *(0, self._first_sample_rank(), 0, 0),
         )
 
-        def survivors(visit: Visitor, _first: Word, _last: Word) -> None:
-            self._visit_survivors(visit, kept)
-
         b.branch(
-            self.rank == 0,
-            lambda: b.branch(
-                (kept >= self.k) & (kept <= self.plan.capacity),
-                lambda: self._finish(survivors, threshold),
-                lambda: self._finish(self._visit_row, LOWEST_KEY),
-            ),
+            (kept >= self.k) & (kept <= self.plan.capacity),
+            lambda: b.branch(self.rank == 0, lambda: self._refine(threshold, kept)),
+            self._recover,
         )
 
-    def _finish(self, source: Source, low: Operand) -> None:
-        cut = self._narrow(source, low, self.k, excess=0)
-        self._emit(source, cut)
+    def _refine(self, threshold: Word, kept: Word) -> None:
+        def survivors(visit: Visitor, *_: Word) -> None:
+            self._visit_survivors(visit, kept)
+
+        cut = self._narrow(survivors, threshold, self.k)
+        self._emit(survivors, cut, 0, self.length, written=0)
+
+    def _recover(self) -> None:
+        """Selects over the row itself. Each block of a cluster reads and writes its own share."""
+        b, splits, (first, last) = self.block, self.plan.splits, self._share()
+
+        def share(visit: Visitor) -> None:
+            self._visit_row(visit, first, last)
+
+        cut = self._narrow(share, LOWEST_KEY, self.k, blocks=splits)
+        if splits == 1:
+            return self._emit(self._visit_row, cut, first, last, written=0)
+        counters = COUNTERS + 4 * ATTEMPTS, COUNTERS + 4 * ATTEMPTS + 4
+
+        def count(scores: Sequence[Score]) -> None:
+            sure = ties = b.word(0)
+            for score in scores:
+                reaches, tied = self._standing(score, cut)
+                one = b.select(reaches, 1, 0)
+                sure, ties = b.select(tied, sure, sure + one), b.select(tied, ties + one, ties)
+            for counter, found in zip(counters, (sure, ties), strict=True):
+                b.fetch_add(counter, b.warp_sum(found), when=(b.thread & 31) == 0)
+
+        share(count)
+        b.cluster_barrier()
+        sure, ties = (self._cluster_sum(counter, self.rank) for counter in counters)
+        b.cluster_barrier()
+        ties = b.minimum(ties, cut.quota)
+        self._emit(self._visit_row, cut._replace(quota=cut.quota - ties), first, last, sure + ties)
+
+    def _cluster_sum(self, counter: Operand, ranks: Operand) -> Word:
+        """A counter's sum over the cluster's first `ranks` blocks."""
+        b, lane = self.block, self.block.thread & 31
+        [count] = b.load(counter, peer=lane & (self.plan.splits - 1))
+        return b.warp_sum(b.select(lane < ranks, count, 0))
 
     # Guess and verify.
 
@@ -114,7 +150,8 @@ class RowTopK:
     def _attempt(self, attempt: Word, wanted: Word, _threshold: Word, _kept: Word) -> State:
         b = self.block
         sample = self._sample()
-        low = self._narrow(lambda visit, *_: visit(sample), LOWEST_KEY, wanted, wanted >> 3).low
+        self._prefetch(*self._aligned(*self._share()), 0)
+        low = self._narrow(lambda visit: visit(sample), LOWEST_KEY, wanted, wanted >> 3).low
         kept = self._keep(low, COUNTERS + 4 * attempt)
         floor = b.minimum(2 * wanted, self.plan.sample)
         return attempt + 1, b.select(kept < self.k, floor, wanted >> 1), low, kept
@@ -146,23 +183,22 @@ class RowTopK:
                 b.store(at, [score.bits, score.column], when=flag)
                 at = b.select(flag, at + 8, at)
 
-        share = cdiv(self.length, plan.splits)
-        self._visit_row(append, self.rank * share, b.minimum((self.rank + 1) * share, self.length))
+        self._visit_row(append, *self._share())
         if plan.splits > 1:
             return self._merge(counter)
         b.barrier()
         return b.load(counter)[0]
 
+    def _share(self) -> tuple[Word, Word]:
+        """The columns that this block of the cluster verifies."""
+        size = cdiv(self.length, self.plan.splits)
+        return self.rank * size, self.block.minimum((self.rank + 1) * size, self.length)
+
     def _merge(self, counter: Word) -> Word:
         b, plan = self.block, self.plan
         b.cluster_barrier()
-        lane = b.thread & 31
-        [count] = b.load(counter, peer=lane & (plan.splits - 1))
-        total = b.warp_sum(b.select(lane < plan.splits, count, 0))
-        before = b.warp_sum(b.select(lane < self.rank, count, 0))
-        mine = b.select(
-            (self.rank > 0) & (total <= plan.capacity), b.from_lane(count, self.rank), 0
-        )
+        total, before = (self._cluster_sum(counter, ranks) for ranks in (plan.splits, self.rank))
+        mine = b.select((self.rank > 0) & (total <= plan.capacity), b.load(counter)[0], 0)
 
         def send(first: Word) -> State:
             i = first + b.thread
@@ -189,20 +225,28 @@ class RowTopK:
             return words
         return [half for word in words for half in (word << 16, word & -0x10000)]
 
+    def _prefetch(self, start: Word, vectors: Word, first: Operand) -> None:
+        """Asks L2 for one sweep's loads, so that memory works while the block does."""
+        b = self.block
+        count = b.minimum(vectors - first, self._loads * self.plan.threads)
+        pointer = b.advance(self.row, start + first * (16 // self.itemsize), self.itemsize)
+        b.prefetch(pointer, 16 * count, when=(count > 0) & (b.thread == 0))
+
     def _visit_row(self, visit: Visitor, first: Word, last: Word) -> None:
         b, plan, per_load = self.block, self.plan, 16 // self.itemsize
         start, vectors = self._aligned(first, last)
 
         def sweep(done: Word) -> State:
+            self._prefetch(start, vectors, done + self._loads * plan.threads)
             scores = []
-            for i in range(LOADS):
+            for i in range(self._loads):
                 vector = done + i * plan.threads + b.thread
                 column = start + b.minimum(vector, vectors - 1) * per_load
                 valid = vector < vectors
                 values = self._read_vector(column)
                 scores += [Score(bits, column + j, valid) for j, bits in enumerate(values)]
             visit(scores)
-            return (done + LOADS * plan.threads,)
+            return (done + self._loads * plan.threads,)
 
         # The unaligned scores at both ends, one a thread.
         column = first + b.thread
@@ -230,8 +274,18 @@ class RowTopK:
         b, magnitude = self.block, bits & MAGNITUDE
         return b.select(magnitude > INFINITY, LOWEST_KEY, b.select(bits < 0, 0 - magnitude, bits))
 
-    def _narrow(self, source: Source, low: Operand, wanted: Operand, excess: Operand) -> Cut:
-        """Radix select, until at most `excess` losers share the bin of the `wanted`-th key."""
+    def _narrow(
+        self,
+        source: Callable[[Visitor], None],
+        low: Operand,
+        wanted: Operand,
+        excess: Operand = 0,
+        blocks: int = 1,
+    ) -> Cut:
+        """Radix select, until at most `excess` losers share the bin of the `wanted`-th key.
+
+        With several `blocks`, each brings its own source, and all get the same cut.
+        """
         b, per_thread = self.block, BINS // self.plan.threads
 
         def refine(low: Word, shift: Word, quota: Word, _count: Word) -> State:
@@ -243,10 +297,16 @@ class RowTopK:
                     digit = b.unsigned_shift(self._key(score.bits) - low, finer)
                     b.increment(BITMAPS + 4 * digit, score.valid & b.unsigned_below(digit, bins))
 
-            source(tally, b.word(0), self.length)
-            b.barrier()
+            source(tally)
             first = BINS - per_thread * (b.thread + 1)  # Thread 0 has the highest bins.
-            counts = b.load(BITMAPS + 4 * first, per_thread)
+            if blocks == 1:
+                b.barrier()
+                counts = b.load(BITMAPS + 4 * first, per_thread)
+            else:
+                b.cluster_barrier()
+                peers = [b.load(BITMAPS + 4 * first, per_thread, peer) for peer in range(blocks)]
+                counts = [sum(column, b.word(0)) for column in zip(*peers, strict=True)]
+                b.cluster_barrier()
             b.store(BITMAPS + 4 * first, [0] * per_thread)
             above, _ = self._scan(sum(counts, b.word(0)))
             for i, count in reversed(list(enumerate(counts))):
@@ -284,19 +344,25 @@ class RowTopK:
             b.store(BITMAPS + at, [0] * 4, when=at < size)
         b.barrier()
 
-    def _emit(self, source: Source, cut: Cut) -> None:
+    def _standing(self, score: Score, cut: Cut) -> tuple[Word, Word]:
+        """Whether a score reaches the cut, and if so, whether it competes for the quota."""
+        key = self._key(score.bits)
+        tied = self.block.unsigned_shift(key - cut.low, cut.shift) == 0
+        return score.valid & (key >= cut.low), tied
+
+    def _emit(self, source: Source, cut: Cut, start: Operand, end: Word, written: Operand) -> None:
+        """Writes the winners among columns [start, end), after `written` earlier ones."""
         b, window = self.block, self.plan.window
         sure, tied = BITMAPS, BITMAPS + window // 8
 
         def one_window(first: Word, written: Word, quota: Word) -> State:
             def mark(scores: Sequence[Score]) -> None:
                 for score in scores:
-                    key, bit = self._key(score.bits), score.column - first
-                    in_bin = b.unsigned_shift(key - cut.low, cut.shift) == 0
-                    wins = score.valid & (key >= cut.low) & b.unsigned_below(bit, window)
+                    (reaches, in_bin), bit = self._standing(score, cut), score.column - first
+                    wins = reaches & b.unsigned_below(bit, window)
                     b.set_bits(b.select(in_bin, tied, sure) + 4 * (bit >> 5), 1 << (bit & 31), wins)
 
-            source(mark, first, first + b.minimum(self.length - first, window))
+            source(mark, first, first + b.minimum(end - first, window))
             b.barrier()
             winners, ties = self._rank_bitmaps(sure, tied, quota)
             b.barrier()
@@ -309,7 +375,7 @@ class RowTopK:
                 self._clear_bitmaps()
             return first + window, written + winners, quota - ties
 
-        b.repeat(lambda first, *_: first < self.length, one_window, 0, 0, cut.quota)
+        b.repeat(lambda first, *_: first < end, one_window, start, written, cut.quota)
 
     def _rank_bitmaps(self, sure: int, tied: int, quota: Word) -> tuple[Word, Word]:
         """Adds the first `quota` ties to `sure`, and leaves in `tied` the winners before each word.

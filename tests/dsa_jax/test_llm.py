@@ -132,7 +132,8 @@ def test_running_out_of_memory_in_a_step_is_explained(llm, monkeypatch):
 
 def test_new_lengths_and_settings_compile_nothing():
     llm, events = small_llm(), []
-    llm.generate("a", greedy(2))
+    for batch in (["a"], ["a", "b"]):  # Both of this engine's decode buckets.
+        llm.generate(batch, greedy(2))
 
     def listen(event, *_, **__):
         events.append(event)

@@ -1,5 +1,4 @@
 import pytest
-from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 
 from dsa_jax.pallas_kernels import dispatch
 from dsa_jax.pallas_kernels.mosaic import top_k as top_k_kernel
@@ -8,7 +7,7 @@ from tests.pallas_kernels import emulator
 
 
 @pytest.fixture(params=["xla", "mosaic"])
-def implementation(request, monkeypatch):
+def implementation(request, monkeypatch, capsys):
     """Each implementation. Without a Hopper GPU, the Mosaic kernels run in simulation."""
     if request.param == "xla" or ON_HOPPER:
         yield request.param
@@ -18,5 +17,5 @@ def implementation(request, monkeypatch):
     monkeypatch.setattr(dispatch, "hopper_card", lambda: card)
     monkeypatch.setattr(top_k_kernel, "top_k", emulator.top_k)
     yield request.param
-    races = interpret_pallas_call.get_races()
-    assert races is None or not races.races_found
+    # The interpreter forgets its races at each launch, but prints every one.
+    assert "RACE DETECTED" not in capsys.readouterr().out

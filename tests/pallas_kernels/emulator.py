@@ -62,6 +62,11 @@ class Block:
         data = memory[pointer[:, None] + np.arange(size)]
         return list((data.view(np.uint16).astype(np.int32) if size == 2 else data.view(np.int32)).T)
 
+    def prefetch(self, pointer, size, when):
+        _, first, last = self.source
+        inside = (pointer >= first) & (pointer + size <= last) & (pointer % 16 == 0)
+        assert np.all(inside[when])
+
     def write(self, pointer, value, when):
         assert np.all(pointer[when] >= 0)
         self.target[pointer[when] // 4] = self.word(value)[when]

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from dsa_jax.pallas_kernels import paged_attention, selected_attention
+from tests.conftest import ON_HOPPER
 from tests.pallas_kernels import oracle
 
 
@@ -28,6 +29,9 @@ def check_paged(implementation, span_rows, heads, page_size, ends, dtype=jnp.bfl
     found = paged_attention(q, keys, values, table, lengths, implementation=implementation)
     assert found.dtype == dtype
     found = np.asarray(found)
+    for _ in range(20 if ON_HOPPER else 0):
+        again = paged_attention(q, keys, values, table, lengths, implementation=implementation)
+        np.testing.assert_array_equal(again, found)
     for r, length in enumerate(lengths):
         where = table[r // span_rows], range(length)
         assert_row(found[r], q[r], oracle.gather(keys, *where), oracle.gather(values, *where))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsa_jax.pallas_kernels import select_consumer, select_source
+from dsa_jax.pallas_kernels import candidate_scores, paged_scores, select_consumer, select_source
 from dsa_jax.pallas_kernels.arrays import FP8
 from tests.pallas_kernels import oracle
 
@@ -136,17 +136,23 @@ def test_a_sources_memory_follows_its_budget_and_not_its_rows():
 
 
 @pytest.mark.gpu
-def test_reruns_are_identical():
+@pytest.mark.parametrize("score", ["relu", "mass"])
+def test_reruns_are_identical(score):
     rng = np.random.default_rng(0)
     q = jnp.asarray(rng.standard_normal((128, 32, 128), np.float32), FP8)
     pages = jnp.asarray(rng.standard_normal((512, 64, 8, 128), np.float32), FP8)
     table = rng.permutation(512).astype(np.int32)[None].repeat(4, 0)
     operands, lengths = (q, pages, jnp.full((128, 32), 0.1), table), jnp.arange(32000, 32128)
-    options = {"score": "mass", "implementation": "mosaic"}
+    options = {"score": score, "implementation": "mosaic"}
 
     def run():
         source = select_source(*operands, lengths, 2048, num_blocks=512, **options)
-        return source, select_consumer(*operands, source.blocks, lengths, 2048, **options)
+        return (
+            source,
+            select_consumer(*operands, source.blocks, lengths, 2048, **options),
+            paged_scores(*operands, lengths, **options),
+            candidate_scores(*operands, source.blocks, lengths, **options),
+        )
 
     first = run()
     for _ in range(20):

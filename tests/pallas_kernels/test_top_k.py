@@ -72,6 +72,13 @@ def test_random_intervals(implementation, seed):
     assert_exact(scores, k, implementation, starts=starts, ends=ends)
 
 
+@pytest.mark.parametrize(("start", "end"), [(3, 20), (1, 104), (5, 3001), (7, 69999)])
+def test_intervals_of_a_split_row(implementation, start, end):
+    bounds = {"starts": np.array([start], np.int32), "ends": np.array([end], np.int32)}
+    for row in awkward_rows(np.random.default_rng(0), 70000)[[0, 6, 14]]:
+        assert_exact(row[None], 100, implementation, **bounds)
+
+
 def test_wild_intervals_are_clipped(implementation):
     scores = np.random.default_rng(0).standard_normal((5, 300), np.float32)
     starts = np.array([-7, 400, 200, -(2**31), 5], np.int32)
