@@ -19,7 +19,12 @@ from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.qwen3 import tensor_shapes
 from dsa_jax.pallas_kernels.arrays import FP8, cdiv
 
-_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16, "F8_E4M3": FP8}
+_DTYPES: dict[str, Any] = {
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": jnp.bfloat16,
+    "F8_E4M3": FP8,
+}
 _EMBEDDING, _HEAD, _SCALES = "model.embed_tokens.weight", "lm_head.weight", "_scale_inv"
 
 
