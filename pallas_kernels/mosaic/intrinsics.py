@@ -104,7 +104,7 @@ class Intrinsics:
         store(ref, *ids, values)
 
     def put_rows(self, ref: Ref, rows: Int[Array, " 64"], values: Shaped[Array, "64 D"]) -> None:
-        """`ref[rows] = values`. Negative rows are skipped."""
+        """`ref[rows] = values`, in global or shared memory. Negative rows are skipped."""
         if self.interpreted:
             return _interpreted_put(ref, rows, values)
         size = values.dtype.itemsize
@@ -113,12 +113,13 @@ class Intrinsics:
         def store(_: Any, target: Any, rows: Any, values: Any) -> None:
             # A thread has two neighbours out of every 8 columns, in two rows.
             pairs = values.registers.reshape(-1, 2)
-            base = address(target) + ((_thread() & 3) * 2 * size).wide()
+            origin = utils.memref_ptr(target)
+            base = Word(llvm.ptrtoint(integer(64), origin)) + ((_thread() & 3) * 2 * size).wide()
             for half, row in enumerate(_words(rows)):
                 start = base + row.wide() * (ref.shape[1] * size)
                 with utils.when((row >= 0).value):
                     for i, pair in enumerate(pairs[:, half]):
-                        at = llvm.inttoptr(llvm.PointerType.get(1), (start + 8 * size * i).value)
+                        at = llvm.inttoptr(origin.type, (start + 8 * size * i).value)
                         llvm.store(pair, at, alignment=2 * size)
 
         store(ref, plgpu.layout_cast(rows, ROWS), plgpu.layout_cast(values, MATRIX))

@@ -219,7 +219,9 @@ def _launch(
             if fold == 1:
                 out[tile, :, columns] = mask(total)
             else:
-                folds[...] = mask(total)
+                # JAX 0.12 refuses a plain store here for its bank conflicts, which are paid once.
+                ops.put_rows(folds, iota(WGMMA_ROWS, ROWS), mask(total))
+                plgpu.commit_smem()
                 parts = (folds[pl.ds(i * tile_rows, tile_rows)] for i in range(fold))
                 out[tile, :, columns] = functools.reduce(jnp.add, parts)
 

@@ -9,7 +9,6 @@ BIN_BITS = 11
 BINS = 1 << BIN_BITS
 SAMPLE_RUN = 8  # Neighbouring scores that one thread samples.
 SWEEP = 16  # Scores that a thread holds at a time. More would not leave two blocks their registers.
-SLACK = 64  # Survivor entries past the capacity, which absorb the writes of an overflow.
 MAX_WINDOW = 1 << 17  # Ties in a window must count in 18 bits.
 MAX_CLUSTER = 8  # The largest that CUDA calls portable.
 
@@ -35,7 +34,7 @@ class TopKPlan:
 
     @property
     def shared_bytes(self) -> int:
-        return self.survivors + 8 * (self.capacity + SLACK)
+        return self.survivors + 8 * self.capacity
 
 
 def plan_top_k(card: Card, rows: int, width: int, k: int) -> TopKPlan:

@@ -178,9 +178,9 @@ class RowTopK:
             passed = [s.valid & b.float_at_least(s.bits, threshold) for s in scores]
             count = sum((b.select(flag, 1, 0) for flag in passed), b.word(0))
             index = b.fetch_add(counter, count, when=count > 0)
-            at = plan.survivors + 8 * b.minimum(index, plan.capacity)
+            at, fits = plan.survivors + 8 * index, index + count <= plan.capacity
             for score, flag in zip(scores, passed, strict=True):
-                b.store(at, [score.bits, score.column], when=flag)
+                b.store(at, [score.bits, score.column], when=flag & fits)
                 at = b.select(flag, at + 8, at)
 
         self._visit_row(append, *self._share())
@@ -261,7 +261,7 @@ class RowTopK:
 
         def sweep(done: Word) -> State:
             i = done + 2 * b.thread
-            words = b.load(plan.survivors + 8 * b.minimum(i, plan.capacity), 4)
+            words = b.load(plan.survivors + 8 * b.minimum(i, plan.capacity - 2), 4)
             visit([Score(words[2 * j], words[2 * j + 1], i + j < kept) for j in range(2)])
             return (done + 2 * plan.threads,)
 

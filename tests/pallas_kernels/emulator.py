@@ -83,6 +83,7 @@ class Block:
 
     def store(self, at, words, when=None, peer=None):
         block, cell, when = self._cells(at, len(words), when, peer)
+        assert len(np.unique(cell)) == len(cell), "two threads store to one address"
         for i, word in enumerate(words):
             self.cluster[block, cell + i] = self.word(word)[when]
 
