@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
@@ -77,21 +78,40 @@ def pad_axis(x: Shaped[Array, "..."], axis: int, size: int, value: float = 0) ->
     return jnp.pad(x, widths, constant_values=jnp.asarray(value, x.dtype))
 
 
-def map_chunks(function: Callable[..., Any], arrays: Sequence[Any], most: int) -> Any:
+def blank(shape: tuple[int, ...], dtype: DTypeLike, after: Shaped[Array, "..."]) -> Array:
+    """An array for a loop to fill, with arbitrary contents, that exists only once `after` does.
+
+    XLA would make the constant arrays of all layers at once, and hold them until they are used.
+    """
+    return jnp.full(shape, after[(0,) * after.ndim].astype(dtype))
+
+
+def slice_rows(x: Shaped[Array, "R ..."], first: Array, count: int) -> Shaped[Array, "count ..."]:
+    # With a free layout, XLA would rearrange a copy of all rows before a loop over them.
+    rows = lax.dynamic_slice_in_dim(x, first, count)
+    return with_layout_constraint(rows, Layout(tuple(range(x.ndim))))
+
+
+def map_chunks(function: Callable[..., Array], arrays: Sequence[Any], most: int) -> Array:
     """`function(*arrays)`, at most `most` leading entries at a time, to bound its temporaries.
 
-    The last chunk is padded with zeros. An entry of `arrays` may be None.
+    The last chunk overlaps the one before it. An entry of `arrays` but the first may be None.
     """
     size = len(arrays[0])
     chunks = cdiv(size, max(most, 1))
     if chunks == 1:
         return function(*arrays)
     step = cdiv(size, chunks)
-    stacked = jax.tree.map(
-        lambda x: pad_axis(x, 0, chunks * step).reshape(chunks, step, *x.shape[1:]), arrays
-    )
-    results = lax.map(lambda chunk: function(*chunk), stacked)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:size], results)
+
+    def chunk(first: Array) -> Array:
+        return function(*jax.tree.map(lambda x: slice_rows(x, first, step), arrays))
+
+    def fill(i: Array, whole: Array) -> Array:
+        first = jnp.minimum(i * step, size - step)
+        return lax.dynamic_update_slice_in_dim(whole, chunk(first), first, axis=0)
+
+    part = jax.eval_shape(chunk, 0)
+    return lax.fori_loop(0, chunks, fill, blank((size, *part.shape[1:]), part.dtype, arrays[0]))
 
 
 def quantize_fp8(x: Float[Array, "*B D"]) -> tuple[Float[Array, "*B D"], Float[Array, "*B"]]:

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, cdiv, check_count
+from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, blank, cdiv, check_count, slice_rows
 from dsa_jax.pallas_kernels.dispatch import Implementation, mosaic_card
 from dsa_jax.pallas_kernels.scoring import candidate_scores, check_paged, paged_scores
 from dsa_jax.pallas_kernels.scoring_reference import Score, block_positions
@@ -189,10 +188,11 @@ def _source(
                 blocks = jnp.where(here, publish(scores[local], ends[local]), blocks)
         return _write_tokens(result, found, first)._replace(blocks=blocks)
 
-    result = _nothing(len(q), rules.k)
-    if num_blocks is not None:
-        published = len(q if publish_rows is None else publish_rows)
-        result = result._replace(blocks=jnp.full((published, num_blocks), -1, jnp.int32))
+    result = _unfilled(q, rules.k)
+    if num_blocks is not None and publish_rows is None:
+        result = result._replace(blocks=blank((len(q), num_blocks), jnp.int32, after=q))
+    elif num_blocks is not None and publish_rows is not None:
+        result = result._replace(blocks=jnp.full((len(publish_rows), num_blocks), -1, jnp.int32))
     per_row = q, weights, jnp.clip(lengths, 0, width * ratio)
     return _fold_chunks(some_rows, result, page_table, per_row, rules.memory_budget // (4 * width))
 
@@ -230,11 +230,11 @@ def _consumer(
 
     per_row = q, weights, blocks, jnp.clip(lengths, 0, page_table.shape[1] * page_keys * ratio)
     most = rules.memory_budget // (4 * BLOCK_SIZE * blocks.shape[1])
-    return _fold_chunks(some_rows, _nothing(len(q), rules.k), page_table, per_row, most)
+    return _fold_chunks(some_rows, _unfilled(q, rules.k), page_table, per_row, most)
 
 
-def _nothing(rows: int, k: int) -> Selection:
-    return Selection(*[jnp.full((rows, k), -1, jnp.int32)] * 2)
+def _unfilled(q: Float[Array, "R H D"], k: int) -> Selection:
+    return Selection(*[blank((len(q), k), jnp.int32, after=q)] * 2)
 
 
 def _write(whole: Int[Array, "R K"], part: Int[Array, "rows K"], first: Array) -> Array:
@@ -265,9 +265,7 @@ def _fold_chunks(
     def one_chunk(i: Array, result: Selection) -> Selection:
         span = jnp.minimum(i // row_parts * chunk_spans, spans - chunk_spans)
         first = span * span_rows + jnp.minimum(i % row_parts * chunk_rows, span_rows - chunk_rows)
-        rows = [lax.dynamic_slice_in_dim(x, first, chunk_spans * chunk_rows) for x in per_row]
-        # Or XLA rearranges a copy of all rows for the kernels, before the loop.
-        rows = [with_layout_constraint(x, Layout(tuple(range(x.ndim)))) for x in rows]
+        rows = (slice_rows(x, first, chunk_spans * chunk_rows) for x in per_row)
         return update(result, first, lax.dynamic_slice_in_dim(page_table, span, chunk_spans), *rows)
 
     if row_parts * span_parts == 1:

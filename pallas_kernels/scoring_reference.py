@@ -66,8 +66,7 @@ def interval_scores(
     spans, width = len(page_table), page_table.shape[1] * key_pages.shape[1]
     columns = jnp.arange(width)
 
-    def one_span(span: list[Array]) -> Float[Array, "T N"]:
-        pages, *per_row = span
+    def one_span(q: Array, weights: Array, starts: Array, ends: Array, pages: Array) -> Array:
         keys, scales = jax.tree.map(
             lambda x: jnp.take(x, pages, axis=0, mode="clip").reshape(1, width, *x.shape[2:]),
             (key_pages, key_scales),
@@ -77,10 +76,11 @@ def interval_scores(
             visible = (columns >= starts[:, None]) & (columns < ends[:, None])
             return _scores(q[None], keys, scales, weights[None], visible[None], score)[0]
 
-        return map_chunks(some_rows, per_row, _CHUNK_ELEMENTS // (q.shape[1] * width))
+        per_row = q[0], weights[0], starts[0], ends[0]
+        return map_chunks(some_rows, per_row, _CHUNK_ELEMENTS // (q.shape[2] * width))[None]
 
     by_span = [x.reshape(spans, -1, *x.shape[1:]) for x in (q, weights, starts, ends)]
-    return jax.lax.map(one_span, [page_table, *by_span]).reshape(len(q), width)
+    return map_chunks(one_span, [*by_span, page_table], 1).reshape(len(q), width)
 
 
 @functools.partial(jax.jit, static_argnames="score")

@@ -12,6 +12,7 @@ import pytest
 from dsa_jax import LLM, SparseConfig, cli
 from dsa_jax.engine.batches import build_batch
 from dsa_jax.engine.scheduler import Step, Work
+from dsa_jax.engine.sizing import footprint
 from dsa_jax.models.tokenizer import Tokenizer
 from tests.dsa_jax import numpy_model
 from tests.support import (
@@ -143,4 +144,8 @@ def test_the_qwen3_8b_shape_prefills_32k_tokens_and_decodes():
     [output] = llm.generate(prompt, greedy(16, logprobs=0))[0].outputs
     logprobs = [row[i].logprob for i, row in zip(output.token_ids, output.logprobs, strict=True)]
     assert len(logprobs) == 16
+    # The default number of pages leaves only this much free.
+    runner = llm._engine.runner
+    reserved = footprint(runner.config, runner.sparse, jax.numpy.bfloat16, runner.limits).workspace
+    assert max(p.memory_analysis().temp_size_in_bytes for p in runner.programs.values()) < reserved
     assert all(-np.log(151936) < logprob < 0 for logprob in logprobs)
