@@ -6,12 +6,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dsa_jax.llm import LLM
     from dsa_jax.models.sparse_config import SparseConfig
-    from dsa_jax.outputs import CompletionOutput, Logprob, RequestOutput
+    from dsa_jax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
     from dsa_jax.sampling_params import SamplingParams
+    from dsa_jax.sharding.hosts import init_distributed
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "SparseConfig"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestMetrics",
+    "RequestOutput",
+    "SamplingParams",
+    "SparseConfig",
+    "init_distributed",
+]
 
-_HOMES = {"LLM": "llm", "SamplingParams": "sampling_params", "SparseConfig": "models.sparse_config"}
+_HOMES = {
+    "LLM": "llm",
+    "SamplingParams": "sampling_params",
+    "SparseConfig": "models.sparse_config",
+    "init_distributed": "sharding.hosts",
+}
 
 
 def __getattr__(name: str) -> Any:

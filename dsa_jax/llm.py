@@ -3,51 +3,61 @@
 import collections.abc
 import contextlib
 import dataclasses
-import math
 import numbers
-import os
+import sys
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from dsa_jax.calibration import roles
+from dsa_jax.calibration.text import plant_facts
+from dsa_jax.calibration.trials import Trials
 from dsa_jax.engine.compile_cache import enable_compile_cache
 from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.runner import Runner
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.engine.sizing import choose_pages, footprint
+from dsa_jax.handoff.engine import SplitEngine
+from dsa_jax.loading import load_models
 from dsa_jax.models import checks
 from dsa_jax.models.chat_template import Message
-from dsa_jax.models.checkpoint import Checkpoint, random_tensor
-from dsa_jax.models.qwen3 import Qwen3, Weights
+from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.models.tokenizer import Tokenizer
-from dsa_jax.options import Options, Sparse, resolve_options
+from dsa_jax.options import DEFAULT_POOL_SIZE, Folder, PoolPath, Sparse, resolve_options
 from dsa_jax.outputs import RequestOutput
-from dsa_jax.pallas_kernels.dispatch import default_device
 from dsa_jax.progress import Progress
+from dsa_jax.requests import Params, Prompt, Requests, agree, one_each, request_output
 from dsa_jax.sampling_params import SamplingParams
+from dsa_jax.sharding import hosts
 from dsa_jax.sharding.memory import more_memory_hint
-
-type Prompt = str | collections.abc.Sequence[int] | np.ndarray
-type Params = SamplingParams | collections.abc.Sequence[SamplingParams] | None
+from dsa_jax.sharding.rows import Layout
 
 
 @checks.strict_keywords
 class LLM:
-    """A model and its cache on one device. Dropping it frees both.
+    """A model and its cache on a mesh of devices. Dropping it frees both.
 
     Args:
-        model: A Hugging Face hub id, or a folder.
+        model: A Hugging Face hub id, or a folder, as published or converted.
+        mesh: The sizes of "dp", "cp" and "tp". A missing axis is 1.
+        cp_layout: How prefill rows are dealt to `cp` ranks: "interleave" or "zigzag".
+        prefill_mesh: Gives prefill these further devices, and leaves `mesh` to decoding.
+        prefill_page_size: Their page size. By default `page_size`.
         sparse: False, True for the safe plan, a `SparseConfig`, or the path of a saved one.
+        draft: The hub id or folder of a DFlash or Domino draft for this model.
+        draft_pool_size: The ids among which Domino corrects its proposals. 0 is all.
+        draft_pool_path: How `tp` ranks find that pool: "auto", "gather" or "compact".
         dtype: "bfloat16" or "float32".
         max_model_len: Most tokens in a prompt and its output. By default the model's, up to 32,768.
         rope_scaling: Replaces the checkpoint's, to extend it with YaRN.
         page_size: Tokens in a page of the cache, a multiple of 16.
-        num_pages: By default, from the memory that is free.
-        max_num_seqs: Most sequences that run at a time.
-        max_num_batched_tokens: Most rows in a prefill step, a multiple of 32.
+        num_pages: In each replica. By default, from the memory that is free.
+        max_num_seqs: Most sequences that run at a time in each replica.
+        max_num_batched_tokens: Most rows of a `cp` rank in a prefill step, a multiple of 32.
         enable_prefix_caching: Reuses the pages of prompts that start alike.
         random_weights: Needs only `config.json`. For benchmarks.
         progress: Shows progress bars on stderr.
@@ -55,9 +65,16 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: Folder,
         *,
+        mesh: Mapping[str, int] | None = None,
+        cp_layout: Layout = "interleave",
+        prefill_mesh: Mapping[str, int] | None = None,
+        prefill_page_size: int | None = None,
         sparse: Sparse = False,
+        draft: Folder | None = None,
+        draft_pool_size: int = DEFAULT_POOL_SIZE,
+        draft_pool_path: PoolPath = "auto",
         dtype: Any = "bfloat16",
         max_model_len: int | None = None,
         rope_scaling: Mapping[str, Any] | None = None,
@@ -70,10 +87,17 @@ class LLM:
         progress: bool = True,
     ) -> None:
         checks.flag("random_weights", random_weights)
-        self._progress = Progress(checks.flag("progress", progress))
+        self._progress = Progress(checks.flag("progress", progress) and jax.process_index() == 0)
         options = resolve_options(
             model,
+            mesh=mesh,
+            cp_layout=cp_layout,
+            prefill_mesh=prefill_mesh,
+            prefill_page_size=prefill_page_size,
             sparse=sparse,
+            draft=draft,
+            draft_pool_size=draft_pool_size,
+            draft_pool_path=draft_pool_path,
             dtype=dtype,
             max_model_len=max_model_len,
             rope_scaling=rope_scaling,
@@ -83,23 +107,34 @@ class LLM:
             max_num_batched_tokens=max_num_batched_tokens,
             enable_prefix_caching=enable_prefix_caching,
         )
-        folder, self._config, self._device = (
-            options.location.folder,
-            options.config,
-            default_device(),
-        )
+        meshes, folder = options.meshes(), options.location.folder
+        hosts.require_same("settings", repr((options, random_weights)).encode())
+        if options.sparse and options.limits.max_model_len <= options.sparse.dense_length:
+            warnings.warn(
+                f"attention stays dense: it is sparse from {options.sparse.dense_length:,} tokens "
+                f"on, and max_model_len is {options.limits.max_model_len:,}",
+                stacklevel=3,
+            )
         no_tokenizer = random_weights and not (folder / "tokenizer.json").exists()
-        self._tokenizer = None if no_tokenizer else Tokenizer(folder)
-        needs = footprint(options.config, options.sparse, options.dtype, options.limits)
-        pages = choose_pages(needs, options.limits, num_pages, self._device)
-        self._limits = dataclasses.replace(options.limits, num_pages=pages)
-        if not random_weights:
-            options.location.fetch_weights(self._progress.visible)
+        tokenizer = None if no_tokenizer else Tokenizer(folder)
+        sides = [
+            side.with_limits(
+                num_pages=choose_pages(footprint(side, len(meshes) > 1), side, own.local_devices)
+            )
+            for side, own in zip(options.sides, meshes, strict=True)
+        ]
+        self._requests = Requests(options.config, sides[0].limits, tokenizer)
+        self._device, start = meshes[0].local_devices[0], time.perf_counter()
         enable_compile_cache()
+        runners = []
         with self._on_device():
-            network = self._load(options, random_weights, needs.weights)
-            runner = Runner(network, options.sparse, self._limits, self._progress)
-        self._engine = Engine(runner, self._tokenizer)
+            for side, own in zip(sides, meshes, strict=True):
+                models, self._fingerprint = load_models(side, own, random_weights, self._progress)
+                runners.append(Runner(models, side, own, self._progress))
+        self._load_seconds, (runner, *prefill) = time.perf_counter() - start, runners
+        self._engine = (
+            SplitEngine(runner, prefill[0], tokenizer) if prefill else Engine(runner, tokenizer)
+        )
 
     def generate(
         self, prompts: Prompt | collections.abc.Sequence[Prompt], sampling_params: Params = None
@@ -112,14 +147,14 @@ class LLM:
             given = [given]
         requests = []
         for i, (prompt, params) in enumerate(
-            zip(given, _one_each(sampling_params, len(given)), strict=True)
+            zip(given, one_each(sampling_params, len(given)), strict=True)
         ):
             try:
-                requests.append(self._sequences(prompt, params))
+                requests.append(self._requests.sequences(prompt, params))
             except ValueError as error:
                 raise ValueError(f"prompt {i}: {error}" if len(given) > 1 else str(error)) from None
         self._run([sequence for request in requests for sequence in request])
-        return list(map(_request_output, given, requests))
+        return list(map(request_output, given, requests))
 
     def chat(
         self,
@@ -136,7 +171,7 @@ class LLM:
             and isinstance(messages[0], list | tuple)
         )
         conversations: Any = messages if many else [messages]
-        prompts = [self._encode_chat(x, chat_template_kwargs) for x in conversations]
+        prompts = [self._requests.encode_chat(x, chat_template_kwargs) for x in conversations]
         return self.generate(prompts, sampling_params)
 
     def stream(
@@ -147,84 +182,56 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[str]:
         """The completion of one prompt or conversation, in pieces of `generate`'s text."""
-        [params] = _one_each(sampling_params, 1)
-        self._need_tokenizer("stream")
+        [params] = one_each(sampling_params, 1)
+        self._requests.need_tokenizer("stream")
         if params.n > 1 or params.logprobs is not None or params.prompt_logprobs is not None:
             raise ValueError(
                 "stream yields one text: use generate for n, logprobs or prompt_logprobs"
             )
         given: Any = prompt
         if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
-            given = self._encode_chat(given, chat_template_kwargs)
+            given = self._requests.encode_chat(given, chat_template_kwargs)
         elif chat_template_kwargs is not None:
             raise ValueError("chat_template_kwargs needs a list of messages as the prompt")
-        [sequence] = self._sequences(given, params)
+        [sequence] = self._requests.sequences(given, params)
         return self._pieces(sequence)
 
-    def _load(self, options: Options, random_weights: bool, size: int) -> Qwen3:
-        checkpoint = None if random_weights else Checkpoint(options.location.folder, options.config)
-        loaded = 0
-        with self._progress.task("Loading weights", size) as report:
+    def calibrate(
+        self,
+        config: SparseConfig | None = None,
+        *,
+        text: str | None = None,
+        tokens: int | None = None,
+    ) -> SparseConfig:
+        """`config` with the cheapest roles that keep this model's quality, for `LLM(sparse=...)`.
 
-            def get(name: str, shape: tuple[int, ...]) -> jax.Array:
-                nonlocal loaded
-                report(loaded := loaded + math.prod(shape) * options.dtype.itemsize)
-                if checkpoint is None:
-                    return random_tensor(name, shape, options.dtype)
-                return checkpoint.read(name, options.dtype)
+        It empties the prefix cache, and reports on stderr unless `progress` is off.
 
-            return Qwen3(Weights(get), options.config)
+        Args:
+            config: The budgets. By default this `LLM`'s, or else `SparseConfig()`.
+            text: Like your prompts. By default, Python's own code and documentation.
+            tokens: How much of it to read. By default, as much as `max_model_len` allows.
+        """
+        calibration = self._calibrate(config, text, tokens)
+        if self._progress.enabled:
+            print(calibration, file=sys.stderr)
+        return calibration.plan
 
-    def _need_tokenizer(self, what: str) -> Tokenizer:
-        if self._tokenizer is None:
-            raise ValueError(
-                f"{what} needs a tokenizer.json, and this model has none: use token ids"
-            )
-        return self._tokenizer
-
-    def _encode_chat(self, messages: Any, variables: Mapping[str, Any] | None) -> list[int]:
-        if not isinstance(variables, Mapping | None):
-            raise ValueError(f"chat_template_kwargs must be a dict, not {variables!r}")
-        return self._need_tokenizer("chat").encode_chat(messages, variables or {})
-
-    def _token_ids(self, prompt: Prompt) -> list[int]:
-        ids: Any = prompt.tolist() if isinstance(prompt, np.ndarray | jax.Array) else prompt
-        if isinstance(ids, str):
-            ids = self._need_tokenizer("a text prompt").encode(ids) if ids else []
-        if not isinstance(ids, list | tuple | range):
-            raise ValueError(f"a prompt must be text or token ids, not {type(prompt).__name__}")
-        if not ids:
-            raise ValueError("the prompt is empty")
-        vocab = self._config.vocab
-        # The first test is only for speed: prompts can be long.
-        return [
-            i
-            if type(i) is int and 0 <= i < vocab
-            else checks.integer("a token id", i, 0, vocab - 1)
-            for i in ids
-        ]
-
-    def _sequences(self, prompt: Prompt, params: SamplingParams) -> list[Sequence]:
-        ids, limits = self._token_ids(prompt), self._limits
-        if len(ids) >= limits.max_model_len:
-            raise ValueError(
-                f"the prompt has {len(ids)} tokens, which leaves no room for output within "
-                f"max_model_len={limits.max_model_len}: shorten it, or raise max_model_len"
-            )
-        max_len = min(len(ids) + (params.max_tokens or limits.max_model_len), limits.max_model_len)
-        if limits.pages_for(max_len - 1) > limits.num_pages:
-            raise ValueError(
-                f"the prompt and its output can need {limits.pages_for(max_len - 1)} pages, and "
-                f"num_pages={limits.num_pages}: raise it, or lower max_tokens"
-            )
-        for token in params.stop_token_ids or ():
-            checks.integer("each of stop_token_ids", token, 0, self._config.vocab - 1)
-        if params.stop:
-            self._need_tokenizer("stop")
-        eos_ids = self._config.eos_ids
-        return [
-            Sequence(ids, params, i, max_len, eos_ids, self._tokenizer) for i in range(params.n)
-        ]
+    def _calibrate(self, config: Any, text: Any, tokens: int | None) -> roles.Calibration:
+        runner, most = self._engine.runner, self._requests.limits.max_model_len - 1
+        if not isinstance(config, SparseConfig | None):
+            raise ValueError(f"config must be a SparseConfig, not {config!r}")
+        if not isinstance(text, str | None):
+            raise ValueError(f"text must be a string, not {type(text).__name__}")
+        budgets = config or runner.options.sparse or SparseConfig()
+        budgets = dataclasses.replace(budgets, roles=None, calibrated_for=self._fingerprint)
+        tokens = most if tokens is None else checks.integer("tokens", tokens, 1, most)
+        passage = plant_facts(self._requests.need_tokenizer("calibrate"), text, tokens)
+        roles.check_length(budgets, min(len(passage.ids), tokens))
+        hosts.require_same("text or budgets", repr((passage, budgets)).encode())
+        with self._engine.without_cache(), self._on_device():
+            trials = Trials(runner, self._progress, passage)
+            return roles.calibrate(trials, budgets, len(passage.ids))
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -236,14 +243,14 @@ class LLM:
                 raise
             raise ValueError(
                 f"{self._device.device_kind} ran out of memory: lower num_pages (now "
-                f"{self._limits.num_pages}), max_num_batched_tokens or max_num_seqs."
+                f"{self._requests.limits.num_pages}), max_num_batched_tokens or max_num_seqs."
                 + more_memory_hint(self._device)
             ) from error
 
     def _run(self, sequences: list[Sequence]) -> None:
         engine, due = self._engine, 0.0
         try:
-            engine.add(sequences)
+            engine.add(agree(sequences))
             with self._progress.task("Generating", sum(s.max_len for s in sequences)) as report:
                 for sequence in sequences:
                     while sequence.finish_reason is None:
@@ -263,7 +270,7 @@ class LLM:
     def _pieces(self, sequence: Sequence) -> Iterator[str]:
         shown, finished = 0, False
         try:
-            self._engine.add([sequence])
+            self._engine.add(agree([sequence]))
             while not finished:
                 with self._engine.lock, self._on_device():
                     if sequence.finish_reason is None:
@@ -274,30 +281,7 @@ class LLM:
                 if piece := text[shown:]:
                     shown = len(text)
                     yield piece
+            if sequence.error is not None:
+                raise RuntimeError(sequence.error)
         finally:
             self._engine.abandon([sequence])
-
-
-def _one_each(params: Params, count: int) -> list[SamplingParams]:
-    if params is None or isinstance(params, SamplingParams):
-        return [params or SamplingParams()] * count
-    if not isinstance(params, list | tuple) or not all(
-        isinstance(p, SamplingParams) for p in params
-    ):
-        raise ValueError(
-            f"sampling_params must be a SamplingParams or a list of them, not {params!r}"
-        )
-    if len(params) != count:
-        raise ValueError(f"there are {len(params)} sampling_params for {count} prompts")
-    return list(params)
-
-
-def _request_output(prompt: Prompt, sequences: list[Sequence]) -> RequestOutput:
-    first = sequences[0]
-    return RequestOutput(
-        prompt=prompt if isinstance(prompt, str) else None,
-        prompt_token_ids=first.token_ids[: first.prompt_len],
-        prompt_logprobs=None if first.params.prompt_logprobs is None else first.prompt_logprobs,
-        outputs=[sequence.output() for sequence in sequences],
-        num_cached_tokens=first.reused_len or 0,
-    )

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-type FinishReason = Literal["stop", "length"]
+type FinishReason = Literal["stop", "length", "error"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,13 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None
     finish_reason: FinishReason
     stop_reason: int | str | None  # The stop token or string that was met. None for EOS.
+    error: str | None = None  # Why a handoff failed.
+
+
+@dataclasses.dataclass
+class RequestMetrics:
+    # A draft's proposals that each round accepted, one completion after another.
+    accepted: list[int] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -35,3 +42,4 @@ class RequestOutput:
     prompt_logprobs: list[Logprobs | None] | None  # The first token has none.
     outputs: list[CompletionOutput]
     num_cached_tokens: int  # Prompt tokens that came from the prefix cache.
+    metrics: RequestMetrics = dataclasses.field(default_factory=RequestMetrics)

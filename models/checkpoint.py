@@ -1,73 +1,59 @@
-"""Tensors from safetensors files, checked as a whole and then read one at a time."""
+"""A folder's tensors, checked as a whole and then read a slice at a time."""
 
 import functools
-import json
-import math
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from dsa_jax.models import checks
+from dsa_jax.models import orbax_files, safetensors_files
 from dsa_jax.models.config import ModelConfig
-from dsa_jax.models.qwen3 import tensor_shapes
 from dsa_jax.pallas_kernels.arrays import FP8, cdiv
+from dsa_jax.sharding.parameters import Index, Tensor
 
-_DTYPES: dict[str, Any] = {
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": jnp.bfloat16,
-    "F8_E4M3": FP8,
-}
+type Stored = safetensors_files.Mapped | orbax_files.Chunked
+
 _EMBEDDING, _HEAD, _SCALES = "model.embed_tokens.weight", "lm_head.weight", "_scale_inv"
 
 
-class _Stored(NamedTuple):
-    file: Path
-    offset: int
-    dtype: str
-    shape: tuple[int, ...]
-
-    def read(self) -> np.ndarray:
-        size = math.prod(self.shape)
-        return np.fromfile(self.file, _DTYPES[self.dtype], size, offset=self.offset).reshape(
-            self.shape
-        )
-
-
 class Checkpoint:
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
-        """Raises, before any tensor is read, unless the files hold exactly this model."""
+    def __init__(
+        self, folder: Path, config: ModelConfig, shapes: Mapping[str, tuple[int, ...]]
+    ) -> None:
+        """Raises, before any tensor is read, unless the files hold exactly these tensors."""
         self._folder, self._block = folder, config.fp8_block
-        self._tensors: dict[str, _Stored] = {}
-        for file in _weight_files(folder):
-            for name, stored in _read_header(file).items():
-                if (first := self._tensors.setdefault(name, stored)) is not stored:
-                    raise ValueError(f"tensor {name} is in both {first.file} and {file}")
-        if config.tied and _HEAD in self._tensors:
-            self._tensors.setdefault(_EMBEDDING, self._tensors.pop(_HEAD))
-        needed = tensor_shapes(config)
-        for name, shape in list(needed.items()):
+        files: Any = orbax_files if orbax_files.is_converted(folder) else safetensors_files
+        self.tensors: dict[str, Stored] = {}
+        for name, stored in files.find_tensors(folder).items():
+            if name.endswith("rotary_emb.inv_freq"):
+                continue
+            # Early exports of Domino put its head under this name.
+            if self.tensors.setdefault(name.removeprefix("logit_head."), stored) is not stored:
+                raise ValueError(f"{folder} has tensor {name} both with and without 'logit_head.'")
+        if config.tied and _HEAD in self.tensors:
+            self.tensors.setdefault(_EMBEDDING, self.tensors.pop(_HEAD))
+        needed = dict(shapes)
+        for name, shape in shapes.items():
             stored = self._require(name, shape)
             if stored.dtype == "F8_E4M3":
                 if self._block is None or len(shape) != 2:
                     raise ValueError(f"tensor {name} is FP8, but config.json does not say how")
                 needed[name + _SCALES] = tuple(map(cdiv, shape, self._block))
                 self._require(name + _SCALES, needed[name + _SCALES])
-        for name, stored in self._tensors.items():
-            if name not in needed and not name.endswith("rotary_emb.inv_freq"):
+        for name, stored in self.tensors.items():
+            if name not in needed:
                 raise ValueError(
                     f"{stored.file} has tensor {name}, which config.json has no use for"
                 )
 
-    def _require(self, name: str, shape: tuple[int, ...]) -> _Stored:
-        if (stored := self._tensors.get(name)) is None:
+    def _require(self, name: str, shape: tuple[int, ...]) -> Stored:
+        if (stored := self.tensors.get(name)) is None:
             cure = ", and tie_word_embeddings is false" if name == _HEAD else ""
             raise ValueError(f"{self._folder} has no tensor {name}{cure}")
         if stored.shape != shape:
@@ -75,74 +61,39 @@ class Checkpoint:
                 f"tensor {name} in {stored.file} has shape {list(stored.shape)}, "
                 f"but config.json needs {list(shape)}"
             )
-        if stored.dtype not in _DTYPES:
+        if stored.dtype not in safetensors_files.DTYPES:
             raise ValueError(
                 f"tensor {name} in {stored.file} is {stored.dtype}, which is not supported"
             )
         return stored
 
-    def read(self, name: str, dtype: DTypeLike) -> Float[Array, "..."]:
-        tensor = self._tensors[name].read()
-        if tensor.dtype == FP8 and self._block:
-            scales = self._tensors[name + _SCALES].read()
-            return _dequantize(tensor, scales, self._block, dtype)
-        return jax.device_put(tensor.astype(dtype, copy=False))
+    def read(self, tensor: Tensor, index: Index, dtype: DTypeLike) -> Float[Array, "..."]:
+        part = self.tensors[tensor.name].read(index)
+        if part.dtype == FP8 and self._block:
+            scales = self.tensors[tensor.name + _SCALES].read((slice(None),) * 2)
+            blocks = (np.r_[cut] // size for cut, size in zip(index, self._block, strict=True))
+            return _dequantize(part, scales, *blocks, dtype=dtype)
+        return jax.device_put(part.astype(dtype, copy=False))
 
 
-@functools.partial(jax.jit, static_argnames=("block", "dtype"))
+@functools.partial(jax.jit, static_argnames="dtype")
 def _dequantize(
-    tensor: Float[Array, "O I"], scales: Float[Array, "o i"], block: tuple[int, int], dtype: Any
+    part: Float[Array, "O I"],
+    scales: Float[Array, "o i"],
+    rows: Int[Array, " O"],
+    columns: Int[Array, " I"],
+    dtype: Any,
 ) -> Float[Array, "O I"]:
-    scales = scales.astype(jnp.float32).repeat(block[0], 0).repeat(block[1], 1)
-    return (tensor.astype(jnp.float32) * scales[: tensor.shape[0], : tensor.shape[1]]).astype(dtype)
+    return (part.astype(jnp.float32) * scales[rows][:, columns].astype(jnp.float32)).astype(dtype)
 
 
-def random_tensor(name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Float[Array, "..."]:
-    """The same for a name in every run, and made on the device."""
-    if len(shape) == 1:
-        return jnp.ones(shape, dtype)
-    return _normal(np.uint32(zlib.crc32(name.encode())), shape, dtype)
+def random_tensor(tensor: Tensor, index: Index, dtype: DTypeLike) -> Float[Array, "..."]:
+    """The same for a name in every run and on every mesh, and made on the device."""
+    if len(tensor.shape) == 1:
+        return jnp.ones(tensor.shape, dtype)[index]
+    return _normal(np.uint32(zlib.crc32(tensor.name.encode())), tensor.shape, dtype)[index]
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))
 def _normal(seed: Array, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
     return (0.02 * jax.random.normal(jax.random.key(seed), shape, jnp.float32)).astype(dtype)
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        files = checks.read_json(index).get("weight_map")
-        if not isinstance(files, dict) or not all(
-            isinstance(name, str) and Path(name).name == name for name in files.values()
-        ):
-            raise ValueError(f"{index} needs a weight_map from tensors to files in its own folder")
-        return [folder / name for name in sorted(set(files.values()))]
-    if any(folder.glob("model-*.safetensors")):
-        raise ValueError(f"{folder} has shards, but no {index.name}")
-    pickles = sorted(x.name for x in folder.iterdir() if x.suffix in (".bin", ".pt", ".pth"))
-    raise ValueError(
-        f"{folder} has no {single.name}. Pickle weights ({(pickles or ['.bin'])[0]}) can run code "
-        "and are never loaded: convert them to safetensors"
-    )
-
-
-def _read_header(file: Path) -> dict[str, _Stored]:
-    try:
-        # The library checks the file. Its NumPy reader knows no FP8, so the bytes are read here.
-        with file.open("rb") as stream, safetensors.safe_open(file, "numpy") as checked:
-            size = int.from_bytes(stream.read(8), "little")
-            header, names = json.loads(stream.read(size)), checked.keys()
-    except OSError as error:
-        raise ValueError(f"cannot read {file}: {error.strerror or error}") from None
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{file} is damaged or incomplete ({error}): fetch it again") from None
-    entries = ((name, header[name]) for name in names)
-    return {
-        name: _Stored(
-            file, 8 + size + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"])
-        )
-        for name, entry in entries
-    }

@@ -6,7 +6,7 @@ import inspect
 import json
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,18 @@ def integer(name: str, value: Any, least: int = 1, most: float = math.inf) -> in
     return int(value)
 
 
+def multiple(name: str, value: Any, unit: int, least: int | None = None) -> int:
+    if integer(name, value, unit if least is None else least) % unit:
+        raise ValueError(f"{name} must be a multiple of {unit}, not {value}")
+    return int(value)
+
+
 def number(
     name: str, value: Any, least: float, most: float = math.inf, above: bool = False
 ) -> float:
     """A finite number from `least`, or just `above` it, to `most`."""
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (real and math.isfinite(value) and least <= value <= most) or (above and value == least):
+    if not (real and abs(value) < 1e300 and least <= value <= most) or (above and value == least):
         bounds = f"above {least}" if above else f"of at least {least}"
         bounds += "" if most == math.inf else f" and at most {most}"
         raise ValueError(f"{name} must be a number {bounds}, not {value!r}")
@@ -75,21 +81,26 @@ def read_text(path: Path) -> str:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
 
 
+def unique_keys(origin: object) -> Callable[[list[tuple[str, Any]]], dict[str, Any]]:
+    """A hook for `json.loads`, which would otherwise keep a repeated key's last value."""
+
+    def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        content: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in content and content[key] != value:
+                raise ValueError(f"{origin} has {key!r} twice, with different values")
+            content[key] = value
+        return content
+
+    return build
+
+
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     """A JSON object. An optional file that is absent gives an empty one."""
     if optional and not path.exists():
         return {}
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        content: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in content and content[key] != value:
-                raise ValueError(f"{path} has {key!r} twice, with different values")
-            content[key] = value
-        return content
-
     try:
-        content = json.loads(read_text(path), object_pairs_hook=unique)
+        content = json.loads(read_text(path), object_pairs_hook=unique_keys(path))
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):

@@ -40,6 +40,11 @@ class ModelConfig:
     def qk_norm(self) -> bool:
         return self.model_type == "qwen3"
 
+    def splits_over(self, tp: int) -> bool:
+        """Whether `tp` ranks can take equal shares. With too few KV heads, ranks repeat them."""
+        kv_heads = self.kv_heads % tp == 0 or tp % self.kv_heads == 0
+        return kv_heads and self.heads % tp == 0 and self.mlp % tp == 0
+
 
 def load_config(folder: Path, rope_scaling: Mapping[str, Any] | None = None) -> ModelConfig:
     """`rope_scaling` replaces the checkpoint's own."""
@@ -47,13 +52,15 @@ def load_config(folder: Path, rope_scaling: Mapping[str, Any] | None = None) -> 
     raw = checks.read_json(path)
     generation = checks.read_json(folder / "generation_config.json", optional=True)
     try:
-        return _parse({k: v for k, v in raw.items() if v is not None}, generation, rope_scaling)
+        return parse_config(
+            {k: v for k, v in raw.items() if v is not None}, generation, rope_scaling
+        )
     except ValueError as error:
         changed = "" if rope_scaling is None else " with the given rope_scaling"
         raise ValueError(f"{path}{changed}: {error}") from None
 
 
-def _parse(
+def parse_config(
     raw: dict[str, Any], generation: dict[str, Any], rope_scaling: Mapping[str, Any] | None
 ) -> ModelConfig:
     def size(name: str, default: int | None = None) -> int:
@@ -90,6 +97,10 @@ def _parse(
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
+    if "dflash_config" in raw and "architectures" in raw:
+        raise ValueError(
+            "this is a draft: pass it as `draft`, beside the model that it was made for"
+        )
     model_type = raw.get("model_type")
     if not isinstance(model_type, str) or model_type not in _ARCHITECTURES:
         raise ValueError(f"model_type {model_type!r} is not supported: use a qwen3 or llama model")

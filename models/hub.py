@@ -11,14 +11,14 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import tqdm
 
-_SMALL_FILES = [
+SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
 ]
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json", "dsa-jax.json", "weights/*"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +32,10 @@ class Location:
             _download(self.hub_id, _WEIGHT_FILES, progress, revision=self.folder.name)
 
 
-def locate(model: str | os.PathLike[str]) -> Location:
+def locate(model: str | os.PathLike[str], keyword: str = "model") -> Location:
     """Fetches only the small files, so that a model can be refused before its long download."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-        raise ValueError(f"model must be a hub id or a folder, not {model!r}")
+        raise ValueError(f"{keyword} must be a hub id or a folder, not {model!r}")
     folder = Path(model).expanduser()
     if os.path.isdir(folder):
         return Location(folder)
@@ -43,7 +43,7 @@ def locate(model: str | os.PathLike[str]) -> Location:
         raise ValueError(f"{folder} is a file: give the folder that holds config.json")
     if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise ValueError(f"there is no folder {folder}, and a hub id looks like Qwen/Qwen3-8B")
-    return Location(_download(model, _SMALL_FILES, progress=False), model)
+    return Location(_download(model, SMALL_FILES, progress=False), model)
 
 
 class _Silent(tqdm):

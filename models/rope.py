@@ -10,8 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.models import checks
-
-type Angles = tuple[Float[Array, "R 1 D/2"], Float[Array, "R 1 D/2"]]  # Cosines and sines.
+from dsa_jax.pallas_kernels.heads import Angles
 
 _YARN_KEYS = ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow")
 
@@ -47,12 +46,6 @@ class Rope:
     def angles(self, positions: Int[Array, " R"], head_dim: int) -> Angles:
         angles = positions[:, None, None] * jnp.asarray(self.frequencies(head_dim), jnp.float32)
         return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
-
-
-def rotate(x: Float[Array, "R H D"], angles: Angles) -> Float[Array, "R H D"]:
-    cos, sin = angles
-    low, high = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
 
 
 def parse_rope(

@@ -34,8 +34,9 @@ class Tokenizer:
         tokenizer.no_padding()
         return tokenizer
 
-    def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(_unicode(text)).ids
+    def encode(self, text: str, bare: bool = False) -> list[int]:
+        """`bare` leaves out what the tokenizer puts around a text, such as a first token."""
+        return self._tokenizer.encode(_unicode(text), add_special_tokens=not bare).ids
 
     def decode(self, ids: Sequence[int], controls: bool = False) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=not controls)

@@ -92,10 +92,10 @@ def slice_rows(x: Shaped[Array, "R ..."], first: Array, count: int) -> Shaped[Ar
     return with_layout_constraint(rows, Layout(tuple(range(x.ndim))))
 
 
-def map_chunks(function: Callable[..., Array], arrays: Sequence[Any], most: int) -> Array:
+def map_chunks[T](function: Callable[..., T], arrays: Sequence[Any], most: int) -> T:
     """`function(*arrays)`, at most `most` leading entries at a time, to bound its temporaries.
 
-    The last chunk overlaps the one before it. An entry of `arrays` but the first may be None.
+    The last chunk overlaps the one before it. Results, and `arrays` but the first, may be trees.
     """
     size = len(arrays[0])
     chunks = cdiv(size, max(most, 1))
@@ -103,22 +103,28 @@ def map_chunks(function: Callable[..., Array], arrays: Sequence[Any], most: int)
         return function(*arrays)
     step = cdiv(size, chunks)
 
-    def chunk(first: Array) -> Array:
+    def chunk(first: Array) -> T:
         return function(*jax.tree.map(lambda x: slice_rows(x, first, step), arrays))
 
-    def fill(i: Array, whole: Array) -> Array:
+    def fill(i: Array, whole: T) -> T:
         first = jnp.minimum(i * step, size - step)
-        return lax.dynamic_update_slice_in_dim(whole, chunk(first), first, axis=0)
+        return jax.tree.map(
+            lambda x, part: lax.dynamic_update_slice_in_dim(x, part, first, 0), whole, chunk(first)
+        )
 
-    part = jax.eval_shape(chunk, 0)
-    return lax.fori_loop(0, chunks, fill, blank((size, *part.shape[1:]), part.dtype, arrays[0]))
+    parts = jax.eval_shape(chunk, 0)
+    unfilled = jax.tree.map(lambda x: blank((size, *x.shape[1:]), x.dtype, arrays[0]), parts)
+    return lax.fori_loop(0, chunks, fill, unfilled)
 
 
 def quantize_fp8(x: Float[Array, "*B D"]) -> tuple[Float[Array, "*B D"], Float[Array, "*B"]]:
     """Each vector as FP8 e4m3, and the power of two that multiplies it back."""
     x = x.astype(jnp.float32)
-    least = jnp.maximum(jnp.abs(x).max(-1), 1e-4)
-    # 448 is 1.75 * 2^8. Rounding up on the bits is exact, which log2 and a division are not.
-    bits = lax.bitcast_convert_type(least, jnp.int32)
-    scales = lax.bitcast_convert_type((((bits + 0x1FFFFF) >> 23) - 8) << 23, jnp.float32)
+    scales = fp8_scale(jnp.abs(x).max(-1))
     return (x / scales[..., None]).astype(FP8), scales
+
+
+def fp8_scale(largest: Float[Array, "*B"]) -> Float[Array, "*B"]:
+    # 448 is 1.75 * 2^8. Rounding up on the bits is exact, which log2 and a division are not.
+    bits = lax.bitcast_convert_type(jnp.maximum(largest, 1e-4), jnp.int32)
+    return lax.bitcast_convert_type((((bits + 0x1FFFFF) >> 23) - 8) << 23, jnp.float32)

@@ -6,7 +6,14 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.arrays import PRECISION, Axes, cdiv, map_chunks, pad_axis
+from dsa_jax.pallas_kernels.arrays import (
+    PRECISION,
+    Axes,
+    cdiv,
+    check_intervals,
+    map_chunks,
+    pad_axis,
+)
 from dsa_jax.pallas_kernels.dispatch import Implementation, mosaic_card
 from dsa_jax.pallas_kernels.mosaic import attention as kernel
 from dsa_jax.pallas_kernels.mosaic.launch import HEAD_DIMS
@@ -37,9 +44,10 @@ def paged_attention(
     page_table: Int[Array, "S W"],
     lengths: Int[Array, " R"],
     *,
+    starts: Int[Array, " R"] | None = None,
     implementation: Implementation | None = None,
 ) -> Float[Array, "R H D"]:
-    """Each row's attention to its first `length` positions, or zeros if it has none.
+    """Each row's attention to positions from `start` (or 0) to `length`, or zeros if it has none.
 
     Each span of R / S neighbouring rows shares a row of `page_table`. Values must be finite in
     all pages, since a masked one may still be multiplied by zero.
@@ -48,9 +56,10 @@ def paged_attention(
     axes.check("page_table", page_table, "spans max_pages", jnp.int32)
     axes.check("lengths", lengths, "rows", jnp.int32)
     axes.check_multiple("page_table", "rows", "spans")
+    check_intervals(axes, starts, None)
     if card := mosaic_card(implementation, attention_obstacle(q.dtype, axes["head_dim"])):
-        return kernel.paged_attention(q, key_pages, value_pages, page_table, lengths, card)
-    return _reference(q, key_pages, value_pages, page_table, lengths)
+        return kernel.paged_attention(q, key_pages, value_pages, page_table, starts, lengths, card)
+    return _reference(q, key_pages, value_pages, page_table, starts, lengths)
 
 
 def selected_attention(
@@ -77,6 +86,7 @@ def _reference(
     key_pages: Float[Array, "pages P G D"],
     value_pages: Float[Array, "pages P G D"],
     page_table: Int[Array, "S W"],
+    starts: Int[Array, " R"] | None,
     lengths: Int[Array, " R"],
 ) -> Float[Array, "R H D"]:
     _, page_size, kv_heads, head_dim = key_pages.shape
@@ -85,7 +95,10 @@ def _reference(
     step_keys = step_pages * page_size
 
     def attend(
-        q: Float[Array, "S T G J D"], table: Int[Array, "S W"], lengths: Int[Array, "S T"]
+        q: Float[Array, "S T G J D"],
+        table: Int[Array, "S W"],
+        starts: Int[Array, "S T"] | None,
+        lengths: Int[Array, "S T"],
     ) -> Float[Array, "S T G J D"]:
         def step(i: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, weighted = state
@@ -97,7 +110,10 @@ def _reference(
                 for x in (key_pages, value_pages)
             )
             logits = jnp.einsum("stgjd,sngd->stgjn", q, keys, precision=PRECISION)
-            visible = i * step_keys + jnp.arange(step_keys) < lengths[..., None, None, None]
+            positions = i * step_keys + jnp.arange(step_keys)
+            visible = positions < lengths[..., None, None, None]
+            if starts is not None:
+                visible &= positions >= starts[..., None, None, None]
             logits = jnp.where(visible, logits, -jnp.inf)
             new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
             decay, weights = jnp.exp(peak - new_peak), jnp.exp(logits - new_peak)
@@ -113,6 +129,7 @@ def _reference(
     by_span = (
         scaled.reshape(spans, len(q) // spans, kv_heads, -1, head_dim),
         pad_axis(page_table, 1, cdiv(table_width, step_pages) * step_pages),
+        None if starts is None else starts.reshape(spans, -1),
         jnp.clip(lengths, 0, table_width * page_size).reshape(spans, -1),
     )
     return map_chunks(attend, by_span, 64).reshape(q.shape).astype(q.dtype)

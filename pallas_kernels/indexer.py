@@ -3,6 +3,9 @@
 `lengths`, `k`, `keep_first`, `keep_last` and the results count tokens. At `compress_ratio=2` a
 key stands for two neighbouring tokens, a page of keys for a page of twice as many tokens, and
 selecting a key selects both. An unpaired last token has no key: only `keep_last` selects it.
+
+A caller that holds only some of the heads passes `sum_scores`, which adds the other heads' scores
+to each chunk before anything is selected.
 """
 
 import dataclasses
@@ -23,6 +26,8 @@ from dsa_jax.pallas_kernels.selection import MAX_K, candidate_blocks, top_k
 
 MEMORY_BUDGET = 512 << 20
 
+type SumScores = Callable[[Float[Array, "rows C"]], Float[Array, "rows C"]]
+
 
 class Selection(NamedTuple):
     """Ascending by position, and padded with -1."""
@@ -40,6 +45,7 @@ class _Rules:
     keep_last: int
     memory_budget: int
     score: Score
+    sum_scores: SumScores | None
     implementation: Implementation | None
 
     def __post_init__(self) -> None:
@@ -57,10 +63,12 @@ class _Rules:
         ratio = self.compress_ratio
         return cdiv(lengths, ratio) if self.keep_last else lengths // ratio
 
-    def keep(
+    def finish(
         self, scores: Float[Array, "R C"], keys: Int[Array, "#R C"], lengths: Int[Array, " R"]
     ) -> Float[Array, "R C"]:
-        """Lifts the kept keys over all others: the first ones, and then the newest first."""
+        """The final scores. Kept keys beat all others: the first ones, and then the newest."""
+        if self.sum_scores is not None:
+            scores = self.sum_scores(scores)
         if not (self.keep_first or self.keep_last):
             return scores
         ratio, count = self.compress_ratio, self.selectable(lengths)[:, None]
@@ -100,6 +108,7 @@ def select_source(
     keep_first: int = 0,
     keep_last: int = 0,
     memory_budget: int = MEMORY_BUDGET,
+    sum_scores: SumScores | None = None,
     implementation: Implementation | None = None,
 ) -> Selection:
     """Scores every key, selects k tokens a row, and publishes blocks for consumers.
@@ -109,7 +118,9 @@ def select_source(
     row's if that is more.
     """
     axes, _, _ = check_paged(q, key_pages, key_scales, weights, page_table, lengths, score)
-    rules = _Rules(k, compress_ratio, keep_first, keep_last, memory_budget, score, implementation)
+    rules = _Rules(
+        k, compress_ratio, keep_first, keep_last, memory_budget, score, sum_scores, implementation
+    )
     if num_blocks is not None:
         check_count("num_blocks", num_blocks, MAX_K)
     if publish_rows is not None:
@@ -136,6 +147,7 @@ def select_consumer(
     keep_first: int = 0,
     keep_last: int = 0,
     memory_budget: int = MEMORY_BUDGET,
+    sum_scores: SumScores | None = None,
     implementation: Implementation | None = None,
 ) -> Selection:
     """Selects k tokens a row from the blocks that a source published for the same lengths.
@@ -145,7 +157,9 @@ def select_consumer(
     """
     axes, _, _ = check_paged(q, key_pages, key_scales, weights, page_table, lengths, score)
     axes.check("blocks", blocks, "rows num_blocks", jnp.int32)
-    rules = _Rules(k, compress_ratio, keep_first, keep_last, memory_budget, score, implementation)
+    rules = _Rules(
+        k, compress_ratio, keep_first, keep_last, memory_budget, score, sum_scores, implementation
+    )
     if axes["max_pages"] * axes["page_size"] <= axes["num_blocks"] * BLOCK_SIZE:
         return _source(q, key_pages, key_scales, weights, page_table, lengths, None, None, rules)
     return _consumer(q, key_pages, key_scales, weights, page_table, blocks, lengths, rules)
@@ -174,7 +188,7 @@ def _source(
             q, key_pages, weights, table, lengths // ratio, key_scales=key_scales,
             score=rules.score, **run,
         )  # fmt: skip
-        scores = rules.keep(scores, jnp.arange(width, dtype=jnp.int32)[None], lengths)
+        scores = rules.finish(scores, jnp.arange(width, dtype=jnp.int32)[None], lengths)
         ends = rules.selectable(lengths)
         keys = top_k(scores, rules.k // ratio, ends=ends, **run)
         found, blocks = rules.tokens(keys, table, lengths, page_keys), result.blocks
@@ -218,7 +232,7 @@ def _consumer(
             q, key_pages, weights, table, blocks, lengths // ratio, key_scales=key_scales,
             score=rules.score, implementation=rules.implementation,
         )  # fmt: skip
-        scores = rules.keep(scores, block_positions(blocks), lengths)
+        scores = rules.finish(scores, block_positions(blocks), lengths)
         # Blocks ascend, so the columns that a row sees come first.
         firsts = block_positions(blocks)[:, ::BLOCK_SIZE]
         seen = jnp.clip(rules.selectable(lengths)[:, None] - firsts, 0, BLOCK_SIZE)

@@ -11,6 +11,7 @@ and -inf where the row does not see it. Keys without a KV-head axis are shared b
 from typing import get_args
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels import scoring_reference as reference
@@ -71,14 +72,16 @@ def check_paged(
     return axes, key_pages, key_scales
 
 
+def scoring_obstacle(dtype: DTypeLike, head_dim: int) -> str | None:
+    if dtype == jnp.float32:
+        return "it takes FP8 or bfloat16, not float32"
+    return None if head_dim in HEAD_DIMS else f"it takes head_dim {HEAD_DIMS}, not {head_dim}"
+
+
 def _card(q: Array, axes: Axes, implementation: Implementation | None) -> Card | None:
-    obstacle = None
-    if q.dtype == jnp.float32:
-        obstacle = "it takes FP8 or bfloat16, not float32"
-    elif axes["head_dim"] not in HEAD_DIMS:
-        obstacle = f"it takes head_dim {HEAD_DIMS}, not {axes['head_dim']}"
-    elif axes["heads"] > 128:
-        obstacle = f"it takes at most 128 heads, not {axes['heads']}"
+    obstacle = scoring_obstacle(q.dtype, axes["head_dim"])
+    if axes["heads"] > 128:
+        obstacle = obstacle or f"it takes at most 128 heads, not {axes['heads']}"
     return mosaic_card(implementation, obstacle)
 
 

@@ -14,11 +14,14 @@ type Score = Literal["relu", "mass"]
 _CHUNK_ELEMENTS = 1 << 25  # Of logits or gathered keys, at a time.
 
 
-def softmax_mass(logits: Float[Array, "R H N"]) -> Float[Array, "R N"]:
-    """The heads' softmaxes, summed. A column that is -inf for every head stays so."""
+def softmax_mass(
+    logits: Float[Array, "R H ... N"], heads: tuple[int, ...] = (1,)
+) -> Float[Array, "R ... N"]:
+    """The softmaxes, summed over the axes `heads`. A column that is -inf for all stays so."""
     peak = jnp.maximum(logits.max(-1, keepdims=True), -1e30)
     normaliser = peak + jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True))
-    return jnp.where(logits[:, 0] == -jnp.inf, -jnp.inf, jnp.exp(logits - normaliser).sum(1))
+    one_head = logits[tuple(0 if axis in heads else slice(None) for axis in range(logits.ndim))]
+    return jnp.where(one_head == -jnp.inf, -jnp.inf, jnp.exp(logits - normaliser).sum(heads))
 
 
 def block_positions(blocks: Int[Array, "R B"]) -> Int[Array, "R B*8"]:

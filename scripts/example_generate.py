@@ -1,4 +1,4 @@
-"""Completes, chats and streams, with sparse attention on.
+"""Completes, chats and streams.
 
 Usage: python scripts/example_generate.py [hub id or folder]
 """
@@ -8,7 +8,7 @@ import sys
 from dsa_jax import LLM, SamplingParams
 
 model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-llm = LLM(model, sparse=True)
+llm = LLM(model)
 params = SamplingParams(temperature=0, max_tokens=24)
 
 for result in llm.generate(["The capital of France is", "def fibonacci(n):"], params):

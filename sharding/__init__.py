@@ -1,1 +1,1 @@
-"""The devices that a model runs on."""
+"""The mesh of devices, and every collective."""

@@ -1,4 +1,7 @@
+import contextlib
+import gc
 import os
+from pathlib import Path
 
 # Tests make many small engines, which must not each claim most of a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -7,6 +10,12 @@ import jax
 import pytest
 
 from dsa_jax.pallas_kernels import dispatch
+
+jax.config.update("jax_num_cpu_devices", 8)
+if jax.default_backend() == "cpu":
+    # The models are so small that compiling takes far longer than running.
+    jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 ON_HOPPER = dispatch.hopper_card() is not None
 H100 = dispatch.Card(sm_count=132, shared_memory=232448)
@@ -21,10 +30,14 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_compile_cache(tmp_path_factory):
-    """Subprocesses share one compile cache, which is not the user's."""
+    """Workers and subprocesses share one compile cache, which is not the user's."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(base / "compiled"))
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
         jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         yield
 
 
@@ -36,3 +49,26 @@ def assume_h100(monkeypatch):
     jax.clear_caches()
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def devices():
+    """`devices(n)` runs the rest of a test on n GPUs if the host has them, and else on CPUs."""
+    with contextlib.ExitStack() as stack:
+
+        def choose(count):
+            found = jax.devices() if jax.device_count() >= count else jax.devices("cpu")
+            stack.enter_context(jax.default_device(found[0]))
+            return found[:count]
+
+        yield choose
+
+
+@pytest.fixture(autouse=True)
+def spare_memory_maps():
+    """Each program compiled for a CPU maps memory, and Linux allows a process 65,530 maps."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30000:
+        jax.clear_caches()
+        gc.collect()

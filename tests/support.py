@@ -1,7 +1,11 @@
 """Checkpoints and small engines for the tests."""
 
+import argparse
+import inspect
 import json
 import os
+import shutil
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -9,11 +13,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dsa_jax import LLM, SamplingParams
+from dsa_jax import LLM, SamplingParams, SparseConfig
+from dsa_jax.engine.batches import choose_bucket
+from dsa_jax.engine.programs import Programs
+from dsa_jax.engine.scheduler import Step, Work
+from dsa_jax.engine.sequence import Sequence
+from dsa_jax.loading import abstract_models
+from dsa_jax.options import resolve_options
+from dsa_jax.progress import Progress
+from dsa_jax.sharding.mesh import build_mesh
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 NANO = DATA / "nano"
+QWEN3_8B = ROOT / "scripts" / "qwen3-8b-shape"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Engines with these sizes share their compiled steps, and prefill in chunks.
@@ -28,6 +41,21 @@ SMALL = {
 }
 SMALL_FLAGS = [
     f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items() if name != "progress"
+]
+
+# Every role, with budgets that leave a choice within 512 tokens.
+_BUDGETS = {"top_k": 160, "tile_top_k": 176, "roles": ["dense", "source", "consumer", "reuse"]}
+PLANS = [
+    SparseConfig(**_BUDGETS, candidate_blocks=24),
+    SparseConfig(**_BUDGETS, candidate_blocks=13, compress_ratio=2),
+]
+MESHES = [
+    ("nano", {"tp": 2}, "interleave"),
+    ("nano", {"tp": 4}, "interleave"),
+    ("mini", {"tp": 8}, "interleave"),
+    ("nano", {"cp": 2}, "zigzag"),
+    ("nano", {"cp": 4}, "interleave"),
+    ("nano", {"dp": 2, "cp": 2, "tp": 2}, "zigzag"),
 ]
 
 
@@ -61,14 +89,88 @@ def prompt_logprobs(result):
     return np.array([row[token].logprob for token, row in rows])
 
 
+def preemptions(llm):
+    return sum(scheduler.preemptions for scheduler in llm._engine.replicas.schedulers)
+
+
 def assert_idle(llm):
-    scheduler = llm._engine.scheduler
-    assert scheduler.pool.free == scheduler.limits.num_pages
-    assert not scheduler.running and not scheduler.waiting
+    assert not llm._engine.intake.queue
+    for scheduler in llm._engine.intake.schedulers + llm._engine.replicas.schedulers:
+        assert scheduler.pool.free == scheduler.limits.num_pages
+        assert not scheduler.running and not scheduler.waiting
 
 
-def run_python(*arguments, cwd=ROOT, path=ROOT, **options):
-    environment = os.environ | {"PYTHONPATH": str(path)}
+def assert_reproduces(llm, cases):
+    results = llm.generate([case["prompt"] for case in cases], greedy(logprobs=0))
+    for result, case in zip(results, cases, strict=True):
+        assert result.prompt_token_ids == case["prompt_ids"]
+        assert result.outputs[0].token_ids == case["greedy_ids"]
+        found = output_logprobs(result.outputs[0])
+        np.testing.assert_allclose(found, case["greedy_logprobs"], atol=1e-4, rtol=0)
+    assert_idle(llm)
+    return results
+
+
+def assert_same(results, wanted):
+    """Logprobs too, since a wrong selection seldom changes a token."""
+    assert token_ids(results) == token_ids(wanted)
+    for pair in zip(results, wanted, strict=True):
+        for outputs in zip(*(result.outputs for result in pair), strict=True):
+            np.testing.assert_allclose(*map(output_logprobs, outputs), atol=1e-4, rtol=0)
+
+
+def output_logprobs(output):
+    return [row[i].logprob for i, row in zip(output.token_ids, output.logprobs, strict=True)]
+
+
+def long_prompt(tokens, name="nano"):
+    cases = expected(name)[::-1]
+    ids = [token for key in ("prompt_ids", "greedy_ids") for case in cases for token in case[key]]
+    assert len(ids) >= tokens
+    return ids[:tokens]
+
+
+def planted_prompts(tokenizer, tokens, seed=0):
+    """Python source of this length with 8 codes spread through it, and a question for each."""
+    rng = np.random.default_rng(seed)
+    names = ["".join(rng.choice(list(string.ascii_uppercase), 4)) for _ in range(8)]
+    codes = [str(code) for code in rng.integers(100000, 1000000, 8)]
+    facts = [f"\nKEY_{name} = {code}\n" for name, code in zip(names, codes, strict=True)]
+    room = tokens - len(tokenizer.encode("".join(facts) + facts[0])) + 6
+    lines = tokenizer.decode(tokenizer.encode(inspect.getsource(argparse))[:room]).splitlines(True)
+    for i, fact in reversed(list(enumerate(facts))):
+        lines.insert((2 * i + 1) * len(lines) // 20, fact)
+    return [f"{''.join(lines)}\nKEY_{name} = " for name in names], codes
+
+
+def changed_config(source, folder, **changes):
+    """A copy of a checkpoint, with other values in its config."""
+    shutil.copytree(source, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    folder.chmod(0o700)
+    config = json.loads((source / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder
+
+
+def abstract_programs(model, **keywords):
+    """An engine's programs and limits, with no weights and no cache."""
+    defaults = inspect.signature(LLM).parameters
+    names = inspect.signature(resolve_options).parameters.keys() - {"model"}
+    options = resolve_options(model, **{name: defaults[name].default for name in names} | keywords)
+    mesh = build_mesh(options.mesh)
+    return Programs(abstract_models(options, mesh), options, mesh, Progress(False)), options
+
+
+def traced_step(model, kind, cached, extend=1, requests=1, rest=0, **keywords):
+    """A "prefill" or "decode" step of equal requests, whose prompts have `rest` more tokens."""
+    programs, options = abstract_programs(model, **keywords)
+    sequence = Sequence([1] * (cached + extend + rest), greedy(), 0, 2**30, (), None)
+    step = Step(kind == "decode", [Work(sequence, cached, extend, True)] * requests)
+    return programs.trace_forward(choose_bucket(step, options))
+
+
+def run_python(*arguments, cwd=ROOT, path=ROOT, env=None, **options):
+    environment = os.environ | {"PYTHONPATH": str(path)} | (env or {})
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd, env=environment, capture_output=True, encoding="utf-8", **options,

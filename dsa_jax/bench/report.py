@@ -1,6 +1,7 @@
-"""Kernel results as a table."""
+"""Results as tables."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from rich import box
 from rich.table import Table
@@ -29,4 +30,13 @@ def kernel_table(device: str, results: Iterable[Result]) -> Table:
         )
         baselines = (_comparison(*item, result.ours) for item in result.baselines.items())
         table.add_row(result.work, _cost(result.ours) + rate, "\n".join(baselines))
+    return table
+
+
+def row_table(title: str, rows: list[dict[str, Any]]) -> Table:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    table = Table(*(name.replace("_", " ") for name in names), title=title, box=box.SIMPLE_HEAD)
+    for row in rows:
+        values = (row.get(name, "") for name in names)
+        table.add_row(*(f"{x:,.3f}" if isinstance(x, float) else str(x) for x in values))
     return table

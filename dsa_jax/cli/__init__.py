@@ -2,10 +2,13 @@
 
 import os
 import sys
+import warnings
 
 import typer
 
 from dsa_jax.cli.bench import bench
+from dsa_jax.cli.calibrate import calibrate
+from dsa_jax.cli.convert import convert
 from dsa_jax.cli.generate import generate
 from dsa_jax.cli.info import info
 
@@ -15,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, info, bench):
+for command in (generate, calibrate, convert, info, bench):
     app.command()(command)
 
 
@@ -23,6 +26,7 @@ def main() -> None:
     # Scripts share a GPU with whatever else they run, but this process has it to itself.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    warnings.formatwarning = lambda message, *_, **__: f"dsa-jax: warning: {message}\n"
     sys.exit(run(sys.argv[1:]))
 
 

@@ -17,7 +17,11 @@ from dsa_jax.progress import Progress
 def bench(
     *,
     suite: Annotated[
-        list[str] | None, flag("top-k, scoring, consumer or attention. Repeatable.")
+        list[str] | None,
+        flag(
+            "top-k, scoring, consumer or attention. With --model: contexts, "
+            "throughput, draft, start or transformers. Repeatable."
+        ),
     ] = None,
     as_json: Annotated[bool, flag("Print JSON, and the table on stderr.", "--json")] = False,
     model: Annotated[str | None, MODEL] = None,
@@ -26,13 +30,17 @@ def bench(
     random_weights: Annotated[bool, flag("Load no weights.", "--random-weights")] = False,
     engine: EngineFlags,
 ) -> None:
-    """Time the kernels beside their baselines, or with --model, one request."""
+    """Time the kernels beside their baselines, or with --model, one request or a suite."""
     if model is None:
         if random_weights or engine != EngineFlags() or (prompt_tokens, max_tokens) != (1024, 128):
             raise ValueError("these options describe a model: add --model")
         report, readable = _kernels(suite)
     elif suite:
-        raise ValueError("--suite times kernels, and takes no --model")
+        if (prompt_tokens, max_tokens) != (1024, 128):
+            raise ValueError("a suite has its own lengths: drop --prompt-tokens and --max-tokens")
+        report, readable = _workloads(
+            suite, model, engine.keywords() | {"random_weights": random_weights}
+        )
     else:
         report, readable = _generation(model, prompt_tokens, max_tokens, random_weights, engine)
     stream = sys.stderr if as_json else sys.stdout
@@ -71,6 +79,24 @@ def _kernels(names: list[str] | None) -> tuple[dict[str, Any], Any]:
             results += SUITES[name]()
     report["results"] = list(map(dataclasses.asdict, results))
     return report, kernel_table(report["device"], results)
+
+
+def _workloads(
+    names: list[str], model: str, keywords: dict[str, Any]
+) -> tuple[dict[str, Any], Any]:
+    from dsa_jax.bench.processes import APART
+    from dsa_jax.bench.report import row_table
+    from dsa_jax.bench.workloads import WORKLOADS, Setup
+
+    checks.known_names("suite for --model", names, [*WORKLOADS, *APART])
+    # These go first, before this process takes the GPU's memory.
+    found = {name: list(APART[name](model, keywords)) for name in names if name in APART}
+    found |= {
+        name: list(WORKLOADS[name](Setup(model, keywords))) for name in names if name in WORKLOADS
+    }
+    report = _header() | {"suites": found}
+    tables = (row_table(f"{report['device']}: {name}", rows) for name, rows in found.items())
+    return report, rich.console.Group(*tables)
 
 
 def _generation(

@@ -4,6 +4,9 @@ import dataclasses
 import functools
 import inspect
 import json
+import os
+import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,13 +25,32 @@ def parse_json(name: str, text: str | None) -> Any:
         raise ValueError(f"{name} is not valid JSON: {error}") from None
 
 
+def parse_mesh(text: str | None) -> dict[str, int] | None:
+    if text is None:
+        return None
+    pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]+)\s*", part) for part in text.split(",")]
+    mesh = {pair[1]: int(pair[2]) for pair in pairs if pair}
+    if len(mesh) < len(pairs):
+        raise ValueError(f"a mesh must name each axis once, as in cp=2,tp=2, not {text!r}")
+    return mesh
+
+
 MODEL = flag("A Hugging Face hub id, or a folder.", "--model", "-m")
 
 
 @dataclasses.dataclass
 class EngineFlags:
-    sparse: Annotated[bool, flag("Sparse attention, with the safe plan.", "--sparse")] = False
+    mesh: Annotated[str | None, flag("Devices along each axis, such as cp=2,tp=2.")] = None
+    cp_layout: Annotated[str, flag("interleave or zigzag.")] = "interleave"
+    prefill_mesh: Annotated[str | None, flag("Further devices, for prefill alone.")] = None
+    prefill_page_size: Annotated[int | None, flag("Their page size.")] = None
+    sparse: Annotated[
+        bool, flag("Sparse attention, with the safe plan.", "--sparse/--no-sparse")
+    ] = False
     sparse_plan: Annotated[Path | None, flag("Sparse attention, with this JSON plan.")] = None
+    draft: Annotated[str | None, flag("A DFlash or Domino draft's hub id or folder.")] = None
+    draft_pool_size: Annotated[int, flag("Ids that Domino chooses among. 0 is all.")] = 2048
+    draft_pool_path: Annotated[str, flag("auto, gather or compact.")] = "auto"
     dtype: Annotated[str, flag("bfloat16 or float32.")] = "bfloat16"
     max_model_len: Annotated[int | None, flag("Most tokens in a prompt and its output.")] = None
     rope_scaling: Annotated[str | None, flag("JSON that replaces the checkpoint's.")] = None
@@ -40,7 +62,33 @@ class EngineFlags:
     def keywords(self) -> dict[str, Any]:
         keywords = dataclasses.asdict(self)
         keywords["sparse"] = keywords.pop("sparse_plan") or self.sparse
+        keywords |= {name: parse_mesh(keywords[name]) for name in ("mesh", "prefill_mesh")}
         return keywords | {"rope_scaling": parse_json("--rope-scaling", self.rope_scaling)}
+
+
+@dataclasses.dataclass
+class HostFlags:
+    distributed: Annotated[
+        bool, flag("Join the other processes of a SLURM or Open MPI job.", "--distributed")
+    ] = False
+    coordinator: Annotated[str | None, flag("Or join by hand: process 0's host:port.")] = None
+    num_processes: Annotated[int | None, flag("How many processes join.")] = None
+    process_id: Annotated[int | None, flag("This one's, from 0.")] = None
+
+    def join(self) -> bool:
+        """Joins the others, if asked to. True in the one process that prints results."""
+        if self == HostFlags():
+            return True
+        import jax
+
+        from dsa_jax.sharding.hosts import init_distributed
+
+        init_distributed(self.coordinator, self.num_processes, self.process_id)
+        # Gloo and NCCL log to the process's stdout, which must hold the results alone.
+        sys.stdout.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
+        os.dup2(2, 1)
+        return jax.process_index() == 0
 
 
 @dataclasses.dataclass
@@ -68,7 +116,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     parameters: list[inspect.Parameter] = []
     groups = {}
     for name, parameter in signature.parameters.items():
-        if parameter.annotation in (EngineFlags, SamplingFlags):
+        if parameter.annotation in (EngineFlags, HostFlags, SamplingFlags):
             groups[name] = parameter.annotation
             parameters += inspect.signature(parameter.annotation).parameters.values()
         else:

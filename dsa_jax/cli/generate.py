@@ -1,15 +1,26 @@
 """`dsa-jax generate`."""
 
 import dataclasses
+import itertools
 import json
 import os
 import sys
+import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dsa_jax.cli.flags import MODEL, EngineFlags, SamplingFlags, flag, parse_json, with_flag_groups
+from dsa_jax.cli.flags import (
+    MODEL,
+    EngineFlags,
+    HostFlags,
+    SamplingFlags,
+    flag,
+    parse_json,
+    with_flag_groups,
+)
 from dsa_jax.models import checks
 from dsa_jax.sampling_params import SamplingParams
 
@@ -28,6 +39,7 @@ def generate(
     as_json: Annotated[bool, flag("Print a JSON line for each prompt.", "--json")] = False,
     sampling: SamplingFlags,
     engine: EngineFlags,
+    hosts: HostFlags,
     enable_prefix_caching: Annotated[bool, flag("Reuse the pages of common prefixes.")] = True,
     random_weights: Annotated[bool, flag("Load no weights.", "--random-weights")] = False,
     progress: Annotated[bool, flag("Show progress bars.")] = True,
@@ -54,6 +66,7 @@ def generate(
 
     from dsa_jax.llm import LLM  # Late, so that mistakes and --help need not wait for JAX.
 
+    first_process = hosts.join()
     llm = LLM(
         model,
         enable_prefix_caching=enable_prefix_caching,
@@ -61,17 +74,33 @@ def generate(
         progress=progress,
         **engine.keywords(),
     )
+    start = time.perf_counter()
     if stream:
-        for piece in llm.stream(inputs[0], params, **template):
+        pieces: Iterable[str] = itertools.chain(llm.stream(inputs[0], params, **template), "\n")
+    else:
+        results = llm.chat(inputs, params, **template) if chat else llm.generate(inputs, params)
+        lines = (json.dumps(dataclasses.asdict(result)) for result in results)
+        texts = [output.text for result in results for output in result.outputs]
+        pieces = (line + "\n" for line in (lines if as_json else texts))
+    for piece in pieces:
+        if first_process:
             _write(piece)
-        return _write("\n")
-    for result in llm.chat(inputs, params, **template) if chat else llm.generate(inputs, params):
-        lines = (
-            [json.dumps(dataclasses.asdict(result))]
-            if as_json
-            else [o.text for o in result.outputs]
-        )
-        _write("\n".join(lines) + "\n")
+    if engine.draft is not None and first_process:
+        print(_closing_line(llm._engine, time.perf_counter() - start), file=sys.stderr)
+    if errors := [] if stream else [o.error for r in results for o in r.outputs if o.error]:
+        print(f"dsa-jax: error: {len(errors)} outputs were cut short: {errors[0]}", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _closing_line(engine: Any, seconds: float) -> str:
+    totals, seconds = engine.totals, seconds - engine.compile_seconds
+    rounds = "no rounds"
+    if totals["rounds"]:
+        rounds = f"{1 + totals['accepted'] / totals['rounds']:.2f} tokens a round"
+    return (
+        f"{totals['tokens']:,} tokens: {rounds}, {totals['tokens'] / seconds:,.1f} tokens/s "
+        "(with prefill, without compilation)"
+    )
 
 
 def _read_prompt(path: Path) -> str:

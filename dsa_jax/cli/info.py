@@ -8,7 +8,7 @@ from dsa_jax.cli.flags import MODEL, EngineFlags, with_flag_groups
 
 @with_flag_groups
 def info(*, model: Annotated[str | None, MODEL] = None, engine: EngineFlags) -> None:
-    """Show the device and its kernels, and what a model would need, without loading weights."""
+    """Show the device and its kernels, and what each device would hold, without loading weights."""
     import jax
 
     from dsa_jax.engine.sizing import choose_pages, footprint
@@ -40,10 +40,31 @@ def info(*, model: Annotated[str | None, MODEL] = None, engine: EngineFlags) -> 
     )
     if sparse is not None:
         roles = collections.Counter(sparse.layer_roles(config.layers))
-        show("sparse", f"top_k {sparse.top_k}; " + ", ".join(f"{n} {r}" for r, n in roles.items()))
-    needs = footprint(config, sparse, options.dtype, limits)
-    show("weights", f"{format_bytes(needs.weights)} in {options.dtype}")
-    show("workspace", format_bytes(needs.workspace))
-    pages = choose_pages(needs, limits, engine.num_pages, device)
-    tokens = pages * limits.page_size
-    show("cache", f"{format_bytes(pages * needs.page)}: {pages:,} pages, {tokens:,} tokens")
+        show(
+            "sparse",
+            f"top_k {sparse.top_k}, from position {sparse.dense_length:,}; "
+            + ", ".join(f"{n} {r}" for r, n in roles.items()),
+        )
+    if draft := options.draft:
+        kind = "Domino" if draft.config.domino else "DFlash"
+        show(
+            "draft", f"{kind}, {draft.config.body.layers} layers, {limits.round_rows} rows a round"
+        )
+    try:
+        held = [mesh.local_devices for mesh in options.meshes()]
+    except ValueError as absent:  # A mesh is often planned on a smaller host than it runs on.
+        held = [[device]] * len(options.sides)
+        show("not here", str(absent))
+    for name, side, devices in zip(("mesh", "prefill"), options.sides, held, strict=False):
+        mesh, needs = side.mesh, footprint(side, len(held) > 1)
+        if mesh.size > 1 or options.prefill:
+            show(name, f"{mesh}. Each of its {mesh.size} devices, if like this one, holds:")
+        show("weights", f"{format_bytes(needs.weights)} in {options.dtype}")
+        show("workspace", format_bytes(needs.workspace))
+        pages = choose_pages(needs, side, devices)
+        tokens = pages * side.limits.page_size
+        total = f" ({tokens * mesh.dp:,} over {mesh.dp} replicas)" if mesh.dp > 1 else ""
+        show(
+            "cache",
+            f"{format_bytes(pages * needs.page)}: {pages:,} pages, {tokens:,} tokens{total}",
+        )

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, UInt
 
 from dsa_jax.pallas_kernels import top_k
@@ -20,6 +21,11 @@ class Settings(NamedTuple):
     repetition_penalty: Float[Array, " B"]
     top_k: Int[Array, " B"]  # From 1 to V.
     streams: UInt[Array, "B 3"]  # The seed's two halves, and which of the n completions this is.
+
+    @staticmethod
+    def unpack(words: UInt[Array, "B 10"]) -> "Settings":
+        floats = words[:, :6].view(jnp.float32).T
+        return Settings._make([*floats, words[:, 6].astype(jnp.int32), words[:, 7:]])
 
 
 class Scored(NamedTuple):
@@ -68,3 +74,22 @@ def score(logits: Float[Array, "B V"], tokens: Int[Array, " B"]) -> Scored:
     picked = jnp.take_along_axis(logits, ids, axis=1)
     rank = 1 + (logits > picked[:, :1]).sum(1)
     return Scored(ids, picked - jax.nn.logsumexp(logits, axis=1, keepdims=True), rank)
+
+
+def sample_runs(
+    logits: Float[Array, "B T V"],
+    counts: Int[Array, "B V"],
+    positions: Int[Array, " B"],
+    proposals: Int[Array, "B T-1"] | None,
+    settings: Settings,
+) -> Scored:
+    """Samples each row of a run as plain decoding would, had it emitted the proposals before it."""
+    runs, rows, vocab = logits.shape
+    if proposals is not None:
+        later, earlier = np.tril_indices(rows, -1)
+        at = jnp.arange(runs)[:, None], later, proposals[:, earlier]
+        counts = counts[:, None].repeat(rows, axis=1).at[at].add(2)
+    logits, positions = logits.reshape(-1, vocab), positions[:, None] + jnp.arange(rows)
+    settings = jax.tree.map(lambda x: x.repeat(rows, axis=0), settings)
+    scored = score(logits, sample(logits, counts.reshape(-1, vocab), positions.ravel(), settings))
+    return jax.tree.map(lambda x: x.reshape(runs, rows, *x.shape[1:]), scored)

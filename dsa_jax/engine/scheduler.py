@@ -1,4 +1,4 @@
-"""Decides each step's work: continuous batching, chunked prefill, prefix reuse and preemption.
+"""Decides a replica's work: continuous batching, chunked prefill, prefix reuse and preemption.
 
 It runs one step ahead of the results. That is safe because the device runs steps in order: a page
 may be shared as soon as its write is scheduled, and reused as soon as its last reader is.
@@ -7,19 +7,26 @@ may be shared as soon as its write is scheduled, and reused as soon as its last 
 import collections
 from typing import NamedTuple
 
-from dsa_jax.engine.limits import SPAN_ROWS, Limits
+from dsa_jax.engine.limits import Limits, Stage
 from dsa_jax.engine.pages import PagePool, page_key
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.pallas_kernels.arrays import round_up
 
 
 class Work(NamedTuple):
-    """Positions `[cached_len, cached_len + extend_len)` of a sequence."""
+    """Positions `[cached_len, end)` of a sequence.
+
+    Only the device knows where a draft's round starts. Its rows lie somewhere within these.
+    """
 
     sequence: Sequence
     cached_len: int
     extend_len: int
     emits: bool  # It reaches the sequence's end, and so yields a token.
+
+    @property
+    def end(self) -> int:
+        return self.cached_len + self.extend_len
 
 
 class Step(NamedTuple):
@@ -36,34 +43,42 @@ class Scheduler:
         self.preemptions = 0
         self._seats = list(range(limits.max_num_seqs))
 
-    def next_step(self) -> Step | None:
-        if work := self._prefill():
-            return Step(False, work)
-        return Step(True, work) if (work := self._decode()) else None
-
     def remove(self, sequences: set[Sequence]) -> None:
         if any(s.seat < 0 for s in sequences):
             self.waiting = collections.deque(s for s in self.waiting if s not in sequences)
         for sequence in [s for s in self.running if s in sequences]:
             self._unseat(sequence)
 
-    def _prefill(self) -> list[Work]:
-        work, rows = [], self.limits.max_num_batched_tokens
+    def next_stage(self) -> Stage | None:
+        """Of the next rows to prefill, if any can be."""
         # Only the newest can have been cut short by the end of a step.
-        while rows and ((self.running and not self.running[-1].decoding) or self._admit()):
+        if (self.running and not self.running[-1].decoding) or self._admit():
+            return self.limits.stage(self.running[-1].cached_len, self.running[-1].prompt_len)[0]
+        return None
+
+    def prefill(self, stage: Stage) -> list[Work]:
+        work, rows = [], self.limits.step_rows
+        while rows and self.next_stage() == stage:
             sequence = self.running[-1]
-            work.append(self._extend(sequence, min(sequence.length - sequence.cached_len, rows)))
-            rows -= round_up(work[-1].extend_len, SPAN_ROWS)
+            end = min(
+                sequence.length, self.limits.stage(sequence.cached_len, sequence.prompt_len)[1]
+            )
+            work.append(self._extend(sequence, min(int(end) - sequence.cached_len, rows)))
+            rows -= round_up(work[-1].extend_len, self.limits.span_rows(stage))
         return work
+
+    def cached_pages(self, sequence: Sequence) -> list[int]:
+        # A row must be computed to give logits: the last always, and those still to be scored.
+        owed = len(sequence.prompt_logprobs) if sequence.owes_prompt_logprobs else sequence.length
+        count = (owed - 1) // self.limits.page_size
+        return self.pool.find(self._keys(sequence, count)[:count])
 
     def _admit(self) -> bool:
         if not self.waiting or not self._seats:
             return False
         sequence, size = self.waiting[0], self.limits.page_size
         assert not sequence.in_flight
-        # A row must be computed to give logits: the last always, and those still to be scored.
-        owed = len(sequence.prompt_logprobs) if sequence.owes_prompt_logprobs else sequence.length
-        found = self.pool.find(self._keys(sequence, (owed - 1) // size)[: (owed - 1) // size])
+        found = self.cached_pages(sequence)
         pages = self.pool.acquire(found, self.limits.pages_for(sequence.length) - len(found))
         if pages is None:
             return False
@@ -74,17 +89,42 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         return True
 
-    def _decode(self) -> list[Work]:
-        work = []
+    def has_room(self, sequence: Sequence) -> bool:
+        """For one that was prefilled elsewhere, and its first step."""
+        return bool(self._seats) and self._first_pages(sequence) <= self.pool.free
+
+    def take_room(self, sequence: Sequence) -> tuple[int, list[int]]:
+        pages = self.pool.acquire([], self._first_pages(sequence))
+        assert pages is not None
+        return self._seats.pop(), pages
+
+    def _first_pages(self, sequence: Sequence) -> int:
+        return self.limits.pages_for(self.limits.reach(sequence.length + 1))
+
+    def give_back(self, seat: int, pages: list[int]) -> None:
+        self.pool.release(pages)
+        self._seats.append(seat)
+
+    def resume(self, sequence: Sequence, seat: int, pages: list[int]) -> None:
+        sequence.seat, sequence.pages, sequence.decoding = seat, pages, True
+        sequence.cached_len = sequence.length - 1
+        self.running.append(sequence)
+
+    def decode(self) -> list[Work]:
+        work, rows = [], self.limits.round_rows
         for sequence in list(self.running):
-            if sequence.length < sequence.max_len and self._reserve(sequence, sequence.length):
-                work.append(self._extend(sequence, 1))
+            # Each unread step emits from 1 to `rows` tokens.
+            longest = len(sequence.token_ids) + sequence.in_flight * rows
+            end = min(longest - 1 + rows, self.limits.reach(sequence.max_len))
+            if sequence.length < sequence.max_len and self._reserve(sequence, end):
+                sequence.cached_len = start = sequence.length - 1
+                work.append(self._extend(sequence, 1)._replace(extend_len=end - start))
         return work
 
     def _reserve(self, sequence: Sequence, positions: int) -> bool:
         """Finds pages at the cost of the newest sequences. False if this was one of them."""
         while sequence.decoding:
-            missing = self.limits.pages_for(positions) - len(sequence.pages)
+            missing = max(self.limits.pages_for(positions) - len(sequence.pages), 0)
             if (pages := self.pool.acquire([], missing)) is not None:
                 sequence.pages += pages
                 return True
@@ -107,7 +147,7 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence) -> None:
         full = min(sequence.cached_len, len(sequence.token_ids)) // self.limits.page_size
-        keys = self._keys(sequence, full)
+        keys = self._keys(sequence, full) if self.limits.enable_prefix_caching else []
         for i in range(sequence.published_pages, min(full, len(keys))):
             self.pool.publish(sequence.pages[i], keys[i])
         sequence.published_pages = full
@@ -117,12 +157,16 @@ class Scheduler:
         keys, size = sequence.page_keys, self.limits.page_size
         while self.limits.enable_prefix_caching and len(keys) < count:
             tokens = sequence.token_ids[len(keys) * size : (len(keys) + 1) * size]
-            keys.append(page_key(keys[-1] if keys else b"", tokens))
+            # From its tail on, a request's keys and values depend on where the tail starts.
+            tail = sparse.tail_start(sequence.prompt_len) if (sparse := self.limits.sparse) else 0
+            marks = [tail] if (len(keys) + 1) * size > tail else []
+            keys.append(page_key(keys[-1] if keys else b"", tokens + marks))
         return keys
 
     def _unseat(self, sequence: Sequence) -> None:
+        if sequence.decoding:  # Its last round may have accepted more than was sure.
+            sequence.cached_len = max(sequence.cached_len, len(sequence.token_ids) - 1)
         self._publish(sequence)
         self.running.remove(sequence)
-        self.pool.release(sequence.pages)
-        self._seats.append(sequence.seat)
+        self.give_back(sequence.seat, sequence.pages)
         sequence.leave_device()

@@ -1,5 +1,6 @@
 """One completion of one prompt, from the queue to its last token."""
 
+import copy
 import secrets
 from collections.abc import Collection
 
@@ -29,11 +30,21 @@ class Sequence:
         self.prompt_logprobs: list[Logprobs | None] = [None]
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
+        self.error: str | None = None
         self.reused_len: int | None = None  # From the prefix cache, when first admitted.
         self.page_keys: list[bytes] = []
-        self.in_flight = 0  # Tokens that the device has been asked for, and the host has not read.
+        self.in_flight = 0  # Steps that will emit for it, and that the host has not read.
+        self.accepted: list[int] = []  # Proposals, in each round.
+        self.replica = 0
         self._eos_ids = () if params.ignore_eos else eos_ids
         self.leave_device()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Sequence":
+        """A twin to try scheduling on, as if the steps on their way had been read."""
+        twin = copy.copy(self)
+        twin.token_ids, twin.in_flight = self.token_ids + [0] * self.in_flight, 0
+        twin.pages, twin.page_keys = list(self.pages), list(self.page_keys)
+        return twin
 
     def leave_device(self) -> None:
         self.seat = -1  # Its row in the device's per-sequence arrays.
@@ -44,6 +55,7 @@ class Sequence:
 
     @property
     def length(self) -> int:
+        """The tokens that it is sure to have once every step on its way is read."""
         return len(self.token_ids) + self.in_flight
 
     @property
@@ -72,6 +84,10 @@ class Sequence:
         if self.text.stop_found is not None:
             self.finish_reason, self.stop_reason = "stop", self.text.stop_found
 
+    def fail(self, error: str) -> None:
+        self.text.update(self.token_ids, final=True)
+        self.finish_reason, self.error = "error", error
+
     def output(self) -> CompletionOutput:
         assert self.finish_reason is not None
         return CompletionOutput(
@@ -81,4 +97,5 @@ class Sequence:
             logprobs=None if self.params.logprobs is None else self.logprobs,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
+            error=self.error,
         )

@@ -1,15 +1,51 @@
-"""The programs that run on the device, and the state that they hand on."""
+"""The programs that run on the mesh, and the state that they hand on.
 
+Each (dp, cp) rank has its own spans of a batch. Replicas have their own pages and seats, and the
+`cp` ranks of one replica keep equal copies of those.
+"""
+
+import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float, Int, UInt
 
 from dsa_jax.engine import sampler
-from dsa_jax.models.cache import LayerCache, Rows
-from dsa_jax.models.sparse_config import SparseConfig
+from dsa_jax.models.attention import Sparsity
+from dsa_jax.models.cache import Rows
+from dsa_jax.models.domino import Rollout
+from dsa_jax.pallas_kernels.arrays import map_chunks
+from dsa_jax.pallas_kernels.heads import LayerCache
+from dsa_jax.sharding.collectives import gather_cp, gather_rows, on_ranks
+from dsa_jax.sharding.mesh import DP, ROW_AXES, TP
+from dsa_jax.sharding.vocabulary import Vocabulary
+
+SAMPLED_ROWS = 256  # That the sampler holds whole logits for at a time.
+
+WHOLE, BY_REPLICA, BY_RANK = PartitionSpec(), PartitionSpec(DP), PartitionSpec(ROW_AXES)
+PAGES, LOGITS = PartitionSpec(DP, None, TP), PartitionSpec(ROW_AXES, TP)
+
+
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+    """Modules without their arrays, since flattening them at each call is slow."""
+
+    structure: Any
+    specs: tuple[PartitionSpec, ...]
+    mesh: Mesh
+
+    @staticmethod
+    def split(modules: Any, mesh: Mesh) -> tuple["Skeleton", tuple[Array, ...]]:
+        weights, structure = jax.tree.flatten(modules)
+        return Skeleton(structure, tuple(x.sharding.spec for x in weights), mesh), tuple(weights)
+
+    def join(self, weights: tuple[Array, ...]) -> Any:
+        return jax.tree.unflatten(self.structure, weights)
 
 
 class Seats(NamedTuple):
@@ -19,74 +55,204 @@ class Seats(NamedTuple):
     last_tokens: Int[Array, " seats"]  # The token at that position, not yet consumed.
 
 
+class Bucket(NamedTuple):
+    """All that a step's program depends on. Sizes are one rank's."""
+
+    spans: int
+    span_rows: int
+    table_width: int
+    emitters: int
+    sparsity: Sparsity | None
+    rollout: Rollout | None
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of a `Batch`."""
+        spans, emitters = (self.spans,), (self.emitters,)
+        return [(*spans, self.span_rows), *[spans] * 3, (*spans, self.table_width), *[emitters] * 2]
+
+
 class Batch(NamedTuple):
     tokens: Int[Array, "S T"]
     starts: Int[Array, " S"]  # -1: the position and the first token come from the seat.
-    counts: Int[Array, " S"]
+    ends: Int[Array, " S"]  # Rows from this position on are padding.
     seats: Int[Array, " S"]
     page_table: Int[Array, "S W"]
-    emit_rows: Int[Array, " B"]
+    emit_rows: Int[Array, " B"]  # In a round, each span's first, and all its rows follow.
     emit_seats: Int[Array, " B"]  # Padding is out of range, and so writes nothing.
+
+    @staticmethod
+    def pack(fields: list[np.ndarray], ranks: int) -> Int[np.ndarray, "ranks N"]:
+        """One array, since each transfer costs the host about 0.1 ms."""
+        return np.concatenate([x.reshape(ranks, -1) for x in fields], axis=1, dtype=np.int32)
+
+    @staticmethod
+    def unpack(packed: Int[Array, "1 N"], bucket: Bucket) -> "Batch":
+        parts = jnp.split(packed[0], np.cumsum([math.prod(x) for x in bucket.shapes[:-1]]))
+        return Batch._make(map(jnp.reshape, parts, bucket.shapes))
+
+
+class Emitted(NamedTuple):
+    """What the host reads. T is 1 except in a round."""
+
+    tokens: Int[Array, "B T"]  # The target's choice after each row.
+    proposals: Int[Array, "B T-1"] | None = None
+    scored: sampler.Scored | None = None  # [B, T, ...], if some request was not plainly greedy.
 
 
 class Forwarded(NamedTuple):
-    tokens: Int[Array, " B"]  # Greedy.
-    logits: Float[Array, "B V"]
+    emitted: Emitted  # Greedy.
+    logits: Float[Array, "B*T V/tp"]
+    lengths: Int[Array, " B"]  # Positions in the cache up to each emit row.
+    emit_seats: Int[Array, " B"]
     hidden: Float[Array, "R E"]
 
 
-# Models come as a tree definition and its leaves, since flattening one at each call is slow.
+def count_accepted(emitted: Emitted) -> Int[Array, " B"]:
+    """The longest run of proposals that equals the target's choices. It takes NumPy arrays too."""
+    tokens, proposals = emitted.tokens, emitted.proposals
+    if proposals is None:
+        return 0 * tokens[:, 0]
+    return (tokens[:, :-1] == proposals).cumprod(1).sum(1)
+
+
+def _commit(
+    seats: Seats, emit_seats: Int[Array, " B"], lengths: Int[Array, " B"], emitted: Emitted
+) -> Seats:
+    """Rejected rows stay in the pages, unseen beyond the length until they are overwritten."""
+    accepted = count_accepted(emitted)
+    last = jnp.take_along_axis(emitted.tokens, accepted[:, None], axis=1)[:, 0]
+    at, lengths, last = gather_cp(jnp.stack([emit_seats, lengths + accepted, last], axis=1)).T
+    return Seats(
+        seats.lengths.at[at].set(lengths, mode="drop"),
+        seats.last_tokens.at[at].set(last, mode="drop"),
+    )
+
+
 @functools.partial(
-    jax.jit, static_argnames=("structure", "sparse"), donate_argnames=("caches", "seats")
+    jax.jit,
+    static_argnames=("skeleton", "bucket"),
+    donate_argnames=("caches", "seats"),
 )
 def forward(
-    weights: list[Array],
+    weights: tuple[Array, ...],
     caches: list[LayerCache],
     seats: Seats,
-    batch: Batch,
+    packed: Int[Array, "ranks N"],
     *,
-    structure: Any,
-    sparse: SparseConfig | None,
+    skeleton: Skeleton,
+    bucket: Bucket,
 ) -> tuple[list[LayerCache], Seats, Forwarded]:
-    model = jax.tree.unflatten(structure, weights)
-    resumed = batch.starts < 0
-    starts = jnp.where(resumed, seats.lengths[batch.seats], batch.starts)
-    first = jnp.where(resumed, seats.last_tokens[batch.seats], batch.tokens[:, 0])
-    span_rows, page_size = batch.tokens.shape[1], caches[0].keys.shape[1]
-    rows = Rows.of_spans(starts, batch.counts, batch.page_table, span_rows, page_size)
-    hidden, caches = model(batch.tokens.at[:, 0].set(first).ravel(), rows, caches, sparse)
-    logits = model.logits(hidden[batch.emit_rows])
-    tokens = logits.argmax(1).astype(jnp.int32)
-    seats = Seats(
-        seats.lengths.at[batch.emit_seats].set(rows.lengths[batch.emit_rows], mode="drop"),
-        seats.last_tokens.at[batch.emit_seats].set(tokens, mode="drop"),
-    )
-    return caches, seats, Forwarded(tokens, logits, hidden)
+    """Prefill, a decode step, or with a rollout a whole round: draft, verify and commit.
+
+    The draft's caches follow the target's.
+    """
+    outputs = PAGES, BY_REPLICA, Forwarded._make([WHOLE, LOGITS, BY_RANK, BY_RANK, BY_RANK])
+
+    @on_ranks(skeleton.mesh, (skeleton.specs, PAGES, BY_REPLICA, BY_RANK), outputs)
+    def rank(
+        weights: tuple[Array, ...], caches: list[LayerCache], seats: Seats, packed: Array
+    ) -> tuple[list[LayerCache], Seats, Forwarded]:
+        model, draft = skeleton.join(weights)
+        batch, rollout = Batch.unpack(packed, bucket), bucket.rollout
+        caches, draft_caches = caches[: len(model.layers)], caches[len(model.layers) :]
+        resumed = batch.starts < 0
+        starts = jnp.where(resumed, seats.lengths[batch.seats], batch.starts)
+        first = jnp.where(resumed, seats.last_tokens[batch.seats], batch.tokens[:, 0])
+        span_rows, page_size = batch.tokens.shape[1], caches[0].keys.shape[1]
+        rows = Rows.of_spans(starts, batch.ends, batch.page_table, span_rows, page_size)
+        tokens, proposals = batch.tokens.at[:, 0].set(first), None
+        if rollout is not None:
+            proposals, draft_caches = draft.propose(
+                first, rows, draft_caches, model.lexicon, rollout
+            )
+            tokens = tokens.at[:, 1:].set(proposals)
+        outputs, caches = model(tokens.ravel(), rows, caches, bucket.sparsity)
+        if draft is not None:
+            draft_caches = draft.remember(outputs, rows, draft_caches)
+
+        hidden, lengths = outputs[-1], rows.lengths[batch.emit_rows]
+        logits = model.lexicon.logits(hidden[batch.emit_rows] if rollout is None else hidden)
+        emitted = Emitted(
+            model.lexicon.vocabulary.argmax(logits).reshape(len(lengths), -1), proposals
+        )
+        seats = _commit(seats, batch.emit_seats, lengths, emitted)
+        return (
+            caches + draft_caches,
+            seats,
+            Forwarded(gather_rows(emitted), logits, lengths, batch.emit_seats, hidden),
+        )
+
+    return rank(weights, caches, seats, packed)
 
 
-@functools.partial(jax.jit, donate_argnames=("seats", "counts"))
+@functools.partial(
+    jax.jit, static_argnames=("mesh", "vocabulary"), donate_argnames=("seats", "counts")
+)
 def resample(
     seats: Seats,
     counts: Int[Array, "seats V"],
-    logits: Float[Array, "B V"],
+    logits: Float[Array, "B*T V"],
+    lengths: Int[Array, " B"],
+    proposals: Int[Array, "B T-1"] | None,
     emit_seats: Int[Array, " B"],
-    settings: sampler.Settings,
-) -> tuple[Seats, Int[Array, "seats V"], sampler.Scored]:
-    """Replaces a step's greedy tokens. A branch inside `forward` would make the host wait."""
-    tokens = sampler.sample(logits, counts[emit_seats], seats.lengths[emit_seats], settings)
-    seats = seats._replace(last_tokens=seats.last_tokens.at[emit_seats].set(tokens, mode="drop"))
-    return seats, counts.at[emit_seats, tokens].add(2, mode="drop"), sampler.score(logits, tokens)
+    settings: UInt[Array, "B 10"],
+    *,
+    mesh: Mesh,
+    vocabulary: Vocabulary,
+) -> tuple[Seats, Int[Array, "seats V"], Emitted]:
+    """Replaces a step's greedy choices. A branch inside `forward` would make the host wait."""
+    inputs = BY_REPLICA, BY_REPLICA, LOGITS, BY_RANK
+
+    @on_ranks(mesh, inputs, (BY_REPLICA, BY_REPLICA, WHOLE))
+    def rank(seats: Seats, counts: Array, logits: Array, requests: tuple) -> tuple:
+        def choose(logits: Array, lengths: Array, proposals: Any, at: Array, settings: Any) -> Any:
+            return sampler.sample_runs(
+                vocabulary.gather(logits),
+                counts[at],
+                lengths,
+                proposals,
+                sampler.Settings.unpack(settings),
+            )
+
+        lengths, proposals, emit_seats, _ = requests
+        runs = logits.reshape(len(lengths), -1, logits.shape[1])
+        scored = map_chunks(choose, (runs, *requests), SAMPLED_ROWS // runs.shape[1])
+        emitted = Emitted(scored.ids[..., 0], proposals, scored)
+        kept = jnp.arange(runs.shape[1]) <= count_accepted(emitted)[:, None]
+        at, tokens, kept = gather_cp((emit_seats[:, None], emitted.tokens, kept))
+        counts = counts.at[at, tokens].add(2 * kept, mode="drop")
+        return _commit(seats, emit_seats, lengths, emitted), counts, gather_rows(emitted)
+
+    return rank(seats, counts, logits, (lengths, proposals, emit_seats, settings))
 
 
-@functools.partial(jax.jit, donate_argnames="counts")
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="counts")
 def set_counts(
-    counts: Int[Array, "seats V"], seat: Int[Array, ""], row: Int[Array, " V"]
+    counts: Int[Array, "seats V"], seat: Int[Array, " dp"], row: Int[Array, " V"], *, mesh: Mesh
 ) -> Int[Array, "seats V"]:
-    return counts.at[seat].set(row)
+    """`seat` is out of range for all replicas but one."""
+
+    @on_ranks(mesh, (BY_REPLICA, BY_REPLICA, WHOLE), BY_REPLICA)
+    def rank(counts: Array, seat: Array, row: Array) -> Array:
+        return counts.at[seat[0]].set(row, mode="drop")
+
+    return rank(counts, seat, row)
 
 
-@functools.partial(jax.jit, static_argnames="structure")
+@functools.partial(jax.jit, static_argnames="skeleton")
 def score_rows(
-    weights: list[Array], hidden: Float[Array, "R E"], tokens: Int[Array, " R"], *, structure: Any
+    weights: tuple[Array, ...],
+    hidden: Float[Array, "R E"],
+    tokens: Int[Array, " R"],
+    *,
+    skeleton: Skeleton,
 ) -> sampler.Scored:
-    return sampler.score(jax.tree.unflatten(structure, weights).logits(hidden), tokens)
+    """`skeleton` is the lexicon's."""
+
+    @on_ranks(skeleton.mesh, (skeleton.specs, WHOLE, WHOLE), WHOLE)
+    def rank(weights: tuple[Array, ...], hidden: Array, tokens: Array) -> sampler.Scored:
+        lexicon = skeleton.join(weights)
+        return sampler.score(lexicon.vocabulary.gather(lexicon.logits(hidden)), tokens)
+
+    return rank(weights, hidden, tokens)

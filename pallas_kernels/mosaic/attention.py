@@ -30,8 +30,7 @@ from dsa_jax.pallas_kernels.mosaic.launch import (
     launch,
     operand_buffer,
 )
-
-_FLOOR = -1e30  # A finite first maximum, so that a row with no keys gives zeros and not NaN.
+from dsa_jax.pallas_kernels.mosaic.softmax import FLOOR, merge_splits
 
 
 class Softmax(NamedTuple):
@@ -44,7 +43,7 @@ class Softmax(NamedTuple):
     @staticmethod
     def empty(head_dim: int) -> "Softmax":
         return Softmax(
-            plgpu.layout_cast(jnp.full(WGMMA_ROWS, _FLOOR, jnp.float32), ROWS),
+            plgpu.layout_cast(jnp.full(WGMMA_ROWS, FLOOR, jnp.float32), ROWS),
             plgpu.layout_cast(jnp.zeros(WGMMA_ROWS, jnp.float32), ROWS),
             plgpu.layout_cast(jnp.zeros((WGMMA_ROWS, head_dim), jnp.float32), MATRIX),
         )
@@ -66,9 +65,14 @@ class Softmax(NamedTuple):
         return self.weighted * down(1 / jnp.maximum(self.total, 1e-30), self.weighted)
 
 
-def _mask(dots: Float[Array, "64 N"], visible: Int[Array, " 64"]) -> Float[Array, "64 N"]:
+def _mask(
+    dots: Float[Array, "64 N"], end: Int[Array, " 64"], start: Int[Array, " 64"] | None = None
+) -> Float[Array, "64 N"]:
     columns = plgpu.broadcasted_iota(jnp.int32, dots.shape, 1, layout=MATRIX)
-    return jnp.where(columns < down(visible, dots), dots, -jnp.inf)
+    visible = columns < down(end, dots)
+    if start is not None:
+        visible &= columns >= down(start, dots)
+    return jnp.where(visible, dots, -jnp.inf)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,15 +100,21 @@ def paged_attention(
     key_pages: Float[Array, "pages P G D"],
     value_pages: Float[Array, "pages P G D"],
     page_table: Int[Array, "S W"],
+    starts: Int[Array, " R"] | None,
     lengths: Int[Array, " R"],
     card: Card,
 ) -> Float[Array, "R H D"]:
     _, page_size, kv_heads, _ = key_pages.shape
     heads = _Heads(len(q) // len(page_table), q.shape[1], kv_heads)
-    shared = heads.pairs > WGMMA_ROWS and page_size % 8 == 0
-    kernel = _shared_keys if shared else _gathered_keys
     lengths = jnp.clip(lengths, 0, page_table.shape[1] * page_size)
-    return kernel(q, key_pages, value_pages, page_table, lengths, heads, card).reshape(q.shape)
+    # With few spans, only the kernel that splits the keys fills the card.
+    blocks = len(page_table) * kv_heads * cdiv(heads.pairs, 2 * WGMMA_ROWS)
+    shared = heads.pairs > WGMMA_ROWS and 4 * blocks >= card.sm_count
+    operands = q, key_pages, value_pages, page_table
+    if shared and page_size % 8 == 0 and starts is None:
+        return _shared_keys(*operands, lengths, heads, card).reshape(q.shape)
+    starts = None if starts is None else jnp.clip(starts, 0, lengths)
+    return _gathered_keys(*operands, starts, lengths, heads, card).reshape(q.shape)
 
 
 def _gathered_keys(
@@ -112,6 +122,7 @@ def _gathered_keys(
     key_pages: Float[Array, "pages P G D"],
     value_pages: Float[Array, "pages P G D"],
     page_table: Int[Array, "S W"],
+    starts: Int[Array, " R"] | None,
     lengths: Int[Array, " R"],
     heads: _Heads,
     card: Card,
@@ -121,22 +132,31 @@ def _gathered_keys(
     spans, table_width = page_table.shape
     vectors, tiles = len(q) * heads.heads, cdiv(heads.pairs, WGMMA_ROWS)
     stages, step_keys = 2, 64
-    most_splits = cdiv(table_width * page_size, 2 * step_keys)
+    # Many spans of several rows are a prompt's tiles. One KV head of their keys fits in L2.
+    head_by_head = heads.span_rows > 1 and spans * kv_heads > 4 * card.sm_count
+    most_splits = min(cdiv(table_width * page_size, 2 * step_keys), 64)
     splits = max(1, min(2 * card.sm_count // (spans * kv_heads * tiles), most_splits))
     ops = Intrinsics(card.interpreted)
 
     def body(
         q: Ref, keys: Ref, values: Ref, table: Ref, lengths: Ref, longest: Ref,
+        window: list[Ref],
         out: Ref, log_total: Ref, q_buffer: Ref, key_buffer: Ref, value_buffer: Ref,
     ) -> None:  # fmt: skip
         split, work = lax.axis_index("split"), lax.axis_index("work")
-        kv_head, tile = lax.rem(work, kv_heads), lax.rem(lax.div(work, kv_heads), tiles)
-        span = lax.div(work, kv_heads * tiles)
+        kv_head, rest = lax.rem(work, kv_heads), lax.div(work, kv_heads)
+        if head_by_head:
+            kv_head, rest = lax.div(work, spans * tiles), lax.rem(work, spans * tiles)
+        span, tile = lax.div(rest, tiles), lax.rem(rest, tiles)
         row, vector = heads.locate(span, kv_head, tile)
         ops.copy_rows(q, vector, q_buffer)
         visible = ops.take(lengths, row, ROWS)
-        share = lax.div(longest[span] + (splits * step_keys - 1), splits * step_keys) * step_keys
-        first = split * share
+        start, origin = (ops.take(window[0], row, ROWS), window[1][span]) if window else (None, 0)
+        share = (
+            lax.div(longest[span] - origin + (splits * step_keys - 1), splits * step_keys)
+            * step_keys
+        )
+        first = origin + split * share
         last = jnp.minimum(first + share, longest[span])
 
         def positions(step: Array | int) -> Int[Array, " N"]:
@@ -165,7 +185,9 @@ def _gathered_keys(
             page = look_up(step + stages)
             stage = lax.rem(step, stages)
             dots = dot_rows(q_buffer, key_buffer.at[stage])
-            softmax, weights = softmax.weigh(_mask(dots, visible - (first + step * step_keys)))
+            offset = first + step * step_keys
+            dots = _mask(dots, visible - offset, None if start is None else start - offset)
+            softmax, weights = softmax.weigh(dots)
             return softmax.add(weights, value_buffer.at[stage], ops), page
 
         steps = lax.div(jnp.maximum(last - first, 0) + (step_keys - 1), step_keys)
@@ -195,11 +217,9 @@ def _gathered_keys(
         page_table,
         lengths,
         lengths.reshape(spans, -1).max(1),
+        [] if starts is None else [starts, starts.reshape(spans, -1).min(1)],
     )
-    if splits == 1:
-        return means[0]
-    shares = jnp.exp2(logs - logs.max(0))[..., None]
-    return ((shares * means).sum(0) / shares.sum(0)).astype(q.dtype)
+    return means[0] if splits == 1 else merge_splits(means, logs, q.dtype, card)
 
 
 def _shared_keys(

@@ -45,6 +45,11 @@ def _words(array: Any) -> list[Word]:
     return [Word(utils.bitcast(x, integer(32))) for x in values]
 
 
+def paired_rows(row: Any) -> Any:
+    """An order of a matrix's rows in which each thread's two are neighbours."""
+    return (row & ~15) | ((row & 7) << 1) | ((row >> 3) & 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Intrinsics:
     interpreted: bool
@@ -74,6 +79,35 @@ class Intrinsics:
 
         return load(ref, plgpu.layout_cast(indices, layout))
 
+    def take_rows(self, ref: Ref, rows: Int[Array, " 64"]) -> Shaped[Array, "64 D"]:
+        """`ref[rows]` for floats. Rows are clipped."""
+        rows = jnp.clip(rows, 0, ref.shape[0] - 1)
+        if self.interpreted:
+            return ref[...][rows]
+        size, result = (
+            ref.dtype.itemsize,
+            plgpu.ShapeDtypeStruct((64, ref.shape[1]), ref.dtype, MATRIX),
+        )
+
+        @plgpu.inline_mgpu(arg_types=(INPUT, ROWS), return_type=result)
+        def load(_: Any, source: Any, rows: Any) -> Any:
+            pair, origin = (
+                ir.VectorType.get([2], source.type.element_type),
+                utils.memref_ptr(source),
+            )
+            base = address(source) + ((_thread() & 3) * 2 * size).wide()
+            registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(result.shape), object)
+            for half, row in enumerate(_words(rows)):
+                start = base + row.wide() * (ref.shape[1] * size)
+                for i in range(ref.shape[1] // 8):
+                    at = llvm.inttoptr(origin.type, (start + 8 * size * i).value)
+                    registers.reshape(-1, 2)[i, half] = llvm.load(pair, at, alignment=2 * size)
+            return mgpu.FragmentedArray(
+                _registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None
+            )
+
+        return load(ref, plgpu.layout_cast(rows, ROWS))
+
     def put(self, ref: Ref, indices: Int[Array, " 64"], values: Shaped[Array, " 64"]) -> None:
         """`ref[indices] = values` for a flat ref of 32-bit values. Negative indices are skipped."""
         if self.interpreted:
@@ -102,6 +136,24 @@ class Intrinsics:
 
         ids = (plgpu.broadcasted_iota(jnp.int32, values.shape, i, layout=MATRIX) for i in (0, 1))
         store(ref, *ids, values)
+
+    def put_transposed_pairs(self, ref: Ref, values: Shaped[Array, "64 N"]) -> None:
+        """`ref[:, paired_rows(arange(64))] = values.T`, from float32 to float16."""
+        if self.interpreted:
+            ref[...] = values[jnp.argsort(paired_rows(jnp.arange(64)))].T.astype(jnp.float16)
+            return
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MATRIX))
+        def store(_: Any, target: Any, values: Any) -> None:
+            (stride, _), thread = target.type.get_strides_and_offset()[0], _thread() & 127
+            base = address(target) + ((thread & 3) * (4 * stride) + (thread >> 2) * 4).wide()
+            # Of every 8 columns, a thread has two in its upper row and then two in its lower.
+            for i, (upper, lower) in enumerate(np.array(_words(values)).reshape(-1, 2, 2)):
+                for j in range(2):
+                    [pair] = ptx("cvt.rn.f16x2.f32 {}, {}, {};", lower[j], upper[j], results=1)
+                    ptx("st.global.b32 [{}], {};", base + (8 * i + j) * 2 * stride, pair)
+
+        store(ref, values)
 
     def put_rows(self, ref: Ref, rows: Int[Array, " 64"], values: Shaped[Array, "64 D"]) -> None:
         """`ref[rows] = values`, in global or shared memory. Negative rows are skipped."""

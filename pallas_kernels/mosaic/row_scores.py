@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, cdiv, map_chunks, pad_axis, round_up
+from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, cdiv, map_chunks, round_up
 from dsa_jax.pallas_kernels.dispatch import Card
 from dsa_jax.pallas_kernels.mosaic.intrinsics import Intrinsics
 from dsa_jax.pallas_kernels.mosaic.launch import (
@@ -27,7 +27,8 @@ from dsa_jax.pallas_kernels.mosaic.launch import (
     launch,
     operand_buffer,
 )
-from dsa_jax.pallas_kernels.scoring_reference import Score, softmax_mass
+from dsa_jax.pallas_kernels.mosaic.softmax import softmax_mass
+from dsa_jax.pallas_kernels.scoring_reference import Score
 
 _LOGIT_BYTES = 256 << 20  # Mass keeps each head's logits, which is cheaper than a second read.
 
@@ -58,10 +59,10 @@ def row_scores(
         )  # fmt: skip
         return found[:, 0, :columns] if score == "relu" else softmax_mass(found[..., :columns])
 
-    if score == "relu":
+    most = _LOGIT_BYTES // (4 * heads * columns)
+    if score == "relu" or rows <= most:
         return some_rows(q, weights, blocks, lengths, None)
     spans = jnp.arange(rows, dtype=jnp.int32) // (rows // len(page_table))
-    most = _LOGIT_BYTES // (4 * heads * columns)
     return map_chunks(some_rows, (q, weights, blocks, lengths, spans), most)
 
 
@@ -93,17 +94,24 @@ def _launch(
     ):
         part_columns *= 2
     parts = cdiv(columns, part_columns)
+    if kv_heads > 2 and q.dtype.itemsize == 1 and rows * parts <= 2 * card.sm_count:
+        stages = 6  # With few thread blocks, each must keep more in flight.
     steps = part_columns // step_keys * kv_heads
     flat = plgpu.Layout.WG_STRIDED((part_columns,), vec_size=1)
     ops = Intrinsics(card.interpreted)
 
-    def body(
-        refs: dict[str, Ref], out: Ref, q_buffer: Ref, key_buffer: Ref, slots: Ref, q_ready: Ref
-    ) -> None:
+    def body(refs: dict[str, Ref], out: Ref, q_buffer: Ref, key_buffer: Ref, slots: Ref) -> None:
         work = lax.axis_index("work")
         row, first = lax.div(work, parts), lax.rem(work, parts) * part_columns
         span = refs["spans"][row] if "spans" in refs else lax.div(row, rows // len(page_table))
-        plgpu.copy_gmem_to_smem(refs["q"].at[row], q_buffer, q_ready)
+
+        def vectors(kv_head: Array | int, column: Int[Array, " N"]) -> Int[Array, " N"]:
+            """Of q. A KV head's columns are padded to whole tiles, with -1."""
+            return jnp.where(column < group, (row * kv_heads + kv_head) * group + column, -1)
+
+        held = iota(q_buffer.shape[0], ROWS)
+        ops.copy_rows(refs["q"], vectors(lax.div(held, width), lax.rem(held, width)), q_buffer)
+        ops.end_group()
 
         position = column = first + iota(part_columns, flat)
         valid = column < columns
@@ -117,7 +125,6 @@ def _launch(
         slot = jnp.where(valid, slot, -1)
         slots[...] = slot
         any_valid = slot.max() >= 0
-        plgpu.barrier_wait(q_ready)
 
         def sources(step: Array | int) -> Int[Array, " N"]:
             """The key vectors of one KV head for a tile of columns; negative where masked."""
@@ -136,7 +143,7 @@ def _launch(
             return source, ops.take(refs["scales"], source, ROWS)
 
         def head_weights(kv_head: Array | int) -> Float[Array, " width"]:
-            return plgpu.load(refs["weights"].at[row, kv_head], layout=COLUMNS, optimized=False)
+            return ops.take(refs["weights"], vectors(kv_head, iota(width, COLUMNS)), COLUMNS)
 
         @pl.when(any_valid)
         def _score() -> None:
@@ -149,7 +156,7 @@ def _launch(
                 weight = head_weights(kv_head) if only_weights is None else only_weights
                 ops.wait_groups(stages - 2)
                 ahead.append(fetch(step + stages - 1))
-                queries = q_buffer.at[kv_head]
+                queries = q_buffer.at[pl.ds(pl.multiple_of(kv_head * width, 8), width)]
                 dots = dot_rows(key_buffer.at[lax.rem(step, stages)], queries)
                 if score == "relu":
                     summed = (jnp.maximum(dots, 0) * across(weight, dots)).sum(axis=1) * scale
@@ -166,7 +173,8 @@ def _launch(
 
             zeros = plgpu.layout_cast(jnp.zeros(step_keys, jnp.float32), ROWS)
             lax.fori_loop(0, steps, one_step, ([fetch(step) for step in range(stages - 1)], zeros))
-            ops.wait_groups(0)
+
+        ops.wait_groups(0)
 
         @pl.when(~any_valid)
         def _skip() -> None:
@@ -176,8 +184,8 @@ def _launch(
                 out[row, plane, pl.ds(first, part_columns)] = masked
 
     refs = {
-        "q": pad_axis(q.reshape(rows, kv_heads, group, head_dim), 2, width),
-        "weights": pad_axis(weights.reshape(rows, kv_heads, group), 2, width),
+        "q": q.reshape(-1, head_dim),
+        "weights": weights.ravel(),
         "keys": key_pages.reshape(-1, head_dim),
         "scales": None if key_scales is None else key_scales.reshape(-1),
         "table": page_table,
@@ -192,9 +200,8 @@ def _launch(
         {"work": rows * parts},
         out_type=jax.ShapeDtypeStruct((rows, planes, parts * part_columns), jnp.float32),
         scratch_types=[
-            operand_buffer((kv_heads, width, head_dim), q.dtype),
+            operand_buffer((round_up(kv_heads * width, 64), head_dim), q.dtype),
             operand_buffer((stages, step_keys, head_dim), q.dtype),
             plgpu.SMEM((part_columns,), jnp.int32),
-            plgpu.Barrier(),
         ],
     )({name: x for name, x in refs.items() if x is not None})

@@ -33,10 +33,10 @@ from dsa_jax.pallas_kernels.mosaic.launch import (
     launch,
     operand_buffer,
 )
+from dsa_jax.pallas_kernels.mosaic.softmax import FLOOR
 from dsa_jax.pallas_kernels.scoring_reference import Score
 
 TILE_KEYS = 128
-_FLOOR = -1e30
 
 
 @functools.partial(jax.jit, static_argnames=("score", "card"))
@@ -194,7 +194,7 @@ def _launch(
                 if normaliser is not None:
                     return total + jnp.exp2(dots - down(normaliser, dots))
                 dots = mask(dots) if masked else dots
-                peak = jnp.maximum(dots.max(axis=1), _FLOOR)
+                peak = jnp.maximum(dots.max(axis=1), FLOOR)
                 summed = jnp.exp2(dots - down(peak, dots)).sum(axis=1)
                 out[tile, key_tile, step] = peak + jnp.log2(jnp.maximum(summed, 1e-30))
                 return total
@@ -234,7 +234,7 @@ def _launch(
         @pl.when(~seen)
         def _skip() -> None:
             if result == "normaliser":
-                floor = plgpu.layout_cast(jnp.full(WGMMA_ROWS, _FLOOR, jnp.float32), ROWS)
+                floor = plgpu.layout_cast(jnp.full(WGMMA_ROWS, FLOOR, jnp.float32), ROWS)
 
                 @pl.loop(0, steps)
                 def _(step: Array) -> None:

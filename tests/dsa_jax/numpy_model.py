@@ -8,7 +8,23 @@ import safetensors.numpy
 from tests.pallas_kernels import oracle
 
 
-def next_token_logprobs(folder, ids, plan):
+def select_tile(q, index_keys, end, candidates, plan):
+    """A tile's blocks, and those that it publishes."""
+    size = 8 * plan.compress_ratio
+    among = np.arange(end // size) if candidates is None else candidates
+    mass, before = np.zeros(len(among)), among * size < end - 16
+    if before.any():
+        blocks = index_keys[among[before, None] * 8 + np.arange(8)]
+        scale = np.full((4, q.shape[1]), q.shape[2] ** -0.5)
+        mass[before] = oracle.tile_mass(q[end - 13 : end : 4], blocks, scale)
+    mass = np.where(among == 0, 1e9, np.where(among * size >= end - 16 - 128, 1e6 + among, mass))
+    best = among[np.argsort(-mass, kind="stable")]
+    return np.sort(best[: (plan.tile_top_k or 2 * plan.top_k) // size]), np.sort(
+        best[: plan.candidate_blocks]
+    )
+
+
+def next_token_logprobs(folder, ids, prompt_len, plan):
     config = json.loads((folder / "config.json").read_text())
     stored = safetensors.numpy.load_file(folder / "model.safetensors")
     weights = {name.removeprefix("model."): oracle.f64(x) for name, x in stored.items()}
@@ -28,6 +44,7 @@ def next_token_logprobs(folder, ids, plan):
 
     x = weights["embed_tokens.weight"][ids]
     selected, blocks = {}, {}
+    tail = (prompt_len - 128) // 16 * 16 if plan.query_tile == 16 else 0
     for layer, role in enumerate(plan.roles):
         at = f"layers.{layer}"
         h = norm(x, f"{at}.input_layernorm")
@@ -37,7 +54,18 @@ def next_token_logprobs(folder, ids, plan):
         mixed = np.empty_like(q)
         for row in range(len(x)):
             length = row + 1
-            if role in ("source", "consumer"):
+            if row < (plan.dense_below or 0):
+                selected[row] = np.arange(length)
+            elif role in ("source", "consumer") and row < tail:
+                candidates = blocks[row] if role == "consumer" else None
+                chosen, published = select_tile(
+                    q, index_keys, row // 16 * 16 + 16, candidates, plan
+                )
+                positions = (chosen[:, None] * 8 * ratio + np.arange(8 * ratio)).ravel()
+                selected[row] = positions[positions <= row]
+                if role == "source":
+                    blocks[row] = published
+            elif role in ("source", "consumer"):
                 candidates = blocks[row] if role == "consumer" else None
                 keys = oracle.candidate_keys(candidates, length // ratio)
                 scores = np.zeros(length // ratio)

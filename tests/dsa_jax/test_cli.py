@@ -9,9 +9,10 @@ import pytest
 from dsa_jax import LLM, SamplingParams, cli
 from dsa_jax.cli.flags import EngineFlags, SamplingFlags
 from dsa_jax.pallas_kernels import dispatch
-from tests.support import NANO, ROOT, SMALL_FLAGS, expected, run_python
+from tests.support import DATA, NANO, QWEN3_8B, ROOT, SMALL_FLAGS, expected, run_python
 
 CASE = expected("nano")[0]
+TWO_CPUS = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
 GENERATE = ["generate", f"--model={NANO}", *SMALL_FLAGS, "--temperature=0", "--max-tokens=48"]
 
 
@@ -73,6 +74,8 @@ def test_chat(run):
         ([*GENERATE, "--sparse", str(NANO / "config.json"), "Hi"], "use --sparse-plan"),
         ([*GENERATE, "--stream", "a", "b"], "one prompt"),
         ([*GENERATE, "--logprobs=1", "Hi"], "--json"),
+        ([*GENERATE, "--mesh=tp=2,tp=4", "Hi"], "each axis once"),
+        ([*GENERATE, "--mesh=2x2", "Hi"], "as in cp=2,tp=2"),
         (["info", "--sparse"], "add --model"),
         (["bench", "--suite=topk"], "did you mean 'top-k'"),
         (["generat"], "generat"),
@@ -137,3 +140,26 @@ def test_progress_goes_to_a_terminals_stderr(capsys, monkeypatch):
 def test_the_example_script():
     out = run_python(ROOT / "scripts" / "example_generate.py", NANO)
     assert out.startswith("The capital of France is") and "def fibonacci(n):\n" in out
+
+
+def test_info_shows_each_devices_share_even_of_a_mesh_that_is_not_here(run):
+    flags = (
+        "--mesh=dp=64,tp=16",
+        "--num-pages=100",
+        "--max-num-seqs=1",
+        "--max-num-batched-tokens=32",
+    )
+    out = run("info", f"--model={QWEN3_8B}", *flags)
+    # A 16th of 15.26 GiB and half a KV head more. A token has one KV head of 128 in 36 layers.
+    assert "weights    1,012.9 MiB" in out and "needs 1024 devices" in out
+    assert (
+        f"{6400 * 36 * 512 / 2**20:.1f} MiB: 100 pages, 6,400 tokens (409,600 over 64 replicas)"
+        in out
+    )
+
+
+def test_the_mesh_and_draft_example(run):
+    out = run_python(
+        ROOT / "scripts" / "example_mesh_and_draft.py", NANO, DATA / "nano-domino", env=TWO_CPUS
+    )
+    assert "on 2 devices" in out and "tokens a round" in out

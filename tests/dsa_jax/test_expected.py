@@ -9,30 +9,17 @@ from dsa_jax import LLM, SamplingParams, SparseConfig
 from tests.support import (
     DATA,
     SMOLLM2,
-    assert_idle,
+    assert_reproduces,
     checkpoint,
     expected,
     greedy,
+    preemptions,
     prompt_logprobs,
     small_llm,
     token_ids,
 )
 
 each_model = pytest.mark.parametrize("name", ["nano", "mini"])
-
-
-def assert_reproduces(llm, cases):
-    results = llm.generate([case["prompt"] for case in cases], greedy(logprobs=0))
-    for result, case in zip(results, cases, strict=True):
-        [output] = result.outputs
-        assert result.prompt_token_ids == case["prompt_ids"]
-        assert output.token_ids == case["greedy_ids"]
-        logprobs = [
-            row[i].logprob for i, row in zip(output.token_ids, output.logprobs, strict=True)
-        ]
-        np.testing.assert_allclose(logprobs, case["greedy_logprobs"], atol=1e-4, rtol=0)
-    assert_idle(llm)
-    return results
 
 
 @each_model
@@ -60,7 +47,7 @@ def test_preempted(name, prefix_caching):
     llm = small_llm(checkpoint(name), enable_prefix_caching=prefix_caching)
     by_length = sorted(expected(name), key=lambda case: -len(case["prompt_ids"]))
     assert_reproduces(llm, by_length)
-    assert llm._engine.scheduler.preemptions > 0
+    assert preemptions(llm) > 0
 
 
 def test_yarn():
@@ -78,7 +65,7 @@ def test_sparse_equals_dense_when_the_budget_covers_the_context(ratio):
     plan = SparseConfig(top_k=280, candidate_blocks=36 // ratio, compress_ratio=ratio, roles=roles)
     llm = small_llm(sparse=plan, page_size=256)
     assert_reproduces(llm, expected("nano"))
-    assert ("forward", 4, 1, 2) in llm._engine.runner.programs
+    assert any(getattr(key, "sparsity", None) for key in llm._engine.runner.programs)
 
 
 @each_model

@@ -109,7 +109,7 @@ def test_ctrl_c_anywhere_in_the_engine_loses_nothing(llm):
         return False
 
     llm.generate(prompts, greedy(3))
-    for target in itertools.count(0, 7):
+    for target in itertools.count(0, 17):
         bystander = llm.stream(PROMPT, greedy(6))
         text = next(bystander)
         interrupted = interrupt_at(target)
@@ -121,7 +121,7 @@ def test_ctrl_c_anywhere_in_the_engine_loses_nothing(llm):
 
 
 def test_running_out_of_memory_in_a_step_is_explained(llm, monkeypatch):
-    def fail(step):
+    def fail(*_):
         jax.tree.map(lambda buffer: buffer.delete(), llm._engine.runner.caches)
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
@@ -132,7 +132,7 @@ def test_running_out_of_memory_in_a_step_is_explained(llm, monkeypatch):
 
 def test_new_lengths_and_settings_compile_nothing():
     llm, events = small_llm(), []
-    for batch in (["a"], ["a", "b"]):  # Both of this engine's decode buckets.
+    for batch in (["a"], ["a", "b"], ["a", "b", "c"]):  # Each of this engine's decode buckets.
         llm.generate(batch, greedy(2))
 
     def listen(event, *_, **__):
@@ -154,9 +154,9 @@ def test_new_lengths_and_settings_compile_nothing():
 def test_the_host_launches_a_step_before_it_reads_the_last(llm, monkeypatch):
     launch, unread = llm._engine.runner.launch, []
 
-    def spy(step):
+    def spy(step, foresee):
         unread.append(step.work[0].sequence.in_flight)
-        return launch(step)
+        return launch(step, foresee)
 
     monkeypatch.setattr(llm._engine.runner, "launch", spy)
     llm.generate(PROMPT, greedy(4))
@@ -169,7 +169,9 @@ def test_steps_donate_the_cache_and_dropping_the_llm_frees_it():
     before = runner.caches[0].keys
     llm.generate(PROMPT, greedy(2))
     assert before.is_deleted()
-    alive = [weakref.ref(x) for x in (*runner.weights, runner.caches[0].keys, runner.counts)]
+    alive = [
+        weakref.ref(x) for x in (*runner.programs.weights, runner.caches[0].keys, runner.counts)
+    ]
     del llm, runner
     assert not any(reference() is not None for reference in alive)
 

@@ -6,7 +6,7 @@ import pytest
 
 from dsa_jax import SamplingParams
 from dsa_jax.engine import sampler
-from tests.support import expected, greedy, prompt_logprobs, small_llm, token_ids
+from tests.support import expected, greedy, preemptions, prompt_logprobs, small_llm, token_ids
 
 PROMPTS = [case["prompt"] for case in expected("nano")]
 DRAWS = 8000
@@ -57,9 +57,9 @@ def test_a_seeded_request_is_the_same_alone_and_in_a_preempting_batch(llm):
         for i, s in enumerate(settings)
     ]
     alone = [llm.generate(*request)[0] for request in zip(PROMPTS, params, strict=True)]
-    before = llm._engine.scheduler.preemptions
+    before = preemptions(llm)
     assert token_ids(llm.generate(PROMPTS, params)) == token_ids(alone)
-    assert llm._engine.scheduler.preemptions > before
+    assert preemptions(llm) > before
 
 
 def test_completions_seeds_and_unseeded_runs_all_differ(llm):

@@ -1,4 +1,4 @@
-"""The scheduler against a pretend device, whose cache holds each position's whole prefix."""
+"""The schedulers against a pretend device, whose cache holds each position's whole prefix."""
 
 import random
 
@@ -6,8 +6,9 @@ import pytest
 
 from dsa_jax import SamplingParams
 from dsa_jax.engine.limits import Limits
-from dsa_jax.engine.scheduler import Scheduler
+from dsa_jax.engine.replicas import Replicas
 from dsa_jax.engine.sequence import Sequence
+from dsa_jax.sharding.mesh import MeshShape
 
 EOS, PAGE = 0, 16
 
@@ -16,46 +17,61 @@ def next_token(prefix):
     return hash(tuple(prefix)) % 23
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(80))
 def test_every_row_reads_its_own_prefix_and_no_page_leaks(seed):
     rng = random.Random(seed)
-    limits = Limits(
-        160, PAGE, rng.randint(10, 30), rng.randint(1, 6), 32 * rng.randint(1, 4), seed % 4 > 0
-    )
-    scheduler, stems = (
-        Scheduler(limits),
-        [[rng.randint(1, 9) for _ in range(100)] for _ in range(3)],
-    )
+    sizes = rng.randint(11, 30), rng.randint(1, 6), 32 * rng.randint(1, 4)
+    mesh, round_rows = MeshShape(rng.randint(1, 3), rng.randint(1, 2)), rng.choice([1, 2, 16])
+    limits = Limits(160, PAGE, *sizes, seed % 4 > 0, mesh=mesh, round_rows=round_rows)
+    replicas, stems = Replicas(limits), [[rng.randint(1, 9) for _ in range(100)] for _ in range(3)]
     prompts = [rng.choice(stems)[: rng.randint(1, 100)] for _ in range(15)]
+    # Some continue another's output, whose pages they may find.
+    for prompt in prompts[:5]:
+        longer = list(prompt)
+        while len(longer) < 100:
+            longer.append(next_token(longer) or 1)
+        prompts.append(longer)
     sequences = [
         Sequence(p, SamplingParams(), 0, len(p) + rng.randint(1, 60), [EOS], None) for p in prompts
     ]
-    scheduler.waiting.extend(sequences)
+    replicas.queue.extend(sequences)
     cache, seats, unread = {}, {}, []
 
     def slot(sequence, position):
-        return sequence.pages[position // PAGE], position % PAGE
+        return sequence.replica, sequence.pages[position // PAGE], position % PAGE
 
     for _ in range(2000):
-        step, rows, emitted = scheduler.next_step(), [], []
-        for sequence, start, count, emits in step.work if step else ():
-            tokens = seats[sequence.seat] if step.decode else sequence.token_ids[: start + count]
-            assert len(tokens) == start + count
-            cache |= {slot(sequence, p): tokens[: p + 1] for p in range(start, start + count)}
-            rows.append((sequence, tokens, emits))
-        for sequence, tokens, emits in rows:
+        step, rows, emitted = replicas.next_step(), [], []
+        for work in step.work if step else ():
+            sequence, start, run = work.sequence, work.cached_len, 1
+            tokens = sequence.token_ids[: work.end]
+            if step.decode:
+                tokens = list(seats[sequence.replica, sequence.seat])
+                start, run = len(tokens) - 1, rng.randint(1, round_rows)
+                if len(tokens) >= sequence.max_len:
+                    continue  # The host is about to learn that it has ended.
+                assert work.cached_len <= start <= work.end - round_rows
+                cache |= {slot(sequence, start + i): "rejected" for i in range(round_rows)}
+                for _ in range(run - 1):
+                    tokens.append(next_token(tokens))
+            cache |= {slot(sequence, p): tokens[: p + 1] for p in range(start, len(tokens))}
+            rows.append((sequence, tokens, run if work.emits else 0))
+        for sequence, tokens, run in rows:
             assert all(cache[slot(sequence, p)] == tokens[: p + 1] for p in range(len(tokens)))
-            if emits:
-                seats[sequence.seat] = [*tokens, next_token(tokens)]
-                emitted.append((sequence, next_token(tokens)))
-        for sequence, token in unread:
-            if sequence.finish_reason is None:
-                sequence.in_flight -= 1
-                sequence.append(token, None)
-                scheduler.remove({sequence} if sequence.finish_reason else set())
+            if run:
+                seats[sequence.replica, sequence.seat] = tokens = [*tokens, next_token(tokens)]
+                emitted.append((sequence, tokens[-run:]))
+        for sequence, tokens in unread:
+            sequence.in_flight -= 1
+            for token in tokens:
+                if sequence.finish_reason is None:
+                    sequence.append(token, None)
+            replicas.remove({sequence} if sequence.finish_reason else set())
         unread = emitted
+        if not step and not replicas.queue and all(s.finish_reason for s in sequences):
+            break
 
-    assert scheduler.pool.free == limits.num_pages
+    assert all(scheduler.pool.free == limits.num_pages for scheduler in replicas.schedulers)
     for sequence, tokens in zip(sequences, prompts, strict=True):
         while tokens[-1] != EOS and len(tokens) < sequence.max_len:
             tokens.append(next_token(tokens))

@@ -1,94 +1,136 @@
-import argparse
 import dataclasses
-import inspect
 import json
-import re
-import string
+import math
 
 import jax
 import numpy as np
 import pytest
 
-from dsa_jax import LLM, SparseConfig, cli
-from dsa_jax.engine.batches import build_batch
-from dsa_jax.engine.scheduler import Step, Work
+from dsa_jax import LLM, SamplingParams, SparseConfig, cli
 from dsa_jax.engine.sizing import footprint
 from dsa_jax.models.tokenizer import Tokenizer
 from tests.dsa_jax import numpy_model
+from tests.hlo import kernel_names
 from tests.support import (
+    DATA,
+    MESHES,
     NANO,
+    PLANS,
     ROOT,
+    assert_same,
     checkpoint,
-    expected,
     greedy,
+    long_prompt,
+    output_logprobs,
+    planted_prompts,
+    preemptions,
     prompt_logprobs,
     small_llm,
-    token_ids,
+    traced_step,
 )
 
-EVERY_ROLE = SparseConfig(
-    top_k=160, candidate_blocks=24, roles=["dense", "source", "consumer", "reuse"]
-)
-PLANS = [EVERY_ROLE, dataclasses.replace(EVERY_ROLE, compress_ratio=2, candidate_blocks=13)]
-each_ratio = pytest.mark.parametrize("plan", PLANS, ids=["ratio 1", "ratio 2"])
-PER_ROW = {"gathered_attention", "row_scores", "top_k"}
+PER_ROW = {"prepare_heads", "gathered_attention", "row_scores", "top_k"}
 KERNELS = {
-    "prefill": PER_ROW | {"shared_attention", "tile_normaliser", "tile_mass"},
+    "tiles": {"prepare_heads", "shared_attention", "block_logits", "top_k", "gathered_attention"},
+    "tail": PER_ROW | {"tile_normaliser", "tile_mass"},
     "decode": PER_ROW,
 }
+each_ratio = pytest.mark.parametrize("plan", PLANS, ids=["ratio 1", "ratio 2"])
+# Rows are dense to 240, in tiles to their tail, and then select for themselves.
+LATE = dataclasses.replace(PLANS[0], dense_below=240)
 
 
-def long_prompt(tokens):
-    return [token for case in expected("nano")[::-1] for token in case["prompt_ids"]][:tokens]
-
-
-@each_ratio
+@pytest.mark.parametrize(
+    "plan",
+    [*PLANS, LATE, dataclasses.replace(PLANS[0], query_tile=1, tile_top_k=None)],
+    ids=["ratio 1", "ratio 2", "dense below 240", "no tiles"],
+)
 def test_prefill_and_decode_match_a_numpy_model(plan):
-    [result] = small_llm(sparse=plan).generate(
-        long_prompt(301), greedy(30, prompt_logprobs=0, logprobs=0)
+    [result] = small_llm(sparse=plan, num_pages=32).generate(
+        long_prompt(451), greedy(30, prompt_logprobs=0, logprobs=0)
     )
     [output] = result.outputs
-    decoded = [row[i].logprob for i, row in zip(output.token_ids, output.logprobs, strict=True)]
-    found, ids = [*prompt_logprobs(result), *decoded], result.prompt_token_ids + output.token_ids
-    np.testing.assert_allclose(found, numpy_model.next_token_logprobs(NANO, ids, plan), atol=2e-4)
-    dense = numpy_model.next_token_logprobs(NANO, ids, SparseConfig(roles=["dense"] * 4))
-    assert np.abs(found - dense).max() > 0.02
+    found, ids = (
+        [*prompt_logprobs(result), *output_logprobs(output)],
+        result.prompt_token_ids + output.token_ids,
+    )
+    np.testing.assert_allclose(
+        found, numpy_model.next_token_logprobs(NANO, ids, 451, plan), atol=2e-4
+    )
+    dense = numpy_model.next_token_logprobs(NANO, ids, 451, SparseConfig(roles=["dense"] * 4))
+    assert np.abs(found - dense)[:320].max() > 0.005 < np.abs(found - dense)[320:].max()
+
+
+@pytest.mark.parametrize("plan", [PLANS[1], LATE], ids=["ratio 2", "dense below 240"])
+def test_a_result_depends_on_its_request_alone(plan):
+    """The first three start alike, but their tails start at 272, 320 and 176."""
+    prompts = [
+        long_prompt(401),
+        long_prompt(450),
+        long_prompt(310),
+        long_prompt(230)[5:],
+        long_prompt(230)[9:],
+    ]
+    params = greedy(60, logprobs=0)
+    alone = small_llm(sparse=plan, num_pages=32, enable_prefix_caching=False)
+    wanted = [alone.generate(prompt, params)[0] for prompt in prompts]
+    llm = small_llm(sparse=plan, num_pages=32)
+    results = llm.generate(prompts, params)
+    assert_same(results, wanted)
+    assert preemptions(llm) > 0
+    assert [r.num_cached_tokens for r in results[1:3]] == [272, max(176, plan.dense_length)]
 
 
 @each_ratio
-def test_a_result_depends_on_its_request_alone(plan):
-    prompts = [long_prompt(201), long_prompt(300)[211:], long_prompt(250), long_prompt(9)]
-    alone = small_llm(sparse=plan, enable_prefix_caching=False)
-    wanted = [token_ids(alone.generate(prompt, greedy(60)))[0] for prompt in prompts]
-    llm = small_llm(sparse=plan)
-    results = llm.generate(prompts, greedy(60))
-    assert token_ids(results) == wanted
-    assert llm._engine.scheduler.preemptions > 0 and results[2].num_cached_tokens > 0
+@pytest.mark.parametrize(
+    ("name", "mesh", "layout"),
+    MESHES,
+    ids=str,
+)
+def test_every_mesh_gives_one_devices_tokens(devices, plan, name, mesh, layout):
+    """The mesh also prefills in other chunks, since each `cp` rank takes 128 rows."""
+    if name == "mini":
+        plan = dataclasses.replace(plan, roles=["dense"] * 5 + ["source", "consumer", "reuse"])
+    options = {"model": checkpoint(name), "sparse": plan, "num_pages": 32}
+    prompts, params = [long_prompt(451, name), long_prompt(200, name)[3:]], greedy(12, logprobs=0)
+    wanted = small_llm(**options).generate(prompts, params)
+    devices(math.prod(mesh.values()))
+    assert_same(small_llm(**options, mesh=mesh, cp_layout=layout).generate(prompts, params), wanted)
 
 
-def steps_of(llm):
-    [sequence] = llm._sequences([1] * 400, greedy(2))
-    for kind, work in (("prefill", (256, 128)), ("decode", (400, 1))):
-        step = Step(kind == "decode", [Work(sequence, *work, False)])
-        batch, _ = build_batch(step, llm._limits, EVERY_ROLE.top_k)
-        yield kind, llm._engine.runner.trace_forward(batch)
+@pytest.mark.parametrize(("plan", "mesh"), [(LATE, {}), (PLANS[1], {"cp": 2})], ids=["late", "cp"])
+def test_a_draft_changes_nothing(devices, plan, mesh):
+    prompts = [long_prompt(451), long_prompt(230)[5:], long_prompt(150)]
+    params = [
+        greedy(41, logprobs=0),
+        SamplingParams(seed=1, temperature=0.3, max_tokens=40, logprobs=0, ignore_eos=True),
+    ]
+    params.append(params[0])
+    wanted = small_llm(sparse=plan, num_pages=32).generate(prompts, params)
+    devices(math.prod(mesh.values()))
+    found = small_llm(sparse=plan, num_pages=64, mesh=mesh, draft=DATA / "nano-domino").generate(
+        prompts, params
+    )
+    assert_same(found, wanted)
+    assert all(max(result.metrics.accepted) >= 2 for result in found)
 
 
-def kernel_names(text):
-    return set(re.findall(r"dsa_(\w+?_(?:attention|normaliser|mass|scores|k))", text))
+def mini_steps(num_pages):
+    options = {"sparse": mini_plan(160, 24), "num_pages": num_pages}
+    yield "tiles", traced_step(checkpoint("mini"), "prefill", 256, 1024, rest=200, **options)
+    yield "tail", traced_step(checkpoint("mini"), "prefill", 256, 128, **options)
+    yield "decode", traced_step(checkpoint("mini"), "decode", 400, **options)
 
 
 def test_steps_lower_to_the_mosaic_kernels(assume_h100):
-    llm = LLM(checkpoint("mini"), sparse=mini_plan(160, 24), num_pages=8)
-    for kind, traced in steps_of(llm):
+    for kind, traced in mini_steps(8):
         assert kernel_names(traced.lower(lowering_platforms=("cuda",)).as_text()) == KERNELS[kind]
 
 
 @pytest.mark.gpu
 def test_compiled_steps_hold_the_mosaic_kernels_and_copy_no_cache():
-    llm = LLM(checkpoint("mini"), sparse=mini_plan(160, 24), num_pages=4096)
-    smallest_pool = min(cache.index_keys.nbytes for cache in llm._engine.runner.caches[2:])
-    for kind, traced in steps_of(llm):
+    smallest_pool = 4096 * 64 * 2 * 128  # FP8 index keys.
+    for kind, traced in mini_steps(4096):
         program = traced.lower().compile()
         calls = [line for line in program.as_text().splitlines() if '"mosaic_gpu_v2"' in line]
         assert kernel_names("".join(calls)) == KERNELS[kind]
@@ -100,19 +142,6 @@ def mini_plan(top_k, candidate_blocks, ratio=1):
     return SparseConfig(
         top_k=top_k, candidate_blocks=candidate_blocks, compress_ratio=ratio, roles=roles
     )
-
-
-def planted_prompts(tokenizer, tokens):
-    """Python source of this length with 8 codes spread through it, and a question for each."""
-    rng = np.random.default_rng(0)
-    names = ["".join(rng.choice(list(string.ascii_uppercase), 4)) for _ in range(8)]
-    codes = [str(code) for code in rng.integers(100000, 1000000, 8)]
-    facts = [f"\nKEY_{name} = {code}\n" for name, code in zip(names, codes, strict=True)]
-    room = tokens - len(tokenizer.encode("".join(facts) + facts[0])) + 6
-    lines = tokenizer.decode(tokenizer.encode(inspect.getsource(argparse))[:room]).splitlines(True)
-    for i, fact in reversed(list(enumerate(facts))):
-        lines.insert((2 * i + 1) * len(lines) // 20, fact)
-    return [f"{''.join(lines)}\nKEY_{name} = " for name in names], codes
 
 
 @pytest.mark.parametrize(
@@ -146,6 +175,6 @@ def test_the_qwen3_8b_shape_prefills_32k_tokens_and_decodes():
     assert len(logprobs) == 16
     # The default number of pages leaves only this much free.
     runner = llm._engine.runner
-    reserved = footprint(runner.config, runner.sparse, jax.numpy.bfloat16, runner.limits).workspace
+    reserved = footprint(runner.options).workspace
     assert max(p.memory_analysis().temp_size_in_bytes for p in runner.programs.values()) < reserved
     assert all(-np.log(151936) < logprob < 0 for logprob in logprobs)

@@ -11,14 +11,20 @@ import safetensors.numpy
 
 from dsa_jax.models.checkpoint import Checkpoint
 from dsa_jax.models.config import load_config
-from dsa_jax.models.qwen3 import tensor_shapes
+from dsa_jax.models.layers import declared, tensor_shapes
+from dsa_jax.models.qwen3 import Qwen3
 from dsa_jax.pallas_kernels.arrays import FP8
+from dsa_jax.sharding.parameters import Tensor
 from tests.support import NANO, expected, greedy, small_llm, token_ids
 
 CASE = expected("nano")[0]
 EMBEDDING, Q = "model.embed_tokens.weight", "model.layers.1.self_attn.q_proj.weight"
 SECOND = "model-00002-of-00002.safetensors"
 YARN = {"factor": 4.0, "original_max_position_embeddings": 4096}
+
+
+def shapes_of(config):
+    return tensor_shapes(declared(lambda weights: Qwen3(weights, config)))
 
 
 class Folder:
@@ -165,8 +171,12 @@ def test_fp8_scales_are_applied(folder):
     folder.store({EMBEDDING: values})
     folder.assert_refused(f"no tensor {EMBEDDING}_scale_inv")
     folder.store({EMBEDDING: values, f"{EMBEDDING}_scale_inv": scales})
-    loaded = Checkpoint(folder.path, load_config(folder.path)).read(EMBEDDING, jnp.float32)
-    np.testing.assert_array_equal(loaded, values.astype(np.float32) * scales[np.arange(515) // 128])
+    config = load_config(folder.path)
+    stored = Checkpoint(folder.path, config, shapes_of(config))
+    wanted = values.astype(np.float32) * scales[np.arange(515) // 128]
+    for index in (np.s_[0:515, 0:128], np.s_[129:400, 64:128]):
+        loaded = stored.read(Tensor(EMBEDDING, (515, 128)), index, jnp.float32)
+        np.testing.assert_array_equal(loaded, wanted[index])
 
 
 def test_pickle_weights_are_refused(folder):
@@ -183,7 +193,7 @@ def test_a_damaged_file_is_named(folder, name):
 
 def test_llama_has_no_query_or_key_norm(folder):
     llama = load_config(folder.configure(model_type="llama", architectures=None))
-    missing = tensor_shapes(load_config(NANO)).keys() - tensor_shapes(llama).keys()
+    missing = shapes_of(load_config(NANO)).keys() - shapes_of(llama).keys()
     assert {name.split(".")[-2] for name in missing} == {"q_norm", "k_norm"}
 
 

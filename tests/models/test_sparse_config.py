@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from dsa_jax import SparseConfig
@@ -24,13 +26,30 @@ def test_a_saved_plan_loads(tmp_path):
 
 
 def test_version_1_opens():
-    assert SparseConfig.load(DATA / "plan-v1.json") == PLAN
+    assert SparseConfig.load(DATA / "plan-v1.json") == dataclasses.replace(
+        PLAN, query_tile=1, dense_below=0
+    )
+
+
+def test_version_2_opens():
+    changes = {"tile_top_k": 768, "dense_below": 1024, "calibrated_for": "0123456789abcdef"}
+    assert SparseConfig.load(DATA / "plan-v2.json") == dataclasses.replace(PLAN, **changes)
+
+
+def test_only_the_default_budgets_stay_dense_for_long():
+    assert SparseConfig().dense_length == SparseConfig(query_tile=1).dense_length > 2048
+    assert SparseConfig(top_k=4096).dense_length == 4096
+    assert (
+        SparseConfig(candidate_blocks=512).dense_length
+        == SparseConfig(dense_below=0).dense_length
+        == 2048
+    )
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"version": 2, "new": 1}', "newer dsa-jax"),
+        ('{"version": 3, "new": 1}', "newer dsa-jax"),
         ('{"format": "other"}', "format"),
         ('{"topk": 64}', "did you mean 'top_k'"),
         ('{"top_k": 64,}', "not valid JSON"),
@@ -50,7 +69,12 @@ def test_bad_files(tmp_path, text, cause):
         ({"top_k": 33, "compress_ratio": 2}, "even"),
         ({"compress_ratio": 4}, "compress_ratio"),
         ({"block_size": 16}, "block_size"),
-        ({"query_tile": 16}, "tiles are not supported"),
+        ({"query_tile": 8}, "query_tile must be 16 or 1"),
+        ({"query_tile": 1, "tile_top_k": 4096}, "tile_top_k needs"),
+        ({"tile_top_k": 1024}, "tile_top_k.*at least 2048"),
+        ({"tile_top_k": 2056}, "multiple of 16"),
+        ({"dense_below": 100}, "multiple of 16"),
+        ({"calibrated_for": 1}, "calibrated_for"),
         ({"roles": "dense"}, "must be a list"),
         ({"roles": ["sorce"]}, "did you mean 'source'"),
         ({"roles": ["dense", "reuse"]}, "layer 1 .* no source"),

@@ -20,20 +20,21 @@ def assert_row(found, q, keys, values):
     np.testing.assert_allclose(oracle.f64(found), expected, atol=tolerance, rtol=0)
 
 
-def check_paged(implementation, span_rows, heads, page_size, ends, dtype=jnp.bfloat16):
+def check_paged(implementation, span_rows, heads, page_size, ends, dtype=jnp.bfloat16, window=None):
     rng = np.random.default_rng(span_rows)
     spans, width = len(ends), -(-max(ends) // page_size)
     q, keys, values = operands(rng, spans * span_rows, *heads, spans * width, page_size, dtype)
     table = rng.permutation(spans * width).reshape(spans, width).astype(np.int32)
     lengths = np.concatenate([end - np.arange(span_rows)[::-1] for end in ends], dtype=np.int32)
-    found = paged_attention(q, keys, values, table, lengths, implementation=implementation)
+    options = {"implementation": implementation, "starts": window and lengths - window}
+    found = paged_attention(q, keys, values, table, lengths, **options)
     assert found.dtype == dtype
     found = np.asarray(found)
     for _ in range(20 if ON_HOPPER else 0):
-        again = paged_attention(q, keys, values, table, lengths, implementation=implementation)
+        again = paged_attention(q, keys, values, table, lengths, **options)
         np.testing.assert_array_equal(again, found)
     for r, length in enumerate(lengths):
-        where = table[r // span_rows], range(length)
+        where = table[r // span_rows], range(max(length - window, 0) if window else 0, length)
         assert_row(found[r], q[r], oracle.gather(keys, *where), oracle.gather(values, *where))
 
 
@@ -50,6 +51,10 @@ def check_paged(implementation, span_rows, heads, page_size, ends, dtype=jnp.bfl
 )
 def test_paged(implementation, span_rows, heads, page_size, ends):
     check_paged(implementation, span_rows, heads, page_size, ends)
+
+
+def test_a_window(implementation):
+    check_paged(implementation, 16, (4, 1, 64), 16, [400, 20], window=90)
 
 
 def test_float32():

@@ -1,0 +1,1 @@
+"""Chooses each layer's sparse role from what the dense model attends to."""

@@ -1,0 +1,49 @@
+"""The text that calibration reads: a passage with planted facts, asked for at its end."""
+
+import importlib
+import inspect
+import itertools
+import pydoc_data.topics
+import random
+import string
+from typing import NamedTuple
+
+from dsa_jax.models.tokenizer import Tokenizer
+
+FACTS = 8
+_MODULES = "difflib", "tarfile", "configparser", "mailbox", "statistics", "pickletools", "doctest"
+_PIECE = 4000  # Characters.
+
+
+class Passage(NamedTuple):
+    ids: list[int]
+    questions_start: int
+    answers: list[list[int]]  # For each fact, the positions of its code in the question.
+
+
+def default_text(characters: int, prose: bool = True) -> str:
+    """Code and prose in turn, from the Python that is running."""
+    manual = "".join(text for _, text in sorted(pydoc_data.topics.topics.items()) if prose)
+    code = "".join(inspect.getsource(importlib.import_module(name)) for name in _MODULES)
+    pieces = ([x[i : i + _PIECE] for i in range(0, len(x), _PIECE)] for x in (code, manual))
+    mixed = itertools.chain.from_iterable(itertools.zip_longest(*pieces, fillvalue=""))
+    return "".join(mixed)[:characters]
+
+
+def plant_facts(tokenizer: Tokenizer, text: str | None, tokens: int, seed: int = 0) -> Passage:
+    """At most `tokens` long."""
+    rng, facts = random.Random(seed), []
+    for _ in range(FACTS):
+        name, code = "".join(rng.choices(string.ascii_uppercase, k=4)), rng.randrange(10**5, 10**6)
+        facts.append(tokenizer.encode(f"\nKEY_{name} = {code}\n", bare=True))
+    room = max(tokens - 2 * sum(map(len, facts)), 0)
+    ids = tokenizer.encode(default_text(8 * tokens) if text is None else text)[:room]
+    for i, at in reversed(list(enumerate(range(1, 2 * FACTS, 2)))):
+        ids[(start := at * len(ids) // (2 * FACTS + 4)) : start] = facts[i]
+    questions_start, answers = len(ids), []
+    # In another order, or each answer could be found from the one before it.
+    for fact in rng.sample(facts, FACTS):
+        spelt = enumerate((tokenizer.decode([token]) for token in fact), len(ids))
+        answers.append([position for position, piece in spelt if any(map(str.isdigit, piece))])
+        ids += fact
+    return Passage(ids, questions_start, answers)

@@ -1,0 +1,1 @@
+"""Prefill on one mesh and decoding on another."""

@@ -1,0 +1,117 @@
+"""Several processes as one mesh, and arrays that pass between them and it.
+
+Every process runs the same host code on the same requests, and so launches the same steps.
+"""
+
+import hashlib
+import ipaddress
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Shaped
+
+HEARTBEAT_SECONDS = 30  # After this much silence a process counts as dead, and the others end.
+
+
+def init_distributed(
+    coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None
+) -> None:
+    """Joins this process to the others. Call it before anything else uses JAX.
+
+    Args:
+        coordinator: "host:port" of process 0.
+        num_processes: How many join.
+        process_id: From 0.
+
+    What is left out comes from the cluster's environment (SLURM, Open MPI).
+    """
+    coordinator = coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            num_processes,
+            process_id,
+            coordinator_bind_address=_bind_address(coordinator),
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        )
+    except (ValueError, TypeError, RuntimeError) as error:
+        cure = ""
+        if "defined" in str(error):
+            cure = " Start under SLURM or Open MPI, or give the coordinator, the number of "
+            cure += "processes and this one's id."
+        raise ValueError(f"cannot join the other processes: {error}{cure}") from None
+
+
+def _bind_address(coordinator: Any) -> str | None:
+    """JAX listens on every interface. A coordinator on loopback must stay there."""
+    if coordinator is None:
+        return None
+    host, _, port = str(coordinator).rpartition(":")
+    if not (isinstance(coordinator, str) and host and port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"the coordinator must be host:port, not {coordinator!r}.")
+    try:
+        loopback = ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        loopback = host == "localhost"
+    return coordinator if loopback else None
+
+
+def joined() -> bool:
+    return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+def from_all(value: int) -> list[int]:
+    """Each process's value, below 2^64, in process order."""
+    if not joined():
+        return [value]
+    halves = multihost_utils.process_allgather(np.array(divmod(value, 2**32), np.uint32))
+    return [high << 32 | low for high, low in halves.tolist()]
+
+
+def from_first(data: bytes) -> bytes:
+    """Process 0's bytes, in every process."""
+    if not joined():
+        return data
+    size = from_all(len(data))[0]
+    own = np.frombuffer(data[:size].ljust(size + 1), np.uint8)
+    return multihost_utils.process_allgather(own)[0, :size].tobytes()
+
+
+def on_first[T](action: Callable[[], T]) -> T | None:
+    """Runs in process 0 alone. If it refuses, every process raises its error."""
+    result, refusal = None, ""
+    try:
+        result = action() if jax.process_index() == 0 else None
+    except ValueError as error:
+        refusal = str(error)
+    if refusal := from_first(refusal.encode(errors="replace")).decode():
+        raise ValueError(refusal)
+    return result
+
+
+def require_same(what: str, description: bytes) -> None:
+    """Processes that disagree would hang in a collective, or mix their answers."""
+    digests = from_all(int.from_bytes(hashlib.sha256(description).digest()[:8]))
+    if others := [i for i, digest in enumerate(digests) if digest != digests[0]]:
+        raise ValueError(f"process {others[0]} was given other {what} than process 0")
+
+
+def place[T](tree: T, sharding: NamedSharding) -> T:
+    """Host arrays that every process holds whole, in a form that a program takes."""
+    if sharding.is_fully_addressable:
+        return tree
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
+    )
+
+
+def fetch(x: Shaped[Array, "..."]) -> Shaped[np.ndarray, "..."]:
+    """All of a sharded array, in every process."""
+    if x.is_fully_addressable:
+        return np.asarray(x)
+    return multihost_utils.process_allgather(x, tiled=True)

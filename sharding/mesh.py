@@ -1,0 +1,89 @@
+"""The three axes, and which devices lie along them."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from dsa_jax.pallas_kernels.dispatch import default_device
+
+DP, CP, TP = "dp", "cp", "tp"
+ROW_AXES = DP, CP  # Ranks that differ along these hold different rows of a step.
+
+
+class MeshShape(NamedTuple):
+    """`tp` varies fastest, since it talks the most and neighbours have the fastest links."""
+
+    dp: int = 1
+    cp: int = 1
+    tp: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.dp * self.cp * self.tp
+
+    def __str__(self) -> str:
+        return ",".join(f"{axis}={n}" for axis, n in self._asdict().items() if n > 1) or "tp=1"
+
+
+def mesh_obstacle(shape: MeshShape) -> str | None:
+    """Why the devices cannot form this mesh, if they cannot."""
+    device, processes = default_device(), jax.process_count()
+    most = len(jax.local_devices(backend=device.platform)) * processes
+    sizes = range(processes, most + 1, processes)
+    if shape.size in sizes:
+        return None
+    found = f"JAX finds {most} ({device.device_kind})"
+    cure = ", or join more hosts" if shape.size > most else ""
+    if processes > 1:
+        found += f" in {processes} processes, which must each give the same number"
+    elif device.platform == "cpu":
+        cure = f", or set JAX_NUM_CPU_DEVICES={shape.size}"
+    return (
+        f"the mesh {shape} needs {shape.size} device{'s' * (shape.size > 1)}, and {found}: "
+        f"make dp * cp * tp {list_sizes(list(sizes))}{cure}"
+    )
+
+
+def build_mesh(shape: MeshShape) -> Mesh:
+    """One device is JAX's default device. More are the first few of each process."""
+    if obstacle := mesh_obstacle(shape):
+        raise ValueError(obstacle)
+    devices, processes = [default_device()], jax.process_count()
+    if shape.size > 1:
+        found = jax.devices(devices[0].platform)
+        by_process = [[d for d in found if d.process_index == p] for p in range(processes)]
+        if min(map(len, by_process)) < shape.size // processes:
+            raise ValueError(
+                f"the mesh {shape} needs {shape.size // processes} devices in each process, "
+                f"and they have {list(map(len, by_process))}"
+            )
+        devices = [d for own in by_process for d in own[: shape.size // processes]]
+    return _arrange(devices, shape)
+
+
+def build_meshes(decode: MeshShape, prefill: MeshShape) -> tuple[Mesh, Mesh]:
+    """Prefill takes the first devices that decoding leaves."""
+    if jax.process_count() > 1:
+        raise ValueError(
+            "prefill_mesh needs all devices in one process: give each host its own run"
+        )
+    first = build_mesh(decode)
+    found = jax.devices(default_device().platform)
+    spare = [device for device in found if device not in first.local_devices]
+    if len(spare) < prefill.size:
+        raise ValueError(
+            f"the mesh {decode} and the prefill_mesh {prefill} need {decode.size + prefill.size} "
+            f"devices, and JAX finds {len(found)}: their sizes must add up to no more"
+        )
+    return first, _arrange(spare[: prefill.size], prefill)
+
+
+def _arrange(devices: list[jax.Device], shape: MeshShape) -> Mesh:
+    return Mesh(np.array(devices).reshape(shape), shape._fields, axis_types=(AxisType.Auto,) * 3)
+
+
+def list_sizes(sizes: list[int]) -> str:
+    *first, last = map(str, sizes)
+    return f"{', '.join(first)} or {last}" if first else last

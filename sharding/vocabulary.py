@@ -1,0 +1,85 @@
+"""A vocabulary cut over `tp`: look-ups, the argmax, and a draft's pool of candidates.
+
+The methods run inside `shard_map`. Every tie goes to the lowest global id.
+"""
+
+import dataclasses
+from typing import Self
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.pallas_kernels import top_k
+from dsa_jax.pallas_kernels.arrays import cdiv
+from dsa_jax.sharding.collectives import gather_tp, sum_tp
+from dsa_jax.sharding.mesh import TP
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    """Rank r owns the ids `[r * width, (r + 1) * width)` below `size`. The rest is padding."""
+
+    size: int
+    ranks: int
+    width: int
+
+    @classmethod
+    def over(cls, size: int, ranks: int) -> Self:
+        return cls(size, ranks, cdiv(size, ranks))
+
+    def __post_init__(self) -> None:
+        if min(self.size, self.ranks, self.width) < 1 or self.ranks * self.width < self.size:
+            raise ValueError(
+                f"{self.ranks} shards of {self.width} ids do not tile a vocabulary of {self.size}"
+            )
+
+    def _first(self, width: int) -> Int[Array, ""]:
+        """This rank's first id. A shard of another shape would shift ids without any error."""
+        if (lax.axis_size(TP), width) != (self.ranks, self.width):
+            raise ValueError(
+                f"the vocabulary is {self.ranks} shards of {self.width} ids, "
+                f"but the mesh holds {lax.axis_size(TP)} of {width}"
+            )
+        return lax.axis_index(TP) * width if self.ranks > 1 else jnp.int32(0)
+
+    def embed(self, table: Float[Array, "width E"], ids: Int[Array, " R"]) -> Float[Array, "R E"]:
+        local = ids - self._first(len(table))
+        return sum_tp(table.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False))
+
+    def argmax(self, logits: Float[Array, "*B width"]) -> Int[Array, "*B"]:
+        """Only each rank's best value and id move."""
+        first = self._first(logits.shape[-1])
+        if self.ranks * self.width > self.size:
+            logits = jnp.where(first + jnp.arange(self.width) < self.size, logits, -jnp.inf)
+        best = first + logits.argmax(-1).astype(jnp.int32)
+        if self.ranks == 1:
+            return best
+        # As one array, to be one collective.
+        bits = lax.bitcast_convert_type(logits.max(-1).astype(jnp.float32), jnp.int32)
+        values, ids = gather_tp(jnp.stack([bits, best])[..., None], axis=-1)
+        winner = lax.bitcast_convert_type(values, jnp.float32).argmax(-1, keepdims=True)
+        return jnp.take_along_axis(ids, winner, axis=-1)[..., 0]
+
+    def gather(self, logits: Float[Array, "*B width"]) -> Float[Array, "*B V"]:
+        self._first(logits.shape[-1])
+        return gather_tp(logits, axis=-1)[..., : self.size]
+
+    def best(self, scores: Float[Array, "B width"], count: int) -> Int[Array, "B count"]:
+        """The ids of the `count` highest scores, ascending. Only each rank's own best move."""
+        first = self._first(scores.shape[1])
+        owned = jnp.full(len(scores), jnp.clip(self.size - first, 0, self.width))
+        local = top_k(scores, min(count, self.width), ends=owned)
+        # NaN ranks below -inf, so a rank that owns too few ids adds none.
+        values = jnp.where(local >= 0, jnp.take_along_axis(scores, local, axis=1), jnp.nan)
+        # Ids ascend within a rank and from rank to rank, so the lowest index is the lowest id.
+        values, ids = gather_tp((values, first + local), axis=1)
+        return jnp.take_along_axis(ids, top_k(values, count), axis=1)
+
+    def take(
+        self, logits: Float[Array, "B T width"], ids: Int[Array, "B K"]
+    ) -> Float[Array, "B T K"]:
+        """The logits of these ids: each rank fills in those that it owns."""
+        local = (ids - self._first(logits.shape[2]))[:, None]
+        taken = jnp.take_along_axis(logits, local, axis=2, mode="clip")
+        return sum_tp(jnp.where((local >= 0) & (local < self.width), taken, 0))

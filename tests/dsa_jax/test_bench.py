@@ -1,0 +1,42 @@
+"""The benchmarks run and report the right things. Their times are not tested."""
+
+import json
+
+import pytest
+
+from dsa_jax import cli
+from dsa_jax.bench.trace import Kernel, busy_share
+from tests.support import DATA, NANO, PLANS, SMALL_FLAGS
+
+
+def suite(capsys, name, *flags):
+    command = ["bench", f"--model={NANO}", *SMALL_FLAGS, f"--suite={name}", "--json", *flags]
+    assert cli.run(command) == 0
+    return json.loads(capsys.readouterr().out)["suites"][name]
+
+
+@pytest.mark.filterwarnings("ignore:attention stays dense")
+def test_contexts_puts_dense_beside_the_plans(capsys, tmp_path):
+    PLANS[0].save(tmp_path / "plan.json")
+    rows = suite(capsys, "contexts", f"--sparse-plan={tmp_path / 'plan.json'}", "--num-pages=64")
+    assert [(row["attention"], row["prompt_tokens"], row["requests"]) for row in rows] == [
+        (name, 384, requests) for name in ("dense", "plan", "sparse=True") for requests in (1, 2)
+    ]
+
+
+def test_throughput_runs_256_requests(capsys):
+    [row] = suite(capsys, "throughput", "--max-model-len=32")
+    assert row["requests"] == 256 and 256 * 3 < row["output_tokens"] < 256 * 16
+
+
+@pytest.mark.parametrize("random_weights", [False, True])
+def test_only_trained_weights_report_acceptance(capsys, random_weights):
+    flags = f"--draft={DATA / 'nano-domino'}", "--max-model-len=144", "--num-pages=64"
+    rows = suite(capsys, "draft", *flags, *["--random-weights"] * random_weights)
+    assert [row["requests"] for row in rows] == [1, 8, 32]
+    assert [row.get("tokens_a_round", 0) > 1 for row in rows] == [not random_weights] * 3
+
+
+def test_busy_share_counts_overlaps_once():
+    spans = (0, 4), (1, 2), (3, 3), (8, 2)
+    assert busy_share([Kernel("", *span, True) for span in spans]) == 0.8

@@ -1,0 +1,288 @@
+"""Prefill on one mesh and decoding on another give an unsplit run's results."""
+
+import dataclasses
+import math
+import random
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+
+from dsa_jax import LLM, SamplingParams
+from dsa_jax.engine.limits import Limits
+from dsa_jax.handoff import courier
+from dsa_jax.handoff.plan import Plan, Side, state_pages, token_slots
+from dsa_jax.sharding.mesh import MeshShape, build_meshes
+from dsa_jax.sharding.transfer import HEADS, Replica, move_heads
+from tests.support import (
+    DATA,
+    NANO,
+    PLANS,
+    assert_idle,
+    assert_reproduces,
+    assert_same,
+    expected,
+    greedy,
+    long_prompt,
+    preemptions,
+    prompt_logprobs,
+    small_llm,
+    token_ids,
+)
+
+CASES = expected("nano")
+
+
+@pytest.mark.parametrize(
+    ("slots", "length", "pages"),
+    [
+        pytest.param(np.arange(129) + 640, 129, (10, 11, 12), id="slots allocated one by one"),
+        pytest.param(
+            token_slots([7, 2, 5], 64), 128, (7, 2), id="a token sampled beyond the input"
+        ),
+    ],
+)
+def test_state_pages(slots, length, pages):
+    assert state_pages(slots, length, 64) == pages
+
+
+@pytest.mark.parametrize(
+    ("length", "size", "cause"),
+    [(129, 64, "input length"), (9, 0, "page size"), (9, 1.5, "page size")],
+)
+def test_state_pages_refuses(length, size, cause):
+    with pytest.raises(ValueError, match=cause):
+        state_pages(np.arange(128), length, size)
+
+
+def side(page_size, pages, replica=0):
+    return Side(Limits(512, page_size, 64, 1, 32, False), replica, tuple(pages))
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        (side(64, [1]), "1 pages of 64 for 65 tokens"),
+        (side(64, [1, 2, 3]), "3 pages of 64"),
+        (side(64, [1, 1]), "repeat"),
+        (side(64, [1, 64]), "outside its pool"),
+        (side(64, [1, 2], replica=1), "target's replica"),
+    ],
+)
+def test_a_bad_plan_cannot_be_made(target, cause):
+    with pytest.raises(ValueError, match=cause):
+        Plan(65, side(16, range(5)), target)
+
+
+@pytest.mark.parametrize(("from_tp", "to_tp"), [(1, 2), (2, 1), (2, 2), (4, 2), (1, 4)])
+def test_heads_are_resharded_without_the_host(devices, from_tp, to_tp):
+    devices(8)
+    source, target = build_meshes(
+        MeshShape(dp=4 // from_tp, tp=from_tp), MeshShape(cp=4 // to_tp, tp=to_tp)
+    )
+    replica, values = 4 // from_tp - 1, np.arange(12 * 5 * 2 * 3, dtype="f4").reshape(4, 3, 5, 2, 3)
+    held = values[: replica + 1].reshape(-1, 5, 2, 3).repeat(max(from_tp // 2, 1), axis=2)
+    held = jax.device_put(held, NamedSharding(source, HEADS))
+    with jax.transfer_guard_device_to_host("disallow_explicit"):
+        moved = move_heads(held, Replica(source, replica), Replica(target, 0), max(to_tp, 2))
+    wanted = values[replica].repeat(max(to_tp // 2, 1), axis=2)
+    for shard in moved.addressable_shards:
+        np.testing.assert_array_equal(shard.data, wanted[shard.index])
+
+
+@pytest.mark.parametrize(("from_size", "to_size"), [(16, 64), (64, 16), (48, 32)])
+def test_repacking_keeps_every_token_and_touches_no_other(devices, monkeypatch, from_size, to_size):
+    """In bfloat16 at ratio 2, so that there are FP8 index keys and scales too."""
+    devices(2)
+    monkeypatch.setattr(courier, "PARCEL_TOKENS", 64)
+    sizes = {"page_size": to_size, "prefill_page_size": from_size, "num_pages": 384 // to_size}
+    engine = small_llm(prefill_mesh={}, sparse=PLANS[1], dtype="bfloat16", **sizes)._engine
+    rng, runners = np.random.default_rng(0), (engine.prefill, engine.runner)
+
+    def pools(runner):
+        return [
+            np.asarray(x).reshape(-1, *x.shape[2:]).copy() for x in jax.tree.leaves(runner.caches)
+        ]
+
+    for runner in runners:
+        runner.caches = jax.tree.map(
+            lambda x: jax.device_put(rng.integers(200, size=x.shape).astype(x.dtype), x.sharding),
+            runner.caches,
+        )
+    for length in [1, 64, 65, 384, *rng.integers(1, 384, 12).tolist()]:
+        limits = [runner.options.limits for runner in runners]
+        held = [rng.permutation(x.num_pages).tolist() for x in limits]
+        source, wanted = map(pools, runners)
+        sides = (Side.holding(x, 0, pages, length) for x, pages in zip(limits, held, strict=True))
+        engine.courier.carry(Plan(length, *sides), 2, 7)
+        for theirs, ours, found in zip(source, wanted, pools(engine.runner), strict=True):
+            ratio = 384 // len(ours)
+            t = np.arange(ratio - 1, length, ratio)
+            old, new = (
+                np.array(p)[t // n] * n + t % n
+                for p, n in zip(held, (from_size, to_size), strict=True)
+            )
+            ours[new // ratio] = theirs[old // ratio]
+            np.testing.assert_array_equal(found, ours)
+        assert [x[2] for x in engine.runner.seats] == [length, 7]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prefill_mesh": {"cp": 2, "tp": 2}, "mesh": {"tp": 4}},
+        {"prefill_mesh": {}, "prefill_page_size": 16, "page_size": 64, "num_pages": 6},
+        {"prefill_mesh": {"dp": 2}, "mesh": {"dp": 2}, "prefill_page_size": 64, "page_size": 16},
+    ],
+    ids=str,
+)
+def test_dense_in_chunks_and_from_a_cached_prefix(devices, options):
+    used = devices(
+        sum(math.prod(options.get(name, {}).values()) for name in ("mesh", "prefill_mesh"))
+    )
+    llm = small_llm(**options)
+    decoding, prefilling = (runner.caches[0].keys.devices() for runner in llm._engine.runners)
+    assert decoding | prefilling == set(used) and not decoding & prefilling
+    assert_reproduces(llm, CASES)
+    longest, size = (
+        max(CASES, key=lambda case: len(case["prompt_ids"])),
+        options.get("prefill_page_size", 16),
+    )
+    _, [hit] = (assert_reproduces(llm, [longest]) for _ in range(2))
+    assert hit.num_cached_tokens == (len(longest["prompt_ids"]) - 1) // size * size
+
+
+def test_a_whole_prompt_from_the_prefix_cache_moves_the_same_pages(devices, monkeypatch):
+    devices(2)
+    llm, plans = small_llm(prefill_mesh={}), []
+    carry = llm._engine.courier.carry
+    monkeypatch.setattr(
+        llm._engine.courier, "carry", lambda plan, *rest: plans.append(plan) or carry(plan, *rest)
+    )
+    first, again = (llm.generate(long_prompt(129), greedy(8, logprobs=0)) for _ in range(2))
+    assert again[0].num_cached_tokens == 128
+    assert [(len(p.source.pages), len(p.target.pages)) for p in plans] == [(9, 9)] * 2
+    assert_same(again, first)
+
+
+@pytest.mark.parametrize("plan", PLANS, ids=["ratio 1", "ratio 2"])
+def test_sparse_with_odd_and_even_lengths(devices, plan):
+    prompts, params = (
+        [long_prompt(451), long_prompt(200)[3:], long_prompt(200)],
+        greedy(12, logprobs=0),
+    )
+    wanted = small_llm(sparse=plan, num_pages=32).generate(prompts, params)
+    devices(2)
+    assert_same(
+        small_llm(sparse=plan, num_pages=32, prefill_mesh={}).generate(prompts, params), wanted
+    )
+
+
+def test_the_drafts_cache_moves_too(devices):
+    devices(2)
+    llm = small_llm(draft=DATA / "nano-domino", prefill_mesh={}, num_pages=64)
+    for result, case in zip(assert_reproduces(llm, CASES), CASES, strict=True):
+        assert result.metrics.accepted == [r["accepted"] for r in case["rounds"]["domino/pool=0"]]
+
+
+def test_penalties_and_prompt_logprobs(devices):
+    params = SamplingParams(
+        seed=0, frequency_penalty=1, repetition_penalty=1.3, logprobs=0, prompt_logprobs=0, n=2
+    )
+    wanted = small_llm().generate(CASES[0]["prompt"], params)
+    devices(2)
+    found = small_llm(prefill_mesh={}).generate(CASES[0]["prompt"], params)
+    assert_same(found, wanted)
+    np.testing.assert_allclose(prompt_logprobs(found[0]), prompt_logprobs(wanted[0]), atol=1e-4)
+
+
+def test_decoding_goes_on_during_a_prefill_and_prefill_waits_for_room(devices, monkeypatch):
+    devices(2)
+    llm, events = small_llm(prefill_mesh={}), []
+    engine = llm._engine
+
+    def watch(runner, name):
+        launch = runner.launch
+
+        def spy(step, foresee):
+            waiting = [
+                s for s in engine.intake.schedulers[0].running if s.decoding and not s.in_flight
+            ]
+            events.append((name, engine._prefilling is not None, bool(waiting)))
+            return launch(step, foresee)
+
+        monkeypatch.setattr(runner, "launch", spy)
+
+    watch(engine.runner, "decode"), watch(engine.prefill, "prefill")
+    cases = CASES * 2
+    assert token_ids(llm.generate([c["prompt"] for c in cases], greedy())) == [
+        c["greedy_ids"] for c in cases
+    ]
+    assert ("decode", True, False) in events and ("decode", False, True) in events
+    assert ("prefill", False, True) not in events
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_arrivals_cancellations_and_faults_in_a_small_pool(devices, monkeypatch, seed):
+    devices(2)
+    llm, rng = small_llm(prefill_mesh={}), random.Random(seed)
+    engine, carry, faults = llm._engine, llm._engine.courier.carry, []
+
+    def unreliable(plan, *rest):
+        fault = rng.choice(["plan", "link", "cache", *[None] * 12]) if len(faults) != 4 else "link"
+        faults.append(fault)
+        if fault == "plan":
+            dataclasses.replace(plan, length=plan.length + 99)
+        carry(plan, *rest)
+        if fault == "cache":
+            engine.runner.caches[0].keys.delete()
+        if fault:
+            raise jax.errors.JaxRuntimeError("the link is down")
+
+    monkeypatch.setattr(engine.courier, "carry", unreliable)
+    arrived, cancelled, preempted = {}, set(), 0
+    while len(arrived) < 40 or engine._live:
+        if len(arrived) < 40 and rng.random() < 0.15:
+            case = rng.choice(CASES)
+            [sequence] = llm._requests.sequences(
+                case["prompt"], greedy(rng.choice([1, 2, 30, 48, 48]))
+            )
+            arrived[sequence] = case["greedy_ids"][: sequence.params.max_tokens]
+            engine.add([sequence])
+        if engine._live and rng.random() < 0.01:
+            cancelled.add(victim := rng.choice(list(engine._live)))
+            engine.abandon([victim])
+        engine.step()
+        preempted = max(preempted, preemptions(llm))
+    for sequence, wanted in arrived.items():
+        found = sequence.token_ids[sequence.prompt_len :]
+        assert found == wanted[: len(found) if sequence.error or sequence in cancelled else None]
+    failed = [s.output() for s in arrived if s.error]
+    assert len(failed) == sum(map(bool, faults)) > 0 and preempted > 0
+    assert all(x.finish_reason == "error" and "handoff" in x.error for x in failed)
+    assert_idle(llm)
+
+
+def test_a_stream_raises_when_its_handoff_fails(devices, monkeypatch):
+    devices(2)
+    llm = small_llm(prefill_mesh={})
+    monkeypatch.setattr(llm._engine.courier, "carry", lambda *_: 1 / 0)
+    with pytest.raises(RuntimeError, match=r"handoff.*division by zero"):
+        list(llm.stream("a", greedy()))
+    assert_idle(llm)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"prefill_page_size": 16}, "needs a prefill_mesh"),
+        ({"prefill_mesh": {}, "prefill_page_size": 24}, "prefill_page_size must be a multiple"),
+        ({"prefill_mesh": {"tp": 3}}, "tp can be 1, 2 or 4"),
+        ({"prefill_mesh": {"dp": 100}}, "need 101 devices"),
+        ({"prefill_mesh": "cp=2"}, "prefill_mesh must be a dict"),
+    ],
+)
+def test_bad_options(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        LLM(NANO, **options)

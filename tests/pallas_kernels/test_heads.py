@@ -1,0 +1,57 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dsa_jax.pallas_kernels import quantize_fp8
+from dsa_jax.pallas_kernels.heads import LayerCache, prepare_heads
+from tests.pallas_kernels.oracle import f64
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "norm", "ratio"),
+    [(8, 2, 128, True, 1), (9, 3, 64, False, None), (2, 1, 256, True, 2), (0, 2, 64, True, None)],
+)
+def test_norms_rope_and_every_pool(implementation, heads, kv_heads, dim, norm, ratio):
+    rng, slots = np.random.default_rng(0), np.array([18, 19, -1, 0, 31, 4, -1], np.int32)
+    joined = rng.standard_normal((7, heads + 2 * kv_heads, dim)) * 10.0 ** rng.integers(
+        -2, 2, (7, 1, 1)
+    )
+    joined, gains = joined.astype(jnp.bfloat16), rng.uniform(0.5, 2, 2 * dim).astype(jnp.bfloat16)
+    turns = np.exp(1j * rng.uniform(0, 7, (7, 1, dim // 2))).astype(np.complex64)
+    pools = list(rng.standard_normal((2, 2, 16, kv_heads, dim)).astype(jnp.bfloat16))
+    if ratio:
+        pools += [
+            np.full((2, 16 // ratio, kv_heads, dim), 7, "u1"),
+            np.ones((2, 16 // ratio, kv_heads), "f4"),
+        ]
+    operands = joined, gains if norm else None, 1e-3, (turns.real, turns.imag)
+    queries, cache = prepare_heads(
+        *operands, LayerCache(*map(jnp.asarray, pools)), slots, implementation=implementation
+    )
+
+    def turned(x, gain):
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-3) * gain if norm else x
+        x = (x[..., : dim // 2] + 1j * x[..., dim // 2 :]) * turns
+        return np.concatenate([x.real, x.imag], -1)
+
+    q, k, v = np.split(f64(joined), [heads, heads + kv_heads], axis=1)
+    np.testing.assert_allclose(
+        f64(queries.heads), turned(q, f64(gains[:dim])), rtol=2**-8, atol=1e-5
+    )
+    wanted, found = (
+        [f64(x).reshape(-1, *x.shape[2:]) for x in c if x is not None] for c in (pools, cache)
+    )
+    real = slots >= 0
+    wanted[0][slots[real]], wanted[1][slots[real]] = turned(k, f64(gains[dim:]))[real], v[real]
+    np.testing.assert_allclose(found[0], wanted[0], rtol=2**-8, atol=1e-5)
+    if ratio:
+        written = slots[real & (slots % ratio == ratio - 1)] // ratio
+        index, scales = quantize_fp8(
+            found[0].reshape(-1, ratio, kv_heads, dim).mean(1)[written].astype("f4")
+        )
+        wanted[2][written], wanted[3][written] = index.view(jnp.uint8), scales
+        index, scales = quantize_fp8(queries.heads)
+        np.testing.assert_array_equal(f64(queries.for_index), f64(index))
+        np.testing.assert_allclose(queries.weights, scales / dim**0.5, rtol=1e-6)
+    for a, b in zip(found[1:], wanted[1:], strict=True):
+        np.testing.assert_array_equal(a, b)

@@ -1,0 +1,87 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dsa_jax.pallas_kernels import tiles
+from dsa_jax.pallas_kernels.arrays import FP8
+from tests.pallas_kernels import oracle
+from tests.pallas_kernels.test_attention import assert_row, operands
+
+
+def check_mass(implementation, dtype, heads, sharing, width, ends, ratio=1):
+    rng, (heads, kv_heads, dim) = np.random.default_rng(width), heads
+    lists, ends = len(ends) // sharing, np.array(ends, np.int32)
+    q = rng.standard_normal((len(ends), 4, heads, dim), np.float32).astype(dtype)
+    keys = rng.standard_normal((width, 16, kv_heads, dim), np.float32).astype(dtype)
+    scales = rng.choice([0.5, 1], keys.shape[:3]).astype("f4") if dtype == FP8 else None
+    weights = rng.uniform(0.1, 0.3, q.shape[:3]).astype(np.float32)
+    logical = np.sort([rng.permutation(width + 9)[:width] for _ in range(lists)]).astype("i4")
+    logical[-1, -3:] = -1
+    physical = np.where(logical < 0, -1, rng.integers(2 * width, size=logical.shape)).astype("i4")
+    blocks = tiles.Blocks(logical, physical)
+    found = np.asarray(
+        tiles.tile_mass(q, keys, scales, weights, blocks, ends, ratio, implementation)
+    )
+    keys = oracle.f64(keys) * (1 if scales is None else scales[..., None])
+    for tile, end in enumerate(ends):
+        own = logical[tile // sharing]
+        seen = (own >= 0) & (own * 8 * ratio < end - 16)
+        np.testing.assert_array_equal(found[tile] == -np.inf, ~seen)
+        if seen.any():
+            held = keys.reshape(-1, 8, kv_heads, dim)[physical[tile // sharing, seen]]
+            wanted = oracle.tile_mass(q[tile], held, weights[tile])
+            # float16 rounds logits of up to 16 by 2^-8, in the term and in the normaliser.
+            np.testing.assert_allclose(found[tile, seen], wanted, rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "sharing", "width", "ends", "ratio"),
+    [
+        (FP8, (8, 2, 128), 1, 70, [1024, 16, 0], 1),
+        (FP8, (3, 1, 64), 4, 40, [320, 336, 352, 0], 2),
+        (jnp.bfloat16, (8, 1, 64), 6, 12, [96, 112, 128, 144, 160, 176], 1),
+    ],
+)
+def test_mass(implementation, dtype, heads, sharing, width, ends, ratio):
+    check_mass(implementation, dtype, heads, sharing, width, ends, ratio)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sharing", [1, 8])
+def test_mass_with_full_sized_heads(sharing):
+    check_mass(
+        "mosaic", FP8, (32, 8, 128), sharing, 700, [*range(5504, 5632, 16), *range(0, 2560, 320)]
+    )
+
+
+def test_the_first_and_latest_blocks_come_before_the_heaviest():
+    mass = np.zeros((3, 40), np.float32)
+    mass[:, [5, 9, 39]] = 2, 3, 9
+    table, ends = np.arange(20, dtype="i4")[None, ::-1], np.array([256, 32, 0], "i4")
+
+    def best(count, ratio=1):
+        blocks = tiles.Blocks.all_of(table, 2)
+        found = tiles.best_blocks(
+            mass, blocks, ends, count, compress_ratio=ratio, keep_first=8, keep_last=32
+        )
+        physical = table[0, found.logical // 2] * 2 + found.logical % 2
+        np.testing.assert_array_equal(found.physical, np.where(found.logical < 0, -1, physical))
+        return found.logical.tolist()
+
+    assert best(8) == [[0, 9, 26, 27, 28, 29, 30, 31], [0, 1, 2, 3, -1, -1, -1, -1], [-1] * 8]
+    assert best(3)[0] == [0, 30, 31]
+    assert best(6, ratio=2)[0] == [0, 5, 9, 13, 14, 15]
+
+
+@pytest.mark.parametrize("ratio", [1, 2])
+def test_attention_is_causal_within_the_tile(implementation, ratio):
+    rng, size = np.random.default_rng(0), 8 * ratio
+    q, keys, values = operands(rng, 48, 4, 1, 64, 20, 16)
+    chosen = [rng.permutation(320 // size)[:n] for n in (11, 16 // size, 0)]
+    physical = np.stack([oracle.padded(own, 12) for own in chosen])
+    blocks = tiles.Blocks(np.minimum(physical, 0), physical)
+    found = np.asarray(tiles.tile_attention(q, keys, values, blocks, ratio, implementation))
+    for r in range(48):
+        slots = (chosen[r // 16][:, None] * size + np.arange(size)).ravel()
+        where = np.arange(20), slots[: len(slots) - 15 + r % 16]
+        assert_row(found[r], q[r], oracle.gather(keys, *where), oracle.gather(values, *where))
