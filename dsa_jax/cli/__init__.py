@@ -6,6 +6,7 @@ import warnings
 
 import typer
 
+from dsa_jax.cli.batch import batch
 from dsa_jax.cli.bench import bench
 from dsa_jax.cli.calibrate import calibrate
 from dsa_jax.cli.convert import convert
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, calibrate, convert, info, bench):
+for command in (generate, batch, calibrate, convert, info, bench):
     app.command()(command)
 
 
