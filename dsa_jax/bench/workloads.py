@@ -54,7 +54,7 @@ def _precompile(llm: LLM, batches: Iterable[Prompts]) -> None:
             while (step := replicas.next_step()) and not step.decode:
                 pass
             replicas.remove(set(sequences))
-    llm._engine.runner.programs.compile(choose_bucket(step, options) for step in steps)
+    llm._engine.runner.compile(choose_bucket(step, options) for step in steps)
 
 
 def _timed(

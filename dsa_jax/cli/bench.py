@@ -89,11 +89,16 @@ def _workloads(
     from dsa_jax.bench.workloads import WORKLOADS, Setup
 
     checks.known_names("suite for --model", names, [*WORKLOADS, *APART])
-    # These go first, before this process takes the GPU's memory.
-    found = {name: list(APART[name](model, keywords)) for name in names if name in APART}
-    found |= {
-        name: list(WORKLOADS[name](Setup(model, keywords))) for name in names if name in WORKLOADS
-    }
+    found: dict[str, list[dict[str, Any]]] = {}
+    # Those in processes of their own go first, before this one takes the GPU's memory.
+    for name in sorted(dict.fromkeys(names), key=lambda name: name not in APART):
+        for row in (
+            APART[name](model, keywords)
+            if name in APART
+            else WORKLOADS[name](Setup(model, keywords))
+        ):
+            print(name, json.dumps(row), file=sys.stderr, flush=True)  # A suite takes minutes.
+            found.setdefault(name, []).append(row)
     report = _header() | {"suites": found}
     tables = (row_table(f"{report['device']}: {name}", rows) for name, rows in found.items())
     return report, rich.console.Group(*tables)

@@ -1,7 +1,9 @@
 """Compiles each bucket's steps ahead of their first use, from shapes alone."""
 
+import contextlib
 import functools
 import math
+import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -17,6 +19,7 @@ from dsa_jax.engine.steps import BY_RANK, BY_REPLICA, LOGITS, PAGES, WHOLE, Buck
 from dsa_jax.loading import Models
 from dsa_jax.options import Options
 from dsa_jax.progress import Progress
+from dsa_jax.sharding.memory import free_bytes
 
 SCORED_ROWS = 128  # Prompt rows whose logits exist at a time.
 
@@ -54,12 +57,26 @@ class Programs(dict[Hashable, Any]):
             lowerings[runs(bucket)] = functools.partial(self._lower_resample, *runs(bucket))
         lowerings |= {"score": self._lower_score, "counts": self._lower_counts}
         start, missing = time.perf_counter(), [name for name in lowerings if name not in self]
+        tuning = threading.Semaphore(self._tuning_slots())
+
+        def build(name: Hashable, lowered: Any) -> Any:
+            with (
+                tuning if isinstance(name, Bucket) or name == "score" else contextlib.nullcontext()
+            ):
+                return lowered.compile()
+
         with self._progress.task("Compiling", len(missing)) as report, ThreadPoolExecutor() as pool:
-            compiling = {name: pool.submit(lowerings[name]().compile) for name in missing}
+            compiling = {name: pool.submit(build, name, lowerings[name]()) for name in missing}
             for done, _ in enumerate(as_completed(compiling.values()), 1):
                 report(done)
         self.update({name: future.result() for name, future in compiling.items()})
         self.seconds += time.perf_counter() - start
+
+    def _tuning_slots(self) -> int:
+        """How many programs with matmuls can compile at once: XLA times each on new operands."""
+        shards = (x.sharding.shard_shape(x.shape) for x in self.weights)
+        each = 3 * max(map(math.prod, shards)) * self._options.dtype.itemsize
+        return max(min(map(free_bytes, self._mesh.local_devices)) // each, 1)
 
     def trace_forward(self, bucket: Bucket) -> Any:
         caches, seats, _ = self.state

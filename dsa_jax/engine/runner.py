@@ -1,6 +1,6 @@
 """Owns the devices' memory, and launches steps without waiting for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from dsa_jax.engine.programs import SCORED_ROWS, Programs, runs
 from dsa_jax.engine.sampler import Scored
 from dsa_jax.engine.scheduler import Step
 from dsa_jax.engine.sequence import Sequence
-from dsa_jax.engine.steps import BY_RANK, BY_REPLICA, WHOLE, Emitted
+from dsa_jax.engine.steps import BY_RANK, BY_REPLICA, WHOLE, Bucket, Emitted
 from dsa_jax.loading import Models
 from dsa_jax.options import Options
 from dsa_jax.pallas_kernels.arrays import round_up
@@ -40,6 +40,15 @@ class Runner:
         self.caches, self.seats, self.counts = jax.tree.map(
             lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self.programs.state
         )
+        self.unused = True  # Nothing has been written yet.
+
+    def compile(self, buckets: Iterable[Bucket]) -> None:
+        """An unused cache lends its memory to XLA's autotuner, so that more compiles at once."""
+        if lending := self.unused:
+            self.free()
+        self.programs.compile(buckets)
+        if lending:
+            self._allocate()
 
     def free(self) -> None:
         for buffer in jax.tree.leaves((self.caches, self.seats, self.counts)):
@@ -58,10 +67,10 @@ class Runner:
         """When a program is missing, those of the steps to come are compiled beside it."""
         options, bucket = self.options, choose_bucket(step, self.options)
         if bucket not in self.programs:
-            self.programs.compile([bucket, *(choose_bucket(x, options) for x in foresee())])
+            self.compile([bucket, *(choose_bucket(x, options) for x in foresee())])
         forward, resample = self.programs[bucket], self.programs[runs(bucket)]
         batch, placed = build_batch(step, bucket, options.limits)
-        batch = self._place(batch, BY_RANK)
+        batch, self.unused = self._place(batch, BY_RANK), False
         self.caches, self.seats, out = forward(
             self.programs.weights, self.caches, self.seats, batch
         )

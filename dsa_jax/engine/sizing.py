@@ -33,12 +33,14 @@ class Footprint:
 def footprint(options: Options, split: bool = False) -> Footprint:
     config, limits, mesh, sparse = options.config, options.limits, options.mesh, options.sparse
     itemsize, run_rows = options.dtype.itemsize, limits.max_num_seqs * limits.round_rows
-    weights = sum(math.prod(p.local_shape) for part in parameters(options) for p in part)
+    sizes = [math.prod(p.local_shape) for part in parameters(options) for p in part]
+    weights = sum(sizes)
     rows = max(limits.max_num_batched_tokens, run_rows)
     widths = 4 * config.mlp // mesh.tp + 8 * max(config.hidden, config.heads * config.head_dim)
     widths += 2 * mesh.cp * config.kv_heads * config.head_dim
     sampled = max(limits.max_num_seqs, min(run_rows, SAMPLED_ROWS), SCORED_ROWS)
-    workspace = 8 * 4 * sampled * config.vocab
+    # To compile a step, XLA times each matmul on a copy of its weight.
+    workspace = 8 * 4 * sampled * config.vocab + max(sizes) * itemsize
     if draft := options.draft:
         widths += 2 * len(draft.config.taps) * config.hidden
         # The draft's logits, and the target's of this round and the last.

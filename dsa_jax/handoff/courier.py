@@ -37,7 +37,7 @@ class Courier:
         from_slots, to_slots = plan.source.slots(plan.length), plan.target.slots(plan.length)
         size = min(PARCEL_TOKENS, plan.target.limits.page_size * plan.target.limits.num_pages)
         seated = np.array([[plan.target.limits.max_num_seqs, plan.length, token]] * dp, np.int32)
-        seated[plan.target.replica, 0] = seat
+        seated[plan.target.replica, 0], target.unused = seat, False
         for first in range(0, plan.length, size):
             count, slots = min(size, plan.length - first), np.full((1 + dp, size), -1, np.int32)
             slots[0, :count] = from_slots[first : first + count]

@@ -25,7 +25,7 @@ def launch(
     body: Callable[..., None], name: str, card: Card, grid: dict[str, int], **options: Any
 ) -> Callable[..., Any]:
     """`plgpu.kernel`. The grid's last axis varies fastest, and alone may exceed 65,535."""
-    return plgpu.kernel(
+    kernel = plgpu.kernel(
         body,
         kernel_name=name,
         grid=tuple(grid.values()),
@@ -38,6 +38,8 @@ def launch(
         interpret=plgpu.InterpretGPUParams(detect_races=True) if card.interpreted else None,
         **options,
     )
+    # XLA would pass a slice of an array in place, at an address that Mosaic refuses as unaligned.
+    return lambda *operands: lax.optimization_barrier(kernel(*lax.optimization_barrier(operands)))
 
 
 def swizzle_bytes(width: int, dtype: DTypeLike) -> int:

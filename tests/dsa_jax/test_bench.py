@@ -5,8 +5,14 @@ import json
 import pytest
 
 from dsa_jax import cli
+from dsa_jax.bench import workloads
 from dsa_jax.bench.trace import Kernel, busy_share
 from tests.support import DATA, NANO, PLANS, SMALL_FLAGS
+
+
+@pytest.fixture(autouse=True)
+def short_outputs(monkeypatch):
+    monkeypatch.setattr(workloads, "OUTPUT_TOKENS", 8)
 
 
 def suite(capsys, name, *flags):
@@ -20,7 +26,7 @@ def test_contexts_puts_dense_beside_the_plans(capsys, tmp_path):
     PLANS[0].save(tmp_path / "plan.json")
     rows = suite(capsys, "contexts", f"--sparse-plan={tmp_path / 'plan.json'}", "--num-pages=64")
     assert [(row["attention"], row["prompt_tokens"], row["requests"]) for row in rows] == [
-        (name, 384, requests) for name in ("dense", "plan", "sparse=True") for requests in (1, 2)
+        (name, 504, requests) for name in ("dense", "plan", "sparse=True") for requests in (1, 2)
     ]
 
 
@@ -31,7 +37,7 @@ def test_throughput_runs_256_requests(capsys):
 
 @pytest.mark.parametrize("random_weights", [False, True])
 def test_only_trained_weights_report_acceptance(capsys, random_weights):
-    flags = f"--draft={DATA / 'nano-domino'}", "--max-model-len=144", "--num-pages=64"
+    flags = f"--draft={DATA / 'nano-domino'}", "--max-model-len=40", "--num-pages=64"
     rows = suite(capsys, "draft", *flags, *["--random-weights"] * random_weights)
     assert [row["requests"] for row in rows] == [1, 8, 32]
     assert [row.get("tokens_a_round", 0) > 1 for row in rows] == [not random_weights] * 3

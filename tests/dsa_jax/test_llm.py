@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dsa_jax import LLM, SamplingParams, SparseConfig
-from dsa_jax.engine import sizing
+from dsa_jax.engine import programs, sizing
 from tests.support import NANO, ROOT, assert_idle, expected, greedy, small_llm, token_ids
 
 CASES = expected("nano")
@@ -166,6 +166,7 @@ def test_the_host_launches_a_step_before_it_reads_the_last(llm, monkeypatch):
 def test_steps_donate_the_cache_and_dropping_the_llm_frees_it():
     llm = small_llm()
     runner = llm._engine.runner
+    llm.generate(PROMPT, greedy(2))
     before = runner.caches[0].keys
     llm.generate(PROMPT, greedy(2))
     assert before.is_deleted()
@@ -240,3 +241,19 @@ def test_random_weights_need_only_a_config(tmp_path):
     assert results[0] == results[1] and len(token_ids(results[0])[0]) == 4
     with pytest.raises(ValueError, match=r"tokenizer\.json"):
         first.generate("text")
+
+
+def test_programs_compile_without_the_cache_at_first_and_then_as_memory_allows(monkeypatch):
+    llm, seen = small_llm(), []
+    runner = llm._engine.runner
+
+    def little_memory(_):
+        seen.append(runner.caches[0].keys.is_deleted())
+        return 1000
+
+    monkeypatch.setattr(programs, "free_bytes", little_memory)
+    assert token_ids(llm.generate(PROMPT, greedy(1)) + llm.generate(PROMPT, greedy())) == [
+        IDS[:1],
+        IDS,
+    ]
+    assert seen == [True, False] and runner.programs._tuning_slots() == 1

@@ -161,3 +161,10 @@ def test_more_rows_than_a_grid_axis_and_more_scores_than_int32():
     scores = jax.jit(lambda: jax.random.normal(jax.random.key(0), (66000, 33001), jnp.bfloat16))()
     found = top_k(scores, 64, implementation="mosaic")
     np.testing.assert_array_equal(found[-3:], oracle.top_k(scores[-3:], 64))
+
+
+@pytest.mark.gpu
+def test_a_slice_at_any_offset_is_a_valid_operand():
+    flat = np.random.default_rng(0).standard_normal(9000).astype(np.float32)
+    found = jax.jit(lambda x: top_k(x[36:8228].reshape(2, -1), 8, implementation="mosaic"))(flat)
+    np.testing.assert_array_equal(found, oracle.top_k(flat[36:8228].reshape(2, -1), 8))
