@@ -20,7 +20,7 @@ from dsa_jax.engine.compile_cache import enable_compile_cache
 from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.runner import Runner
 from dsa_jax.engine.sequence import Sequence
-from dsa_jax.engine.sizing import choose_pages, footprint
+from dsa_jax.engine.sizing import fit_memory
 from dsa_jax.handoff.engine import SplitEngine
 from dsa_jax.loading import load_models
 from dsa_jax.models import checks
@@ -117,12 +117,8 @@ class LLM:
             )
         no_tokenizer = random_weights and not (folder / "tokenizer.json").exists()
         tokenizer = None if no_tokenizer else Tokenizer(folder)
-        sides = [
-            side.with_limits(
-                num_pages=choose_pages(footprint(side, len(meshes) > 1), side, own.local_devices)
-            )
-            for side, own in zip(options.sides, meshes, strict=True)
-        ]
+        pairs = zip(options.sides, meshes, strict=True)
+        sides = [fit_memory(side, own.local_devices, len(meshes) > 1) for side, own in pairs]
         self._requests = Requests(options.config, sides[0].limits, tokenizer)
         self._device, start = meshes[0].local_devices[0], time.perf_counter()
         enable_compile_cache()
@@ -219,6 +215,8 @@ class LLM:
 
     def _calibrate(self, config: Any, text: Any, tokens: int | None) -> roles.Calibration:
         runner, most = self._engine.runner, self._requests.limits.max_model_len - 1
+        if runner.options.config.delta:
+            raise ValueError("calibrate cannot probe a model with DeltaNet layers: use sparse=True")
         if not isinstance(config, SparseConfig | None):
             raise ValueError(f"config must be a SparseConfig, not {config!r}")
         if not isinstance(text, str | None):

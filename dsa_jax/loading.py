@@ -15,13 +15,13 @@ from jaxtyping import Array, Float
 from dsa_jax.models.checkpoint import Checkpoint, random_tensor
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.draft import Draft
-from dsa_jax.models.layers import Weights, declared, project, tensor_shapes
+from dsa_jax.models.layers import Weights, declared, head_tensor, project, tensor_shapes
 from dsa_jax.models.qwen3 import Qwen3
 from dsa_jax.options import Options
 from dsa_jax.progress import Progress
 from dsa_jax.sharding.collectives import gather_tp, on_ranks
 from dsa_jax.sharding.mesh import TP
-from dsa_jax.sharding.parameters import Parameter, Tensor
+from dsa_jax.sharding.parameters import Parameter
 
 
 class Models(NamedTuple):
@@ -70,9 +70,9 @@ def load_models(
 def _fingerprint(config: ModelConfig, read: Callable[..., Array]) -> str:
     """Of a few weights, which any fine-tuning changes. Saved plans rely on this recipe."""
     digest = hashlib.sha256(repr((config.layers, config.heads, config.hidden)).encode())
-    for layer in sorted({0, config.layers // 2, config.layers - 1}):
-        shape = config.heads * config.head_dim, config.hidden
-        tensor = Tensor(f"model.layers.{layer}.self_attn.q_proj.weight", shape)
+    layers = config.attention_layers
+    for layer in sorted({layers[0], layers[len(layers) // 2], layers[-1]}):
+        tensor = head_tensor(Weights(id) / "model" / "layers" / layer / "self_attn", config, "q")
         digest.update(
             np.asarray(read(tensor, np.s_[0:2, 0 : config.hidden], jnp.bfloat16)).tobytes()
         )

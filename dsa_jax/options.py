@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
@@ -10,7 +11,7 @@ from jax.sharding import Mesh
 
 from dsa_jax.engine.limits import SPAN_ROWS, Limits
 from dsa_jax.models import checks
-from dsa_jax.models.cache import cache_shapes
+from dsa_jax.models.cache import DeltaState, cache_shapes, state_shapes
 from dsa_jax.models.config import ModelConfig, load_config
 from dsa_jax.models.domino import Rollout
 from dsa_jax.models.draft_config import DraftConfig, load_draft_config
@@ -76,11 +77,19 @@ class Options:
     def with_limits(self, **changes: Any) -> "Options":
         return dataclasses.replace(self, limits=dataclasses.replace(self.limits, **changes))
 
-    def cache_shapes(self, pages: int) -> list[LayerCache]:
+    def cache_shapes(self, pages: int, seats: int) -> list[LayerCache | DeltaState]:
         """The target's layers, and then the draft's."""
         sizes = self.dtype, pages, self.limits.page_size, self.mesh.tp
-        shapes = cache_shapes(self.config, self.sparse, *sizes)
-        return shapes + (cache_shapes(self.draft.config.body, None, *sizes) if self.draft else [])
+        shapes: list[LayerCache | DeltaState] = [*cache_shapes(self.config, self.sparse, *sizes)]
+        if delta := self.config.delta:
+            for layer in delta.layers:
+                shapes[layer] = state_shapes(
+                    delta, self.dtype, seats, self.limits.round_rows, self.mesh.tp
+                )
+        return [
+            *shapes,
+            *(cache_shapes(self.draft.config.body, None, *sizes) if self.draft else ()),
+        ]
 
 
 def resolve_options(
@@ -131,9 +140,19 @@ def resolve_options(
         )
     length = limits.max_model_len or min(config.max_positions, _DEFAULT_MODEL_LEN)
     if plan is not None:
-        plan = dataclasses.replace(plan, roles=plan.layer_roles(config.layers))
+        # A DeltaNet layer has no keys to select among.
+        roles = enumerate(plan.layer_roles(config.layers))
+        plan = dataclasses.replace(
+            plan, roles=[r if i in config.attention_layers else "dense" for i, r in roles]
+        )
+    if config.delta and limits.enable_prefix_caching:
+        warnings.warn(
+            "prefix caching is off: this model's DeltaNet state cannot be rebuilt from pages",
+            stacklevel=4,
+        )
+        limits = dataclasses.replace(limits, enable_prefix_caching=False)
     drafting = _draft(draft, draft_pool_size, draft_pool_path, config, limits.mesh.tp)
-    _check_tp(limits.mesh.tp, config, drafting)
+    _check_mesh(limits.mesh, config, drafting)
     rows = drafting.config.block_size if drafting else 1
     limits = dataclasses.replace(limits, max_model_len=length, round_rows=rows, sparse=plan)
     options = Options(location, config, dtype, limits, drafting)
@@ -148,7 +167,7 @@ def _prefill(
             raise ValueError("prefill_page_size needs a prefill_mesh")
         return None
     limits, shape = options.limits, _mesh_shape("prefill_mesh", mesh)
-    _check_tp(shape.tp, options.config, options.draft)
+    _check_mesh(shape, options.config, options.draft)
     size = (
         limits.page_size
         if page_size is None
@@ -165,16 +184,23 @@ def _mesh_shape(name: str, mesh: Mapping[str, int] | None) -> MeshShape:
     return MeshShape(**{n: checks.integer(f"the {name}'s {n}", x) for n, x in (mesh or {}).items()})
 
 
-def _check_tp(tp: int, config: ModelConfig, draft: DraftOptions | None) -> None:
+def _check_mesh(mesh: MeshShape, config: ModelConfig, draft: DraftOptions | None) -> None:
+    if config.delta and mesh.cp > 1:
+        raise ValueError(
+            f"cp={mesh.cp} cannot share out the rows of DeltaNet layers, which depend on each "
+            "other: use tp or dp"
+        )
+    tp = mesh.tp
     configs = {"model": config} | ({"draft": draft.config.body} if draft else {})
     sizes = [
         n for n in range(1, config.heads + 1) if all(c.splits_over(n) for c in configs.values())
     ]
     for name, c in configs.items():
         if not c.splits_over(tp):
+            delta = f", {c.delta.key_heads} DeltaNet key heads" if c.delta else ""
             raise ValueError(
-                f"tp={tp} cannot share out the {name}'s {c.heads} heads, {c.kv_heads} KV heads and "
-                f"MLP of {c.mlp}: tp can be {list_sizes(sizes)}"
+                f"tp={tp} cannot share out the {name}'s {c.heads} heads, {c.kv_heads} KV heads"
+                f"{delta} and MLP of {c.mlp}: tp can be {list_sizes(sizes)}"
             )
 
 

@@ -1,13 +1,13 @@
 """The shapes of the paged cache, and the rows of a step that read and write it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-from dsa_jax.models.config import ModelConfig
+from dsa_jax.models.config import DeltaConfig, ModelConfig
 from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.pallas_kernels.heads import LayerCache
 from dsa_jax.sharding.collectives import gather_cp
@@ -23,6 +23,7 @@ class Rows(NamedTuple):
     slots: Int[Array, " cp*R"]
     page_table: Int[Array, "S W"]
     starts: Int[Array, " R"] | None = None  # The first position that it sees, under a window.
+    seats: Int[Array, " S"] | None = None  # Whose state each span continues.
 
     @staticmethod
     def of_spans(
@@ -40,6 +41,42 @@ class Rows(NamedTuple):
         slots = jnp.where(real, pages * page_size + positions % page_size, -1)
         lengths = jnp.where(real, positions + 1, 0)
         return Rows(positions.ravel(), lengths.ravel(), gather_cp(slots.ravel()), page_table)
+
+
+class DeltaState(NamedTuple):
+    """A DeltaNet layer's cache. As in pages, the first axis is a replica's and the third is cut."""
+
+    memory: Float[Array, "seats 1 H K V"]
+    length: Int[Array, "seats 1 tp"]  # Positions that the memory has taken in.
+    recent: Float[Array, "seats rows G C"]  # The convolution's inputs, from just before the next.
+    # With a draft: the last round's rows, which are not in the memory yet.
+    keys: Float[Array, "seats 1 H T K"] | None = None
+    decays: Float[Array, "seats 1 H T"] | None = None
+    updates: Float[Array, "seats 1 H T V"] | None = None
+
+
+def state_shapes(
+    sizes: DeltaConfig, dtype: DTypeLike, seats: int, round_rows: int, tp: int
+) -> DeltaState:
+    def per_head(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((seats, 1, sizes.value_heads, *shape), jnp.float32)
+
+    pending = round_rows if round_rows > 1 else 0
+    channels = 2 * sizes.key_dim + sizes.value_heads // sizes.key_heads * sizes.value_dim
+    recent = seats, sizes.window - 1 + pending, sizes.key_heads, channels
+    rounds = per_head(pending, sizes.key_dim), per_head(pending), per_head(pending, sizes.value_dim)
+    return DeltaState._make(
+        [
+            per_head(sizes.key_dim, sizes.value_dim),
+            jax.ShapeDtypeStruct((seats, 1, tp), jnp.int32),
+            jax.ShapeDtypeStruct(recent, dtype),
+            *(rounds if pending else [None] * 3),
+        ]
+    )
+
+
+def paged(caches: list[Any]) -> list[LayerCache]:
+    return [cache for cache in caches if isinstance(cache, LayerCache)]
 
 
 def cache_shapes(

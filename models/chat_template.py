@@ -69,5 +69,8 @@ def _plain_message(index: int, message: Message) -> Message:
     ):
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise ValueError(f"message {index} needs a 'content' that is text, or a list of text parts")
+        raise ValueError(
+            f"message {index} needs a 'content' that is text, or a list of text parts: "
+            "images, video and audio are not supported"
+        )
     return {**message, "content": content}

@@ -31,11 +31,13 @@ class Checkpoint:
         files: Any = orbax_files if orbax_files.is_converted(folder) else safetensors_files
         self.tensors: dict[str, Stored] = {}
         for name, stored in files.find_tensors(folder).items():
-            if name.endswith("rotary_emb.inv_freq"):
+            unused = config.delta is not None and name.startswith(("model.visual.", "mtp."))
+            if unused or name.endswith("rotary_emb.inv_freq"):
                 continue
-            # Early exports of Domino put its head under this name.
-            if self.tensors.setdefault(name.removeprefix("logit_head."), stored) is not stored:
-                raise ValueError(f"{folder} has tensor {name} both with and without 'logit_head.'")
+            # Multimodal checkpoints, and early exports of Domino, nest their names.
+            own = name.removeprefix("logit_head.").replace("model.language_model.", "model.", 1)
+            if self.tensors.setdefault(own, stored) is not stored:
+                raise ValueError(f"{folder} has tensor {own} under two names")
         if config.tied and _HEAD in self.tensors:
             self.tensors.setdefault(_EMBEDDING, self.tensors.pop(_HEAD))
         needed = dict(shapes)

@@ -1,22 +1,39 @@
 """A model's architecture, read from a Hugging Face `config.json`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from dsa_jax.models import checks
 from dsa_jax.models.rope import Rope, parse_rope
 
-_ARCHITECTURES = {"qwen3": "Qwen3ForCausalLM", "llama": "LlamaForCausalLM"}
+_ARCHITECTURES = {
+    "qwen3": "Qwen3ForCausalLM",
+    "llama": "LlamaForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+}
+_FULL, _LINEAR = "full_attention", "linear_attention"
 _ONLY_VALUES = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
     "use_sliding_window": False,
     "rope_interleaved": False,
-    "partial_rotary_factor": 1,
+    "attn_output_gate": True,
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaConfig:
+    """A hybrid model's Gated DeltaNet layers."""
+
+    layers: tuple[int, ...]
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    window: int  # The convolution's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +52,22 @@ class ModelConfig:
     max_positions: int
     eos_ids: tuple[int, ...]
     fp8_block: tuple[int, int] | None  # The weights that share a scale in an FP8 checkpoint.
+    # A hybrid model also gates its attention, and its norms scale by 1 + w.
+    delta: DeltaConfig | None = None
+
+    @property
+    def attention_layers(self) -> list[int]:
+        return [i for i in range(self.layers) if not self.delta or i not in self.delta.layers]
 
     @property
     def qk_norm(self) -> bool:
-        return self.model_type == "qwen3"
+        return self.model_type != "llama"
 
     def splits_over(self, tp: int) -> bool:
         """Whether `tp` ranks can take equal shares. With too few KV heads, ranks repeat them."""
         kv_heads = self.kv_heads % tp == 0 or tp % self.kv_heads == 0
-        return kv_heads and self.heads % tp == 0 and self.mlp % tp == 0
+        delta = self.delta is None or self.delta.key_heads % tp == 0
+        return delta and kv_heads and self.heads % tp == 0 and self.mlp % tp == 0
 
 
 def load_config(folder: Path, rope_scaling: Mapping[str, Any] | None = None) -> ModelConfig:
@@ -52,12 +76,31 @@ def load_config(folder: Path, rope_scaling: Mapping[str, Any] | None = None) -> 
     raw = checks.read_json(path)
     generation = checks.read_json(folder / "generation_config.json", optional=True)
     try:
+        raw = _text_part(raw)
         return parse_config(
             {k: v for k, v in raw.items() if v is not None}, generation, rope_scaling
         )
     except ValueError as error:
         changed = "" if rope_scaling is None else " with the given rope_scaling"
         raise ValueError(f"{path}{changed}: {error}") from None
+
+
+def _text_part(raw: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal checkpoint nests its language model's config."""
+    if raw.get("model_type") != "qwen3_5":
+        return raw
+    if not isinstance(text := raw.get("text_config"), dict):
+        raise ValueError("model_type 'qwen3_5' needs a text_config")
+    shared = {
+        name: raw[name] for name in ("tie_word_embeddings", "quantization_config") if name in raw
+    }
+    return {
+        "eos_token_id": raw.get("eos_token_id"),
+        **text,
+        **shared,
+        "model_type": "qwen3_5_text",
+        "architectures": None,
+    }
 
 
 def parse_config(
@@ -77,7 +120,12 @@ def parse_config(
     if head_dim % 2:
         raise ValueError(f"head_dim must be even, not {head_dim}")
     max_positions = size("max_position_embeddings")
-    rope = parse_rope(raw, rope_scaling, max_positions)
+    hybrid = raw["model_type"] == "qwen3_5_text"
+    rope = parse_rope(raw, rope_scaling, max_positions, partial=hybrid)
+    if (turned := head_dim * rope.share) % 2:
+        raise ValueError(
+            f"partial_rotary_factor must give an even number of channels, not {turned}"
+        )
     return ModelConfig(
         model_type=raw["model_type"],
         layers=size("num_hidden_layers"),
@@ -93,7 +141,27 @@ def parse_config(
         max_positions=max(max_positions, rope.positions),
         eos_ids=tuple(sorted(_eos_ids(raw) | _eos_ids(generation))),
         fp8_block=_fp8_block(raw.get("quantization_config")),
+        delta=_delta(raw, size) if hybrid else None,
     )
+
+
+def _delta(raw: dict[str, Any], size: Callable[..., int]) -> DeltaConfig:
+    layers, every = size("num_hidden_layers"), size("full_attention_interval", 4)
+    types = raw.get("layer_types", [_LINEAR if (i + 1) % every else _FULL for i in range(layers)])
+    if len(types) != layers or _FULL not in types:
+        raise ValueError(f"layer_types must have {layers} entries, and some {_FULL!r}")
+    size("head_dim")
+    config = DeltaConfig(
+        layers=tuple(i for i, kind in enumerate(types) if kind == _LINEAR),
+        key_heads=size("linear_num_key_heads"),
+        value_heads=size("linear_num_value_heads"),
+        key_dim=size("linear_key_head_dim"),
+        value_dim=size("linear_value_head_dim"),
+        window=checks.integer("linear_conv_kernel_dim", size("linear_conv_kernel_dim"), 2, 16),
+    )
+    if config.value_heads % config.key_heads:
+        raise ValueError("linear_num_key_heads does not divide linear_num_value_heads")
+    return config
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
@@ -103,11 +171,14 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
         )
     model_type = raw.get("model_type")
     if not isinstance(model_type, str) or model_type not in _ARCHITECTURES:
-        raise ValueError(f"model_type {model_type!r} is not supported: use a qwen3 or llama model")
+        raise ValueError(
+            f"model_type {model_type!r} is not supported: use a dense qwen3, qwen3_5 or llama model"
+        )
     architecture = _ARCHITECTURES[model_type]
     layer_types = raw.get("layer_types", [])
-    if not isinstance(layer_types, list) or any(x != "full_attention" for x in layer_types):
-        raise ValueError(f"layer_types must all be 'full_attention', not {layer_types!r}")
+    kinds = [_FULL, _LINEAR] if model_type == "qwen3_5_text" else [_FULL]
+    if not isinstance(layer_types, list) or any(x not in kinds for x in layer_types):
+        raise ValueError(f"layer_types must all be among {kinds}, not {layer_types!r}")
     for name, only in (_ONLY_VALUES | {"architectures": [architecture]}).items():
         if raw.get(name, only) != only:
             raise ValueError(f"{name}={raw[name]!r} is not supported, only {only!r}")

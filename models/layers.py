@@ -59,13 +59,20 @@ def project(
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, weights: Weights, name: str, width: int, eps: float) -> None:
-        self.weight, self.eps = weights.param(weights.tensor(name, width)), eps
+    def __init__(
+        self, weights: Weights, name: str, width: int, eps: float, offset: bool = False
+    ) -> None:
+        self.weight, self.eps, self.offset = weights.param(weights.tensor(name, width)), eps, offset
 
     def __call__(self, x: Float[Array, "*B D"]) -> Float[Array, "*B D"]:
         wide = x.astype(jnp.float32)
         scale = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
-        return (wide * scale * self.weight[...]).astype(x.dtype)
+        gain = self.weight[...].astype(jnp.float32)
+        return (wide * scale * (1 + gain if self.offset else gain)).astype(x.dtype)
+
+
+def stream_norm(weights: Weights, name: str, config: ModelConfig) -> RMSNorm:
+    return RMSNorm(weights, name, config.hidden, config.norm_eps, offset=config.delta is not None)
 
 
 class Mlp(nnx.Module):
@@ -83,9 +90,10 @@ class Mlp(nnx.Module):
 
 
 def head_tensor(weights: Weights, config: ModelConfig, name: str) -> Tensor:
-    """The projection to q, k or v."""
-    width = (config.heads if name == "q" else config.kv_heads) * config.head_dim
-    return weights.tensor(f"{name}_proj", width, config.hidden, head_dim=config.head_dim)
+    """The projection to q, k or v. In a hybrid model, each head's q is followed by its gate."""
+    head = config.head_dim * (2 if name == "q" and config.delta else 1)
+    width = (config.heads if name == "q" else config.kv_heads) * head
+    return weights.tensor(f"{name}_proj", width, config.hidden, head_dim=head)
 
 
 class Projections(nnx.Module):
@@ -93,6 +101,7 @@ class Projections(nnx.Module):
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         self.head_dim, self.eps = config.head_dim, config.norm_eps
+        self.gated, self.rope = config.delta is not None, config.rope
         self.qkv = weights.param(*(head_tensor(weights, config, n) for n in "qkv"), cut=OUTPUTS)
         output = weights.tensor("o_proj", config.hidden, config.heads * config.head_dim)
         self.output = weights.param(output, cut=INPUTS)
@@ -101,18 +110,24 @@ class Projections(nnx.Module):
 
     def heads(
         self, x: Float[Array, "R E"], angles: Angles, cache: LayerCache, slots: Int[Array, " cp*R"]
-    ) -> tuple[Queries, LayerCache]:
-        """The queries, and the cache with these rows' keys and values in it.
+    ) -> tuple[Queries, LayerCache, Float[Array, "R H D"] | None]:
+        """The queries, the cache with these rows' keys and values in it, and any gates.
 
         `angles` and `slots` are those of every `cp` rank's rows.
         """
         joined = project(x, self.qkv[...]).reshape(len(x), -1, self.head_dim)
         gains = None if self.gains is None else self.gains[...]
+        gates, kv_heads, arrange = None, cache.keys.shape[2], self.rope.arrange
+        if self.gated and gains is not None:
+            q, k, v = jnp.split(joined, [-2 * kv_heads, -kv_heads], axis=1)
+            gates, joined = q[:, 1::2], jnp.concatenate([arrange(q[:, ::2]), arrange(k), v], axis=1)
+            gains = arrange(1 + gains.astype(jnp.float32).reshape(2, -1)).ravel()
         if (ranks := jax.lax.axis_size(CP)) == 1:
-            return prepare_heads(joined, gains, self.eps, angles, cache, slots)
-        q, kv = jnp.split(joined[: len(slots) // ranks], [-2 * cache.keys.shape[2]], axis=1)
+            return *prepare_heads(joined, gains, self.eps, angles, cache, slots), gates
+        assert not self.gated
+        q, kv = jnp.split(joined[: len(slots) // ranks], [-2 * kv_heads], axis=1)
         q = turn(q, None if gains is None else gains[: self.head_dim], self.eps, own_rows(angles))
-        return as_queries(q, cache), self.remember(kv, angles, cache, slots)
+        return as_queries(q, cache), self.remember(kv, angles, cache, slots), None
 
     def remember(
         self,
@@ -125,16 +140,19 @@ class Projections(nnx.Module):
         gains = None if self.gains is None else self.gains[...]
         return prepare_heads(gather_cp(kv), gains, self.eps, angles, cache, slots)[1]
 
-    def merge(self, mixed: Float[Array, "R H D"]) -> Float[Array, "R E"]:
+    def merge(
+        self, mixed: Float[Array, "R H D"], gates: Float[Array, "R H D"] | None
+    ) -> Float[Array, "R E"]:
+        if gates is not None:
+            mixed = (mixed * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(mixed.dtype)
         return sum_tp(project(mixed.reshape(len(mixed), -1), self.output[...]))
 
 
 class Layer(nnx.Module):
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        norm = functools.partial(RMSNorm, weights, width=config.hidden, eps=config.norm_eps)
-        self.attention_norm = norm("input_layernorm")
+        self.attention_norm = stream_norm(weights, "input_layernorm", config)
         self.attention = Projections(weights / "self_attn", config)
-        self.mlp_norm = norm("post_attention_layernorm")
+        self.mlp_norm = stream_norm(weights, "post_attention_layernorm", config)
         self.mlp = Mlp(weights / "mlp", config)
 
     # Jitted, so that layers of one role are traced and lowered once.
@@ -150,9 +168,9 @@ class Layer(nnx.Module):
         sparsity: Sparsity | None,
     ) -> tuple[Float[Array, "R E"], LayerCache, Selected]:
         """`x` may end with more padding than `rows` has."""
-        q, cache = self.attention.heads(self.attention_norm(x), angles, cache, rows.slots)
+        q, cache, gates = self.attention.heads(self.attention_norm(x), angles, cache, rows.slots)
         mixed, selected = attend(q, cache, rows, selected, role, sparsity)
-        x += self.attention.merge(pad_axis(mixed, 0, len(x)))
+        x += self.attention.merge(pad_axis(mixed, 0, len(x)), gates)
         return x + self.mlp(self.mlp_norm(x)), cache, selected
 
 

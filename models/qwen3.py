@@ -1,4 +1,6 @@
-"""Qwen3 as Flax NNX modules. Llama is the same network without the query and key norms."""
+"""Qwen3 as Flax NNX modules. Llama lacks its q and k norms, and Qwen3.5 adds DeltaNet."""
+
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -8,9 +10,9 @@ from jaxtyping import Array, Float, Int, Shaped
 from dsa_jax.models.attention import Selected, Sparsity
 from dsa_jax.models.cache import Rows
 from dsa_jax.models.config import ModelConfig
-from dsa_jax.models.layers import OUTPUTS, Layer, RMSNorm, Weights, project
+from dsa_jax.models.delta_net import DeltaLayer
+from dsa_jax.models.layers import OUTPUTS, Layer, Weights, project, stream_norm
 from dsa_jax.pallas_kernels.arrays import pad_axis, round_up
-from dsa_jax.pallas_kernels.heads import LayerCache
 from dsa_jax.sharding.collectives import gather_cp
 from dsa_jax.sharding.vocabulary import Vocabulary
 
@@ -27,7 +29,7 @@ class Lexicon(nnx.Module):
         self.vocabulary, self.tied = Vocabulary.over(config.vocab, weights.tp), config.tied
         shape = config.vocab, config.hidden
         self.embedding = weights.param(weights.tensor("model.embed_tokens", *shape), cut=OUTPUTS)
-        self.norm = RMSNorm(weights, "model.norm", config.hidden, config.norm_eps)
+        self.norm = stream_norm(weights, "model.norm", config)
         if not config.tied:
             self.head = weights.param(weights.tensor("lm_head", *shape), cut=OUTPUTS)
 
@@ -45,22 +47,32 @@ class Qwen3(nnx.Module):
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         self.config, self.lexicon = config, Lexicon(weights, config)
         layers = weights / "model" / "layers"
-        self.layers = nnx.List([Layer(layers / i, config) for i in range(config.layers)])
+        kinds = (
+            Layer if i in config.attention_layers else DeltaLayer for i in range(config.layers)
+        )
+        self.layers = nnx.List([kind(layers / i, config) for i, kind in enumerate(kinds)])
 
     def __call__(
         self,
         tokens: Int[Array, " R"],
         rows: Rows,
-        caches: list[LayerCache],
+        caches: list[Any],
         sparsity: Sparsity | None,
-    ) -> tuple[list[Float[Array, "R E"]], list[LayerCache]]:
-        """The one forward pass: each layer's output for each row, and the written caches."""
+        tentative: bool = False,
+    ) -> tuple[list[Float[Array, "R E"]], list[Any]]:
+        """The one forward pass: each layer's output for each row, and the written caches.
+
+        `tentative` rows are a draft's, of which the next step may keep only the first few.
+        """
         x = self.lexicon.embed(_pad_rows(tokens))
         angles = self.config.rope.angles(gather_cp(rows.positions), self.config.head_dim)
         roles = sparsity.config.layer_roles(len(caches)) if sparsity else ("dense",) * len(caches)
         selected, outputs, written = Selected(), [], []
         for layer, cache, role in zip(self.layers, caches, roles, strict=True):
-            x, cache, selected = layer(x, angles, cache, rows, selected, role, sparsity)
+            if isinstance(layer, DeltaLayer):
+                x, cache = layer(x, cache, rows, tentative)
+            else:
+                x, cache, selected = layer(x, angles, cache, rows, selected, role, sparsity)
             outputs.append(x[: len(tokens)])
             written.append(cache)
         return outputs, written

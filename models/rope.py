@@ -23,6 +23,7 @@ class Rope:
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     gain: float = 1.0
+    share: float = 1.0  # Of a head's channels: the first ones turn, and the rest stay.
 
     @property
     def positions(self) -> int:
@@ -44,16 +45,30 @@ class Rope:
         return frequencies * (1 - ramp + ramp / self.factor)
 
     def angles(self, positions: Int[Array, " R"], head_dim: int) -> Angles:
-        angles = positions[:, None, None] * jnp.asarray(self.frequencies(head_dim), jnp.float32)
-        return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
+        """For channels in the order of `arrange`."""
+        frequencies = self.frequencies(int(head_dim * self.share))
+        still = (0, head_dim // 2 - len(frequencies))
+        gains = np.pad(np.full(len(frequencies), self.gain, np.float32), still, constant_values=1)
+        angles = positions[:, None, None] * jnp.asarray(np.pad(frequencies, still), jnp.float32)
+        return jnp.cos(angles) * gains, jnp.sin(angles) * gains
+
+    def arrange(self, x: Float[Array, "*B D"]) -> Float[Array, "*B D"]:
+        """Puts the channels that turn together D/2 apart. In q and k, that changes no product."""
+        turned, half = int(x.shape[-1] * self.share) // 2, x.shape[-1] // 2
+        low, high, first, rest = jnp.split(x, [turned, 2 * turned, half + turned], axis=-1)
+        return jnp.concatenate([low, first, high, rest], axis=-1)
 
 
 def parse_rope(
-    config: Mapping[str, Any], override: Mapping[str, Any] | None, max_positions: int
+    config: Mapping[str, Any],
+    override: Mapping[str, Any] | None,
+    max_positions: int,
+    partial: bool = False,
 ) -> Rope:
     """Reads the spellings of transformers 4 and 5 alike."""
     given = {name: config.get(name) for name in ("rope_parameters", "rope_scaling")}
     theta = config.get("rope_theta", 10000.0)
+    share = config.get("partial_rotary_factor", 0.25 if partial else 1)
     settings: dict[str, Any] = {}
     for name, value in [*given.items(), ("rope_scaling", override)]:
         if value is not None and not isinstance(value, Mapping):
@@ -61,6 +76,13 @@ def parse_rope(
         if value:
             settings = {key: x for key, x in value.items() if x is not None}
             theta = settings.pop("rope_theta", theta)
+            share = settings.pop("partial_rotary_factor", share)
+    if partial:
+        share = checks.number("partial_rotary_factor", share, 0, 1, above=True)
+        # These split the channels among an image's axes, which for text all hold the position.
+        settings = {key: x for key, x in settings.items() if not key.startswith("mrope_")}
+    else:
+        settings["partial_rotary_factor"] = share
     theta = checks.number("rope_theta", theta, 1, above=True)
     kind = settings.pop("rope_type", settings.pop("type", "default"))
     if kind not in ("default", "yarn"):
@@ -71,7 +93,7 @@ def parse_rope(
     if kind == "default":
         if settings:
             raise ValueError(f"RoPE setting {next(iter(settings))!r} needs rope_type 'yarn'")
-        return Rope(theta)
+        return Rope(theta, share=share)
     checks.known_names("YaRN setting", settings, (*_YARN_KEYS, "attention_factor"))
 
     def positive(name: str, default: float) -> float:
@@ -80,4 +102,6 @@ def parse_rope(
     factor = checks.number("YaRN's factor", settings.get("factor"), 1)
     original = checks.integer(_YARN_KEYS[1], settings.get(_YARN_KEYS[1], max_positions))
     gain = positive("attention_factor", 0.1 * math.log(factor) + 1)
-    return Rope(theta, factor, original, positive("beta_fast", 32), positive("beta_slow", 1), gain)
+    return Rope(
+        theta, factor, original, positive("beta_fast", 32), positive("beta_slow", 1), gain, share
+    )

@@ -5,6 +5,7 @@ Usage: python scripts/measure_rank.py cp=2
 """
 
 import math
+import os
 import sys
 import time
 from pathlib import Path
@@ -20,6 +21,8 @@ TOKENS = 32768
 mesh = parse_mesh(sys.argv[1]) or {}
 if (size := math.prod(mesh.values())) > 1:
     jax.config.update("jax_mock_gpu_topology", f"1x{size}x1")
+    # XLA would wait for the mocked processes' share of the autotuning.
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_shard_autotuning=false"
 llm = LLM(
     Path(__file__).with_name("qwen3-8b-shape"),
     random_weights=True,

@@ -22,6 +22,11 @@ class Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     head_dim: int | None = None  # A head is never cut. With too few heads, ranks repeat them.
+    rows: tuple[int, int] | None = None  # The first and the count, to take only these.
+
+    @property
+    def taken(self) -> tuple[int, ...]:
+        return (self.rows[1], *self.shape[1:]) if self.rows else self.shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,22 +40,23 @@ class Parameter:
     def _width(self, tensor: Tensor) -> int:
         assert self.axis is not None
         unit = tensor.head_dim or 1
-        return cdiv(tensor.shape[self.axis] // unit, self.ranks) * unit
+        return cdiv(tensor.taken[self.axis] // unit, self.ranks) * unit
 
     def cut(self, tensor: Tensor, rank: int) -> Index:
         """A rank's part of a tensor. It falls short of the others' where padding is needed."""
-        index = [slice(0, size) for size in tensor.shape]
+        index = [slice(0, size) for size in tensor.taken]
         if self.axis is not None:
-            size, width = tensor.shape[self.axis], self._width(tensor)
+            size, width = tensor.taken[self.axis], self._width(tensor)
             start = rank * width
             if tensor.head_dim:
                 start = rank * (size // tensor.head_dim) // self.ranks * tensor.head_dim
             index[self.axis] = slice(min(start, size), min(start + width, size))
-        return tuple(index)
+        first = tensor.rows[0] if tensor.rows else 0
+        return slice(first + index[0].start, first + index[0].stop), *index[1:]
 
     def _padded_shape(self, tensor: Tensor) -> tuple[int, ...]:
         return tuple(
-            self._width(tensor) if i == self.axis else n for i, n in enumerate(tensor.shape)
+            self._width(tensor) if i == self.axis else n for i, n in enumerate(tensor.taken)
         )
 
     @property

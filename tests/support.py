@@ -1,6 +1,7 @@
 """Checkpoints and small engines for the tests."""
 
 import argparse
+import collections
 import inspect
 import json
 import os
@@ -10,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -109,6 +111,33 @@ def assert_reproduces(llm, cases):
         np.testing.assert_allclose(found, case["greedy_logprobs"], atol=1e-4, rtol=0)
     assert_idle(llm)
     return results
+
+
+def rounds_of(llm, cases):
+    """Each request's rounds, as the expected files hold them, and the results."""
+    engine, proposals = llm._engine, collections.defaultdict(list)
+
+    def spy(launched, runner):
+        if launched.emitted.proposals is not None:
+            found = jax.device_get(launched.emitted.proposals).tolist()
+            for i, s in launched.placed.emitters.items():
+                if s.finish_reason is None:
+                    anchor = {"anchor_position": len(s.token_ids) - 1, "proposals": found[i]}
+                    proposals[tuple(s.token_ids[: s.prompt_len])].append(anchor)
+        type(engine)._collect(engine, launched, runner)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engine, "_collect", spy)
+        results = llm.generate([case["prompt"] for case in cases], greedy())
+    assert token_ids(results) == [case["greedy_ids"] for case in cases]
+    assert_idle(llm)
+    return results, [
+        [
+            a | {"accepted": n}
+            for a, n in zip(proposals[tuple(r.prompt_token_ids)], r.metrics.accepted, strict=True)
+        ]
+        for r in results
+    ]
 
 
 def assert_same(results, wanted):

@@ -1,5 +1,6 @@
 """Whole workloads, each timed around `LLM.generate` beside its baseline."""
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from dsa_jax.bench.trace import busy_share, traced
 from dsa_jax.calibration.text import default_text
 from dsa_jax.engine.batches import choose_bucket
 from dsa_jax.engine.replicas import Replicas
+from dsa_jax.engine.sizing import cache_bytes, footprint
 from dsa_jax.llm import LLM
 from dsa_jax.options import DEFAULT_POOL_SIZE
 from dsa_jax.outputs import RequestOutput
@@ -69,12 +71,12 @@ def _timed(
             return time.perf_counter() - start, results
 
 
-def _decoding(llm: LLM, prompts: Prompts, repeats: int = 1) -> tuple[float, list[RequestOutput]]:
-    """What the output costs beyond its first token, from cached prompts."""
+def _decoding(llm: LLM, prompts: Prompts) -> tuple[float, list[RequestOutput]]:
+    """What the output costs beyond its first token, from cached prompts: the median of three."""
     llm.generate(prompts, _greedy(4))  # Fills the prefix cache.
     _timed(llm, lambda: prompts, _greedy(4))
     sizes = 1, OUTPUT_TOKENS
-    runs = [[_timed(llm, lambda: prompts, _greedy(n)) for n in sizes] for _ in range(repeats)]
+    runs = [[_timed(llm, lambda: prompts, _greedy(n)) for n in sizes] for _ in range(3)]
     return float(np.median([long[0] - short[0] for short, long in runs])), runs[-1][1][1]
 
 
@@ -134,15 +136,20 @@ def throughput(setup: Setup) -> Iterator[Row]:
 
 
 def drafting(setup: Setup) -> Iterator[Row]:
-    """A round beside a plain step, for 1, 8 and 32 requests."""
+    """A round beside a plain step, for 1, 8 and 32 requests, as far as `max_num_seqs` goes."""
     if setup.keywords["draft"] is None:
         raise ValueError("--suite draft needs --draft")
     no_draft = {"draft": None, "draft_pool_size": DEFAULT_POOL_SIZE, "draft_pool_path": "auto"}
     plain, drafted = (list(_rounds(setup.load(**changes))) for changes in (no_draft, {}))
-    for (requests, plain_seconds, _), (_, seconds, accepted) in zip(plain, drafted, strict=True):
+    for (row, plain_seconds, _), (own, seconds, accepted) in zip(plain, drafted, strict=True):
         step, a_round = plain_seconds / (OUTPUT_TOKENS - 1), seconds / max(map(len, accepted))
-        row: Row = {"requests": requests, "step_ms": 1e3 * step, "round_ms": 1e3 * a_round}
-        row["round_in_steps"] = a_round / step
+        requests, row["weights_terabytes_per_second"] = (
+            row["requests"],
+            row.pop("weights") / step / 1e12,
+        )
+        row |= {"step_ms": 1e3 * step, "round_ms": 1e3 * a_round, "round_in_steps": a_round / step}
+        if state := row.pop("state"):
+            row["state_copies"] = own["state"] / state
         # What random weights accept says nothing.
         if not setup.keywords["random_weights"]:
             tokens = requests * (OUTPUT_TOKENS - 1)
@@ -152,17 +159,30 @@ def drafting(setup: Setup) -> Iterator[Row]:
         yield row
 
 
-def _rounds(llm: LLM) -> Iterator[tuple[int, float, list[list[int]]]]:
+def _rounds(llm: LLM) -> Iterator[tuple[Row, float, list[list[int]]]]:
     tokenizer, limits = llm._requests.tokenizer, llm._requests.limits
     length = min(1024, prompt_lengths(limits.max_model_len)[-1])
     ids = np.random.default_rng(0).integers(llm._requests.config.vocab, size=32 * length).tolist()
     if tokenizer is not None:
         ids = tokenizer.encode(default_text(32 * 8 * length, prose=False))
     prompts = [ids[i * length : (i + 1) * length] for i in range(32)]
-    _precompile(llm, [prompts[:count] for count in (1, 8, 32)])
-    for count in (1, 8, 32):
-        seconds, results = _decoding(llm, prompts[:count], repeats=3)
-        yield count, seconds, [result.metrics.accepted for result in results]
+    counts = [count for count in (1, 8, 32) if count <= limits.max_num_seqs * limits.mesh.dp]
+    _precompile(llm, [prompts[:count] for count in counts])
+    options = llm._engine.runner.options
+    # A step reads only a row of an embedding that is not also the head.
+    unread = (not options.config.tied) * options.config.vocab * options.config.hidden
+    weights = footprint(options).weights - unread * options.dtype.itemsize // limits.mesh.tp
+    row = {"weights": weights, "state": cache_bytes(options.cache_shapes(0, 1))}
+    for count in counts:
+        seconds, results = _decoding(llm, prompts[:count])
+        fresh = functools.partial(_shuffled, prompts[:count])
+        prefill = {"prefill_tokens_per_second": count * length / _timed(llm, fresh, _greedy(1))[0]}
+        yield {"requests": count} | row | prefill, seconds, [r.metrics.accepted for r in results]
+
+
+def _shuffled(prompts: Prompts) -> Prompts:
+    """So that the prefix cache has none of them."""
+    return np.random.default_rng().permuted(prompts, axis=1).tolist()
 
 
 WORKLOADS = {"contexts": contexts, "throughput": throughput, "draft": drafting}

@@ -45,7 +45,7 @@ def queries(
                 model.layers, [model.lexicon.embed(tokens), *outputs], caches, strict=False
             )
         ]
-        return [q.heads for q, _ in found], [cache for _, cache in found]
+        return [q.heads for q, _, _ in found], [cache for _, cache, _ in found]
 
     return rank(weights, caches, probes)
 

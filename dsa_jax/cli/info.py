@@ -11,7 +11,7 @@ def info(*, model: Annotated[str | None, MODEL] = None, engine: EngineFlags) -> 
     """Show the device and its kernels, and what each device would hold, without loading weights."""
     import jax
 
-    from dsa_jax.engine.sizing import choose_pages, footprint
+    from dsa_jax.engine.sizing import fit_memory, footprint
     from dsa_jax.options import resolve_options
     from dsa_jax.pallas_kernels import dispatch
     from dsa_jax.pallas_kernels.attention import attention_obstacle
@@ -39,7 +39,9 @@ def info(*, model: Annotated[str | None, MODEL] = None, engine: EngineFlags) -> 
         f"{config.head_dim}, vocabulary {config.vocab:,}, {config.max_positions:,} positions",
     )
     if sparse is not None:
-        roles = collections.Counter(sparse.layer_roles(config.layers))
+        roles = collections.Counter(
+            sparse.layer_roles(config.layers)[i] for i in config.attention_layers
+        )
         show(
             "sparse",
             f"top_k {sparse.top_k}, from position {sparse.dense_length:,}; "
@@ -56,12 +58,14 @@ def info(*, model: Annotated[str | None, MODEL] = None, engine: EngineFlags) -> 
         held = [[device]] * len(options.sides)
         show("not here", str(absent))
     for name, side, devices in zip(("mesh", "prefill"), options.sides, held, strict=False):
-        mesh, needs = side.mesh, footprint(side, len(held) > 1)
+        side = fit_memory(side, devices, len(held) > 1)
+        mesh, needs, pages = side.mesh, footprint(side, len(held) > 1), side.limits.num_pages
         if mesh.size > 1 or options.prefill:
             show(name, f"{mesh}. Each of its {mesh.size} devices, if like this one, holds:")
         show("weights", f"{format_bytes(needs.weights)} in {options.dtype}")
         show("workspace", format_bytes(needs.workspace))
-        pages = choose_pages(needs, side, devices)
+        if needs.states:
+            show("states", f"{format_bytes(needs.states)}: {side.limits.max_num_seqs} sequences")
         tokens = pages * side.limits.page_size
         total = f" ({tokens * mesh.dp:,} over {mesh.dp} replicas)" if mesh.dp > 1 else ""
         show(

@@ -19,6 +19,7 @@ from dsa_jax.engine.steps import BY_RANK, BY_REPLICA, LOGITS, PAGES, WHOLE, Buck
 from dsa_jax.loading import Models
 from dsa_jax.options import Options
 from dsa_jax.progress import Progress
+from dsa_jax.sharding import hosts
 from dsa_jax.sharding.memory import free_bytes
 
 SCORED_ROWS = 128  # Prompt rows whose logits exist at a time.
@@ -38,7 +39,7 @@ class Programs(dict[Hashable, Any]):
         self._lexicon, self.lexicon_weights = Skeleton.split(models.target.lexicon, mesh)
         limits, seats = options.limits, options.mesh.dp * options.limits.max_num_seqs
         self.state = (
-            self._on_mesh(options.cache_shapes(options.mesh.dp * limits.num_pages), PAGES),
+            self._on_mesh(options.cache_shapes(options.mesh.dp * limits.num_pages, seats), PAGES),
             steps.Seats._make([self._array(BY_REPLICA, jnp.int32, seats)] * 2),
             self._array(BY_REPLICA, jnp.int32, seats, options.config.vocab),
         )
@@ -65,7 +66,9 @@ class Programs(dict[Hashable, Any]):
             ):
                 return lowered.compile()
 
-        with self._progress.task("Compiling", len(missing)) as report, ThreadPoolExecutor() as pool:
+        # Several processes share their autotuning, and so must compile in one order.
+        pool = ThreadPoolExecutor(1 if hosts.joined() else None)
+        with self._progress.task("Compiling", len(missing)) as report, pool:
             compiling = {name: pool.submit(build, name, lowerings[name]()) for name in missing}
             for done, _ in enumerate(as_completed(compiling.values()), 1):
                 report(done)

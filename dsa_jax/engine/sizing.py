@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
@@ -25,9 +27,10 @@ class Footprint:
     weights: int
     page: int  # Over all layers.
     workspace: int  # An upper estimate of a step's temporaries.
+    states: int  # DeltaNet's, for all seats.
 
     def pages_within(self, size: int) -> int:
-        return max((size - self.weights - self.workspace) // self.page, 0)
+        return max((size - self.weights - self.workspace - self.states) // self.page, 0)
 
 
 def footprint(options: Options, split: bool = False) -> Footprint:
@@ -56,12 +59,41 @@ def footprint(options: Options, split: bool = False) -> Footprint:
     if sparse is not None:
         workspace += 4 * min(MEMORY_BUDGET, 4 * rows * limits.max_model_len)
         workspace += 4 * rows * (4 * sparse.top_k + 2 * sparse.candidate_blocks)
-    page = sum(
-        math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(options.cache_shapes(1))
-    )
+    page, state = (cache_bytes(options.cache_shapes(*n)) // mesh.tp for n in ((1, 0), (0, 1)))
+    if delta := config.delta:
+        # A layer's chunks in float32, and a decode step's copies of its states.
+        widths += (
+            12 * delta.value_heads * (delta.key_dim + delta.value_dim) * 2 // itemsize // mesh.tp
+        )
+        workspace += 3 * limits.max_num_seqs * state // max(len(delta.layers), 1)
     if split:  # A parcel as it is packed, moved and joined.
-        workspace += 3 * page // mesh.tp * PARCEL_TOKENS // limits.page_size
-    return Footprint(itemsize * weights, page // mesh.tp, workspace + rows * widths * itemsize)
+        workspace += 3 * (page * PARCEL_TOKENS // limits.page_size + state)
+    workspace += rows * widths * itemsize
+    return Footprint(itemsize * weights, page, workspace, state * limits.max_num_seqs)
+
+
+def cache_bytes(shapes: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+
+
+def fit_memory(options: Options, devices: Sequence[jax.Device], split: bool) -> Options:
+    """With its number of pages, and with fewer seats if their states would crowd the pages out."""
+    free, wanted = _free(devices), options.limits.max_num_seqs
+    while (needs := footprint(options, split)).states and options.limits.max_num_seqs > 1:
+        limits, fit = options.limits, needs.pages_within(free)
+        longest = limits.pages_for(limits.reach(limits.max_model_len) + 1)
+        if fit >= (limits.num_pages or max(longest, needs.states // needs.page)):
+            break
+        options = options.with_limits(max_num_seqs=limits.max_num_seqs // 2)
+    pages = choose_pages(needs, options, devices)
+    if (seats := options.limits.max_num_seqs) < wanted:
+        warnings.warn(f"max_num_seqs is {seats}: more DeltaNet states would not fit", stacklevel=4)
+    return options.with_limits(num_pages=pages)
+
+
+def _free(devices: Sequence[jax.Device]) -> int:
+    sharing = len(devices) if devices[0].platform == "cpu" else 1
+    return min(hosts.from_all(min(map(free_bytes, devices)) // sharing))
 
 
 def choose_pages(needs: Footprint, options: Options, devices: Sequence[jax.Device]) -> int:
@@ -70,8 +102,7 @@ def choose_pages(needs: Footprint, options: Options, devices: Sequence[jax.Devic
     `devices` are this process's share of the mesh.
     """
     limits, device = options.limits, devices[0]
-    sharing = len(devices) if device.platform == "cpu" else 1
-    free = min(hosts.from_all(min(map(free_bytes, devices)) // sharing))
+    free = _free(devices)
     wanted, longest = limits.num_pages, limits.pages_for(limits.reach(limits.max_model_len) + 1)
     fit = needs.pages_within(free)
     if fit < (wanted or longest):
@@ -82,10 +113,10 @@ def choose_pages(needs: Footprint, options: Options, devices: Sequence[jax.Devic
         raise ValueError(
             f"the model does not fit in memory: {device.device_kind} has {format_bytes(free)} "
             f"free, and it needs {format_bytes(needs.weights)} for weights, "
-            f"{format_bytes(needs.workspace)} to work in and "
+            f"{format_bytes(needs.workspace + needs.states)} to work in and "
             f"{format_bytes((wanted or longest) * needs.page)} of cache for {setting}. "
             f"{cure}, or raise the mesh's tp.{more_memory_hint(device)}"
         )
     if device.platform == "cpu":
-        fit = min(fit, max(longest, _HOST_CACHE_BYTES // sharing // needs.page))
+        fit = min(fit, max(longest, _HOST_CACHE_BYTES // len(devices) // needs.page))
     return wanted or min(fit, longest * limits.max_num_seqs)

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int, UInt
 
 from dsa_jax.engine import sampler
 from dsa_jax.models.attention import Sparsity
-from dsa_jax.models.cache import Rows
+from dsa_jax.models.cache import Rows, paged
 from dsa_jax.models.domino import Rollout
 from dsa_jax.pallas_kernels.arrays import map_chunks
 from dsa_jax.pallas_kernels.heads import LayerCache
@@ -159,15 +159,16 @@ def forward(
         resumed = batch.starts < 0
         starts = jnp.where(resumed, seats.lengths[batch.seats], batch.starts)
         first = jnp.where(resumed, seats.last_tokens[batch.seats], batch.tokens[:, 0])
-        span_rows, page_size = batch.tokens.shape[1], caches[0].keys.shape[1]
+        span_rows, page_size = batch.tokens.shape[1], paged(caches)[0].keys.shape[1]
         rows = Rows.of_spans(starts, batch.ends, batch.page_table, span_rows, page_size)
+        rows = rows._replace(seats=batch.seats)
         tokens, proposals = batch.tokens.at[:, 0].set(first), None
         if rollout is not None:
             proposals, draft_caches = draft.propose(
                 first, rows, draft_caches, model.lexicon, rollout
             )
             tokens = tokens.at[:, 1:].set(proposals)
-        outputs, caches = model(tokens.ravel(), rows, caches, bucket.sparsity)
+        outputs, caches = model(tokens.ravel(), rows, caches, bucket.sparsity, rollout is not None)
         if draft is not None:
             draft_caches = draft.remember(outputs, rows, draft_caches)
 

@@ -64,7 +64,7 @@ class SplitEngine(Engine):
                 Side.holding(self.prefill.options.limits, sequence.replica, sequence.pages, length),
                 Side.holding(self.runner.options.limits, replica, pages, length),
             )
-            self.courier.carry(plan, seat, sequence.token_ids[-1])
+            self.courier.carry(plan, (sequence.seat, seat), sequence.token_ids[-1])
         except Exception as error:
             sequence.fail(f"the handoff from prefill to decode failed: {error}")
             target.give_back(seat, pages)

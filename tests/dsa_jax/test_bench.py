@@ -37,10 +37,15 @@ def test_throughput_runs_256_requests(capsys):
 
 @pytest.mark.parametrize("random_weights", [False, True])
 def test_only_trained_weights_report_acceptance(capsys, random_weights):
-    flags = f"--draft={DATA / 'nano-domino'}", "--max-model-len=40", "--num-pages=64"
+    flags = (
+        f"--draft={DATA / 'nano-domino'}",
+        "--max-model-len=40",
+        "--num-pages=64",
+        "--max-num-seqs=8",
+    )
     rows = suite(capsys, "draft", *flags, *["--random-weights"] * random_weights)
-    assert [row["requests"] for row in rows] == [1, 8, 32]
-    assert [row.get("tokens_a_round", 0) > 1 for row in rows] == [not random_weights] * 3
+    assert [row["requests"] for row in rows] == [1, 8]
+    assert [row.get("tokens_a_round", 0) > 1 for row in rows] == [not random_weights] * 2
 
 
 def test_busy_share_counts_overlaps_once():

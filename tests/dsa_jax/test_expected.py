@@ -13,6 +13,8 @@ from tests.support import (
     checkpoint,
     expected,
     greedy,
+    long_prompt,
+    output_logprobs,
     preemptions,
     prompt_logprobs,
     small_llm,
@@ -60,12 +62,18 @@ def test_yarn():
 
 @pytest.mark.parametrize("ratio", [1, 2])
 def test_sparse_equals_dense_when_the_budget_covers_the_context(ratio):
-    # Pages of 256 make the table wider than the budget, so the sparse path does run.
     roles = ["source", "consumer", "reuse", "source"]
     plan = SparseConfig(top_k=280, candidate_blocks=36 // ratio, compress_ratio=ratio, roles=roles)
-    llm = small_llm(sparse=plan, page_size=256)
-    assert_reproduces(llm, expected("nano"))
-    assert any(getattr(key, "sparsity", None) for key in llm._engine.runner.programs)
+    llm, cases = small_llm(sparse=plan, num_pages=64), expected("nano")
+    # A request beyond the budget decodes beside them throughout, so that every step selects.
+    prompts = [long_prompt(300), *(case["prompt"] for case in cases)]
+    _, *results = llm.generate(prompts, [greedy(150), *[greedy(logprobs=0)] * len(cases)])
+    assert token_ids(results) == [case["greedy_ids"] for case in cases]
+    for result, case in zip(results, cases, strict=True):
+        found = output_logprobs(result.outputs[0])
+        np.testing.assert_allclose(found, case["greedy_logprobs"], atol=1e-4, rtol=0)
+    decodes = [key for key in llm._engine.runner.programs if getattr(key, "span_rows", 0) == 1]
+    assert decodes and all(bucket.sparsity for bucket in decodes)
 
 
 @each_model

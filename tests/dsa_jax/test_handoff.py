@@ -115,7 +115,7 @@ def test_repacking_keeps_every_token_and_touches_no_other(devices, monkeypatch, 
         held = [rng.permutation(x.num_pages).tolist() for x in limits]
         source, wanted = map(pools, runners)
         sides = (Side.holding(x, 0, pages, length) for x, pages in zip(limits, held, strict=True))
-        engine.courier.carry(Plan(length, *sides), 2, 7)
+        engine.courier.carry(Plan(length, *sides), (0, 2), 7)
         for theirs, ours, found in zip(source, wanted, pools(engine.runner), strict=True):
             ratio = 384 // len(ours)
             t = np.arange(ratio - 1, length, ratio)

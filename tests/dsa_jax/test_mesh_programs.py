@@ -117,10 +117,10 @@ print(json.dumps([len(result.outputs[0].token_ids), sorted(names)]))
 @pytest.mark.parametrize("mesh", [{"tp": 2}, {"cp": 2}, {"cp": 2, "tp": 2}], ids=str)
 def test_one_rank_of_a_mocked_mesh_runs_the_qwen3_8b_shape(mesh):
     """Its collectives move no data, so its tokens mean nothing."""
+    # XLA would wait for the mocked processes' share of the autotuning.
+    alone = {"CUDA_VISIBLE_DEVICES": "0", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
     arguments = json.dumps(mesh), f"1x{math.prod(mesh.values())}x1"
-    tokens, kernels = json.loads(
-        run_python("-c", MOCKED, *arguments, env={"CUDA_VISIBLE_DEVICES": "0"})
-    )
+    tokens, kernels = json.loads(run_python("-c", MOCKED, *arguments, env=alone))
     assert tokens == 3
     assert {"shared_attention", "block_logits", "gathered_attention", "row_scores", "top_k"} <= set(
         kernels

@@ -1,10 +1,8 @@
 """A broken draft still gives the right text, so its proposals are checked round by round."""
 
-import collections
 import dataclasses
 import math
 
-import jax
 import numpy as np
 import pytest
 
@@ -20,6 +18,7 @@ from tests.support import (
     greedy,
     output_logprobs,
     preemptions,
+    rounds_of,
     small_llm,
     token_ids,
 )
@@ -27,33 +26,6 @@ from tests.support import (
 CASES = expected("nano")
 PROMPTS = [case["prompt"] for case in CASES]
 DOMINO = DATA / "nano-domino"
-
-
-def rounds_of(llm, cases):
-    """Each request's rounds, as the expected files hold them, and the results."""
-    engine, proposals = llm._engine, collections.defaultdict(list)
-
-    def spy(launched, runner):
-        if launched.emitted.proposals is not None:
-            found = jax.device_get(launched.emitted.proposals).tolist()
-            for i, s in launched.placed.emitters.items():
-                if s.finish_reason is None:
-                    anchor = {"anchor_position": len(s.token_ids) - 1, "proposals": found[i]}
-                    proposals[tuple(s.token_ids[: s.prompt_len])].append(anchor)
-        type(engine)._collect(engine, launched, runner)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine, "_collect", spy)
-        results = llm.generate([case["prompt"] for case in cases], greedy())
-    assert token_ids(results) == [case["greedy_ids"] for case in cases]
-    assert_idle(llm)
-    return results, [
-        [
-            a | {"accepted": n}
-            for a, n in zip(proposals[tuple(r.prompt_token_ids)], r.metrics.accepted, strict=True)
-        ]
-        for r in results
-    ]
 
 
 @pytest.mark.parametrize(
