@@ -6,6 +6,7 @@ Every process runs the same host code on the same requests, and so launches the 
 import hashlib
 import ipaddress
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +46,10 @@ def init_distributed(
             cure = " Start under SLURM or Open MPI, or give the coordinator, the number of "
             cure += "processes and this one's id."
         raise ValueError(f"cannot join the other processes: {error}{cure}") from None
+    if joined() and jax.default_backend() == "cpu" and jax.config.jax_compilation_cache_dir:
+        # With a filled cache, the first step hangs in its collectives.
+        warnings.warn("the compile cache is off: several CPU processes cannot use it", stacklevel=2)
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _bind_address(coordinator: Any) -> str | None:

@@ -7,10 +7,15 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from dsa_jax.sharding import hosts
+
 
 def enable_compile_cache() -> None:
     """Gives JAX's persistent cache a folder, unless the user has set one or switched it off."""
     if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
+        return
+    if hosts.joined():
+        # Only process 0 writes. A host that cannot see its folder would wait for it to compile too.
         return
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "dsa-jax"
     try:

@@ -75,6 +75,7 @@ def test_two_processes_generate_from_flags_and_only_the_first_prints(start):
     results = list(map(json.loads, first.splitlines()))
     assert [r["outputs"][0]["token_ids"] for r in results] == [c["greedy_ids"] for c in CASES]
     assert second == ""
+    assert all("the compile cache is off" in p.errors.read_text() for p in processes)
 
 
 def test_a_slurm_job_agrees_and_ends_when_a_process_is_killed(start):
