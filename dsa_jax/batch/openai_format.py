@@ -87,9 +87,9 @@ def build_job(
 
 
 def _body(line: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """Without its nulls, and whether it is a chat."""
+    """The body, and whether it is a chat."""
     if "body" not in line and "url" not in line:
-        body = {name: x for name, x in line.items() if name != "custom_id" and x is not None}
+        body = _tidy({name: x for name, x in line.items() if name != "custom_id"})
         return body, "messages" in body
     checks.known_names("field", line, ("custom_id", "method", "url", "body"))
     checks.known_names("method", [line.get("method", "POST")], ["POST"])
@@ -97,7 +97,13 @@ def _body(line: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         raise ValueError(f"url must be {_CHAT} or {_COMPLETIONS}, not {line.get('url')!r}")
     if not isinstance(line.get("body"), dict):
         raise ValueError("body must be an object")
-    return {name: x for name, x in line["body"].items() if x is not None}, line["url"] == _CHAT
+    return _tidy(line["body"]), line["url"] == _CHAT
+
+
+def _tidy(body: dict[str, Any]) -> dict[str, Any]:
+    """A data frame writes null for a gap in a column, and then 12.0 for that column's 12."""
+    whole = {n: int(x) for n, x in body.items() if isinstance(x, float) and x.is_integer()}
+    return {name: x for name, x in body.items() if x is not None} | whole
 
 
 def error_row(row_id: str, custom_id: str | None, status: int, message: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Requests, results and the config file."""
 
+import itertools
 import json
 import shutil
 
@@ -9,7 +10,7 @@ from openai.types.chat import ChatCompletion
 
 from dsa_jax import SamplingParams, cli
 from dsa_jax.batch import lines
-from dsa_jax.batch.openai_format import Defaults
+from dsa_jax.batch.openai_format import SAMPLING_FIELDS, Defaults, build_job
 from dsa_jax.batch.settings import load_settings
 from tests.support import NANO, ROOT, SMALL, abstract_programs, expected, greedy, small_llm
 
@@ -34,7 +35,7 @@ def test_bodies_are_openais_and_hold_the_engines_results(files):
             ),
             request("b", "chat/completions", **chat, logprobs=True, top_logprobs=3, stop=None),
             {"prompt": [CASE["prompt_ids"], [5]]},
-            {"messages": HI, "custom_id": 7, "max_tokens": 5},
+            {"messages": HI, "custom_id": 7, "max_tokens": 5.0, "prompt": None},
         ]
     )
     assert "4 requests: none failed" in files.run("--temperature=0", "--ignore-eos")
@@ -141,6 +142,51 @@ def test_a_bad_line_is_one_error_row_and_the_run_goes_on(files, monkeypatch):
                 f"line-{number}" if name is ... else name,
                 400,
             )
+
+
+def test_any_value_in_any_field_runs_or_is_refused():
+    requests, refused = small_llm()._requests, 0
+    values = (
+        None,
+        True,
+        -1,
+        0,
+        2,
+        1e308,
+        float("inf"),
+        "",
+        "a",
+        [],
+        [[]],
+        [None],
+        [1],
+        ["a"],
+        [{}],
+        {},
+        {"a": 1},
+    )
+    own = (
+        "prompt",
+        "messages",
+        "logprobs",
+        "top_logprobs",
+        "max_completion_tokens",
+        "chat_template_kwargs",
+    )
+    outer = "custom_id", "method", "url", "body", "stream"
+    for base in (
+        {"prompt": "a"},
+        {"messages": HI, "logprobs": True},
+        request("a", "completions", prompt="a"),
+    ):
+        for name, value in itertools.product([*SAMPLING_FIELDS, *own, *outer], values):
+            try:
+                assert build_job(
+                    base | {name: value}, 1, requests, Defaults({"max_tokens": 1}, {}), 0
+                ).sequences
+            except ValueError:
+                refused += 1
+    assert 500 < refused < 3 * len(values) * (len(SAMPLING_FIELDS) + 11) - 100
 
 
 def test_flags_override_the_config_whose_paths_start_from_its_folder(files, tmp_path, capsys):
