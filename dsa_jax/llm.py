@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from dsa_jax.backends import check_backends
 from dsa_jax.calibration import roles
 from dsa_jax.calibration.text import plant_facts
 from dsa_jax.calibration.trials import Trials
@@ -29,6 +30,7 @@ from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.models.tokenizer import Tokenizer
 from dsa_jax.options import DEFAULT_POOL_SIZE, Folder, PoolPath, Sparse, resolve_options
 from dsa_jax.outputs import RequestOutput
+from dsa_jax.pallas_kernels.dispatch import Implementation, requested
 from dsa_jax.progress import Progress
 from dsa_jax.requests import Params, Prompt, Requests, agree, one_each, request_output
 from dsa_jax.sampling_params import SamplingParams
@@ -52,6 +54,7 @@ class LLM:
         draft_pool_size: The ids among which Domino corrects its proposals. 0 is all.
         draft_pool_path: How `tp` ranks find that pool: "auto", "gather" or "compact".
         dtype: "bfloat16" or "float32".
+        implementation: "mosaic", "triton" or "xla" for every operation. By default, the fastest.
         max_model_len: Most tokens in a prompt and its output. By default the model's, up to 32,768.
         rope_scaling: Replaces the checkpoint's, to extend it with YaRN.
         page_size: Tokens in a page of the cache, a multiple of 16.
@@ -76,6 +79,7 @@ class LLM:
         draft_pool_size: int = DEFAULT_POOL_SIZE,
         draft_pool_path: PoolPath = "auto",
         dtype: Any = "bfloat16",
+        implementation: Implementation | None = None,
         max_model_len: int | None = None,
         rope_scaling: Mapping[str, Any] | None = None,
         page_size: int = 64,
@@ -99,6 +103,7 @@ class LLM:
             draft_pool_size=draft_pool_size,
             draft_pool_path=draft_pool_path,
             dtype=dtype,
+            implementation=implementation,
             max_model_len=max_model_len,
             rope_scaling=rope_scaling,
             page_size=page_size,
@@ -107,6 +112,7 @@ class LLM:
             max_num_batched_tokens=max_num_batched_tokens,
             enable_prefix_caching=enable_prefix_caching,
         )
+        check_backends(options)
         meshes, folder = options.meshes(), options.location.folder
         hosts.require_same("settings", repr((options, random_weights)).encode())
         if options.sparse and options.limits.max_model_len <= options.sparse.dense_length:
@@ -227,7 +233,8 @@ class LLM:
         passage = plant_facts(self._requests.need_tokenizer("calibrate"), text, tokens)
         roles.check_length(budgets, min(len(passage.ids), tokens))
         hosts.require_same("text or budgets", repr((passage, budgets)).encode())
-        with self._engine.without_cache(), self._on_device():
+        kernels = requested(runner.options.implementation)
+        with self._engine.without_cache(), self._on_device(), kernels:
             trials = Trials(runner, self._progress, passage)
             return roles.calibrate(trials, budgets, len(passage.ids))
 

@@ -18,7 +18,7 @@ from dsa_jax.models.draft_config import DraftConfig, load_draft_config
 from dsa_jax.models.hub import Location, locate
 from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.pallas_kernels.arrays import cdiv
-from dsa_jax.pallas_kernels.dispatch import default_device
+from dsa_jax.pallas_kernels.dispatch import Implementation, choose, default_device
 from dsa_jax.pallas_kernels.heads import LayerCache
 from dsa_jax.pallas_kernels.selection import MAX_K
 from dsa_jax.sharding.mesh import MeshShape, build_mesh, build_meshes, list_sizes
@@ -54,6 +54,7 @@ class Options:
     dtype: Any
     limits: Limits  # With 0 pages until they are asked for or chosen.
     draft: DraftOptions | None
+    implementation: Implementation | None = None
     prefill: "Options | None" = None  # Where prefill has devices of its own.
 
     @property
@@ -110,8 +111,10 @@ def resolve_options(
     num_pages: int | None,
     max_num_seqs: int,
     max_num_batched_tokens: int,
+    implementation: Implementation | None = None,
     enable_prefix_caching: bool = True,
 ) -> Options:
+    choose(implementation)
     checks.known_names("cp_layout", [cp_layout], get_args(Layout.__value__))
     plan, dtype = _sparse_config(sparse), _dtype(dtype)
     limits = Limits(
@@ -155,7 +158,7 @@ def resolve_options(
     _check_mesh(limits.mesh, config, drafting)
     rows = drafting.config.block_size if drafting else 1
     limits = dataclasses.replace(limits, max_model_len=length, round_rows=rows, sparse=plan)
-    options = Options(location, config, dtype, limits, drafting)
+    options = Options(location, config, dtype, limits, drafting, implementation)
     return dataclasses.replace(options, prefill=_prefill(options, prefill_mesh, prefill_page_size))
 
 

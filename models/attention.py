@@ -58,7 +58,8 @@ def attend(
 
 
 def _index_keys(queries: Queries, cache: LayerCache) -> Float[Array, "pages P G D"]:
-    assert cache.index_keys is not None
+    if cache.index_keys is None:
+        return cache.keys
     return cache.index_keys.view(queries.for_index.dtype)
 
 

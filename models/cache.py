@@ -9,6 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.config import DeltaConfig, ModelConfig
 from dsa_jax.models.sparse_config import SparseConfig
+from dsa_jax.pallas_kernels.arrays import FP8
+from dsa_jax.pallas_kernels.dispatch import has_fp8
 from dsa_jax.pallas_kernels.heads import LayerCache
 from dsa_jax.sharding.collectives import gather_cp
 
@@ -79,6 +81,10 @@ def paged(caches: list[Any]) -> list[LayerCache]:
     return [cache for cache in caches if isinstance(cache, LayerCache)]
 
 
+def index_dtype(dtype: DTypeLike) -> DTypeLike:
+    return FP8 if dtype == jnp.bfloat16 and has_fp8() else dtype
+
+
 def cache_shapes(
     config: ModelConfig,
     sparse: SparseConfig | None,
@@ -94,8 +100,9 @@ def cache_shapes(
     if sparse is None:
         return [plain] * config.layers
     shape = pages, page_size // sparse.compress_ratio, *heads
-    index = [jax.ShapeDtypeStruct(shape, dtype), None]
-    if dtype == jnp.bfloat16:
+    # Keys that are neither paired nor narrowed are their own index keys.
+    index = [jax.ShapeDtypeStruct(shape, dtype) if sparse.compress_ratio > 1 else None, None]
+    if index_dtype(dtype) == FP8:
         index = [
             jax.ShapeDtypeStruct(shape, jnp.uint8),
             jax.ShapeDtypeStruct(shape[:-1], jnp.float32),

@@ -1,4 +1,4 @@
-"""Single-device operations for sparse attention, each as a Mosaic GPU kernel and in plain JAX."""
+"""Single-device operations for sparse attention, each in Mosaic GPU, Triton and plain JAX."""
 
 from dsa_jax.pallas_kernels.arrays import quantize_fp8
 from dsa_jax.pallas_kernels.attention import paged_attention, selected_attention

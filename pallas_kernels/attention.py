@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels.arrays import (
@@ -14,18 +13,9 @@ from dsa_jax.pallas_kernels.arrays import (
     map_chunks,
     pad_axis,
 )
-from dsa_jax.pallas_kernels.dispatch import Implementation, mosaic_card
-from dsa_jax.pallas_kernels.mosaic import attention as kernel
-from dsa_jax.pallas_kernels.mosaic.launch import HEAD_DIMS
+from dsa_jax.pallas_kernels.dispatch import Implementation, choose, head_obstacle
 
 _REFERENCE_KEYS = 128  # That the reference holds scores for at a time.
-
-
-def attention_obstacle(dtype: DTypeLike, head_dim: int) -> str | None:
-    """Why the Mosaic kernels cannot attend with such heads, if they cannot."""
-    if dtype != jnp.bfloat16:
-        return f"it takes bfloat16, not {jnp.dtype(dtype)}"
-    return None if head_dim in HEAD_DIMS else f"it takes head_dim {HEAD_DIMS}, not {head_dim}"
 
 
 def _check_heads(q: Array, key_pages: Array, value_pages: Array) -> Axes:
@@ -57,9 +47,10 @@ def paged_attention(
     axes.check("lengths", lengths, "rows", jnp.int32)
     axes.check_multiple("page_table", "rows", "spans")
     check_intervals(axes, starts, None)
-    if card := mosaic_card(implementation, attention_obstacle(q.dtype, axes["head_dim"])):
-        return kernel.paged_attention(q, key_pages, value_pages, page_table, starts, lengths, card)
-    return _reference(q, key_pages, value_pages, page_table, starts, lengths)
+    operands = q, key_pages, value_pages, page_table, starts, lengths
+    if backend := choose(implementation, head_obstacle(q.dtype, axes["head_dim"])):
+        return backend.kernels.paged_attention(*operands, backend.card)
+    return _reference(*operands)
 
 
 def selected_attention(

@@ -1,20 +1,48 @@
 """Which implementation of an operation runs on this device."""
 
 import dataclasses
-from typing import Literal
+import functools
+import importlib
+import importlib.util
+import types
+from typing import Literal, get_args
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-type Implementation = Literal["mosaic", "xla"]
+from dsa_jax.pallas_kernels.arrays import FP8
+
+type Implementation = Literal["mosaic", "triton", "xla"]
+
+IMPLEMENTATIONS: tuple[Implementation, ...] = get_args(Implementation.__value__)
+DEFAULTS = IMPLEMENTATIONS  # The first that can run is taken.
+LABELS = dict(zip(IMPLEMENTATIONS, ("Mosaic", "Triton", "XLA"), strict=True))
+HEAD_DIMS = (64, 128, 256)
+
+# `with requested(name):` stands in for each `implementation=None` inside. `jax.jit` knows of it.
+requested = jax.make_user_context(None)
 
 
 @dataclasses.dataclass(frozen=True)
 class Card:
-    """What a launch plan may know about a Hopper GPU."""
+    """What a launch plan may know about an NVIDIA GPU."""
 
     sm_count: int
     shared_memory: int  # The most bytes that one thread block can have.
+    capability: int = 90  # As in sm_90.
     interpreted: bool = False  # Pallas simulates the card on a CPU.
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    name: Implementation
+    card: Card
+
+    @property
+    def kernels(self) -> types.ModuleType:
+        """The package `mosaic` or `triton`. Both export the same functions."""
+        return importlib.import_module(f"{__package__}.{self.name}")
 
 
 def default_device() -> jax.Device:
@@ -23,26 +51,74 @@ def default_device() -> jax.Device:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
-def hopper_card() -> Card | None:
-    """The default device, if the Mosaic kernels run on it."""
+def default_card() -> Card | None:
+    """The default device, if it is an NVIDIA GPU."""
     device = default_device()
-    if getattr(device, "compute_capability", None) != "9.0":
+    major, dot, minor = str(getattr(device, "compute_capability", "")).partition(".")
+    if not dot:  # AMD's are named like gfx942.
         return None
-    return Card(device.core_count, device.shared_memory_per_block_optin)
+    return Card(device.core_count, device.shared_memory_per_block_optin, int(major + minor))
 
 
-def mosaic_card(implementation: Implementation | None, obstacle: str | None = None) -> Card | None:
-    """The card to launch a Mosaic kernel on, or None to run XLA.
+def has_fp8() -> bool:
+    """False on GPUs before Ada. A CPU has it, so that it computes what an H100 does."""
+    card = default_card()
+    return card is None or card.capability >= 89
 
-    `obstacle` says why the kernel cannot take these arguments, if it cannot.
+
+@functools.cache
+def missing_triton() -> str | None:
+    """What to install before the Triton kernels can run, if anything."""
+    cure = 'run pip install ".[triton]" in the dsa-jax clone'
+    if importlib.util.find_spec("jax_triton") is None:
+        return f"jax-triton is not installed: {cure}"
+    try:
+        import jax_triton.triton_lib
+        import triton
+    except ImportError as error:
+        return f"jax-triton does not import ({error}): {cure}"
+    # Installing PyTorch can bring an older Triton. jax-triton then stubs its compiler, silently.
+    if isinstance(getattr(jax_triton.triton_lib, "cb", None), types.SimpleNamespace):
+        return f"jax-triton cannot use Triton {triton.__version__}: {cure}"
+    return None
+
+
+def device_obstacle(name: Implementation) -> str | None:
+    """Why this implementation cannot run here, if it cannot."""
+    card, kind = default_card(), default_device().device_kind
+    capability = card.capability if card else 0
+    if name == "mosaic" and capability != 90:
+        return f"it needs a Hopper GPU, and the device is {kind}"
+    if name == "triton" and capability < 80:
+        return f"it needs an NVIDIA GPU from Ampere on, and the device is {kind}"
+    return missing_triton() if name == "triton" else None
+
+
+def head_obstacle(dtype: DTypeLike, head_dim: int) -> str | None:
+    """Why no kernel takes such heads, if none does."""
+    if dtype == jnp.float32:
+        return "it takes bfloat16, not float32"
+    if dtype == FP8 and not has_fp8():
+        return f"{default_device().device_kind} has no FP8, so pass bfloat16"
+    return None if head_dim in HEAD_DIMS else f"it takes head_dim {HEAD_DIMS}, not {head_dim}"
+
+
+def choose(implementation: Implementation | None, obstacle: str | None = None) -> Backend | None:
+    """The kernels to launch, or None to run XLA.
+
+    `obstacle` says why the kernels cannot take these arguments, if they cannot.
     """
-    if implementation not in (None, "mosaic", "xla"):
-        raise ValueError(f"implementation must be 'mosaic', 'xla' or None, not {implementation!r}")
-    if implementation == "xla":
+    if implementation not in (None, "mosaic", "triton", "xla"):
+        raise ValueError(
+            f"implementation must be 'mosaic', 'triton', 'xla' or None, not {implementation!r}"
+        )
+    name = implementation or requested.value
+    if name is None:
+        name = "xla" if obstacle else next(x for x in DEFAULTS if not device_obstacle(x))
+    if name == "xla":
         return None
-    card = hopper_card()
-    if card is None:
-        obstacle = f"it needs a Hopper GPU, and the device is {default_device().device_kind}"
-    if obstacle and implementation == "mosaic":
-        raise ValueError(f"implementation='mosaic' cannot run: {obstacle}")
-    return None if obstacle else card
+    if obstacle := device_obstacle(name) or obstacle:
+        raise ValueError(f"implementation={name!r} cannot run: {obstacle}")
+    card = default_card()
+    assert card is not None
+    return Backend(name, card)

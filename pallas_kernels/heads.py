@@ -7,9 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 from dsa_jax.pallas_kernels.arrays import quantize_fp8
-from dsa_jax.pallas_kernels.attention import attention_obstacle
-from dsa_jax.pallas_kernels.dispatch import Implementation, mosaic_card
-from dsa_jax.pallas_kernels.mosaic import heads as kernel
+from dsa_jax.pallas_kernels.dispatch import Implementation, choose, head_obstacle
 
 type Angles = tuple[Float[Array, "R 1 D/2"], Float[Array, "R 1 D/2"]]  # Cosines and sines.
 
@@ -17,7 +15,8 @@ type Angles = tuple[Float[Array, "R 1 D/2"], Float[Array, "R 1 D/2"]]  # Cosines
 class LayerCache(NamedTuple):
     keys: Float[Array, "pages P G D"]
     values: Float[Array, "pages P G D"]
-    # In sources and consumers. FP8 is kept as bytes, or a CPU would convert the pool at each write.
+    # In sources and consumers, where they differ from the keys. FP8 is kept as bytes, or a CPU
+    # would convert the pool at each write.
     index_keys: Shaped[Array, "pages P/ratio G D"] | None = None
     index_scales: Float[Array, "pages P/ratio G"] | None = None  # With FP8 index keys.
 
@@ -40,6 +39,7 @@ class LayerCache(NamedTuple):
         if scales is not None:
             keys, own = quantize_fp8(keys)
             keys, scales = keys.view(jnp.uint8), put_slots(scales, slots, own)
+        keys = keys.astype(self.index_keys.dtype)
         return self._replace(
             index_keys=put_slots(self.index_keys, slots, keys), index_scales=scales
         )
@@ -68,12 +68,12 @@ def prepare_heads(
     of `joined` beyond those of `slots` are ignored.
     """
     kv_heads, head_dim = cache.keys.shape[2:]
-    if card := mosaic_card(implementation, attention_obstacle(joined.dtype, head_dim)):
+    if backend := choose(implementation, head_obstacle(joined.dtype, head_dim)):
         paired = cache.index_keys is not None and cache.index_keys.shape != cache.keys.shape
         pools = [x for x in (cache[:2] if paired else cache) if x is not None]
         quantize = cache.index_scales is not None
-        queries, pools = kernel.prepare_heads(
-            joined, gains, angles, pools, slots, eps, quantize, card
+        queries, pools = backend.kernels.prepare_heads(
+            joined, gains, angles, pools, slots, eps, quantize, backend.card
         )
         cache = LayerCache._make([*pools, *cache[len(pools) :]])
         found = Queries(*queries) if quantize else as_queries(queries[0], cache)

@@ -19,7 +19,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, blank, cdiv, check_count, slice_rows
-from dsa_jax.pallas_kernels.dispatch import Implementation, mosaic_card
+from dsa_jax.pallas_kernels.dispatch import Implementation, choose
 from dsa_jax.pallas_kernels.scoring import candidate_scores, check_paged, paged_scores
 from dsa_jax.pallas_kernels.scoring_reference import Score, block_positions
 from dsa_jax.pallas_kernels.selection import MAX_K, candidate_blocks, top_k
@@ -56,7 +56,7 @@ class _Rules:
         check_count("keep_first", self.keep_first, 1 << 20, least=0)
         check_count("keep_last", self.keep_last, 1 << 20, least=0)
         check_count("memory_budget", self.memory_budget, 1 << 50)
-        mosaic_card(self.implementation)
+        choose(self.implementation)
 
     def selectable(self, lengths: Int[Array, " R"]) -> Int[Array, " R"]:
         """The keys that a row has, and the place of its unpaired token if that is kept."""

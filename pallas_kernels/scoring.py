@@ -16,10 +16,8 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels import scoring_reference as reference
 from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, FP8, Axes, check_intervals, clip_intervals
-from dsa_jax.pallas_kernels.dispatch import Card, Implementation, mosaic_card
-from dsa_jax.pallas_kernels.mosaic.launch import HEAD_DIMS
-from dsa_jax.pallas_kernels.mosaic.row_scores import row_scores
-from dsa_jax.pallas_kernels.mosaic.tile_scores import tile_scores
+from dsa_jax.pallas_kernels.dispatch import Backend, Implementation, choose, head_obstacle
+from dsa_jax.pallas_kernels.row_scores import row_scores
 from dsa_jax.pallas_kernels.scoring_reference import Score
 
 _SHARING_ROWS = 4  # From this many rows a span, one read of the keys beats a read for each.
@@ -72,17 +70,13 @@ def check_paged(
     return axes, key_pages, key_scales
 
 
-def scoring_obstacle(dtype: DTypeLike, head_dim: int) -> str | None:
-    if dtype == jnp.float32:
-        return "it takes FP8 or bfloat16, not float32"
-    return None if head_dim in HEAD_DIMS else f"it takes head_dim {HEAD_DIMS}, not {head_dim}"
+def scoring_obstacle(dtype: DTypeLike, heads: int, head_dim: int) -> str | None:
+    too_many = f"it takes at most 128 heads, not {heads}" if heads > 128 else None
+    return head_obstacle(dtype, head_dim) or too_many
 
 
-def _card(q: Array, axes: Axes, implementation: Implementation | None) -> Card | None:
-    obstacle = scoring_obstacle(q.dtype, axes["head_dim"])
-    if axes["heads"] > 128:
-        obstacle = obstacle or f"it takes at most 128 heads, not {axes['heads']}"
-    return mosaic_card(implementation, obstacle)
+def _backend(q: Float[Array, "R H D"], implementation: Implementation | None) -> Backend | None:
+    return choose(implementation, scoring_obstacle(q.dtype, *q.shape[1:]))
 
 
 def index_scores(
@@ -101,8 +95,9 @@ def index_scores(
     check_intervals(axes, starts, ends)
     starts, ends = clip_intervals(starts, ends, axes["rows"], axes["columns"])
     page, scales = keys[None], None if key_scales is None else key_scales[None]
-    if card := _card(q, axes, implementation):
-        return tile_scores(q, page, scales, weights, None, starts, ends, score, card)
+    if backend := _backend(q, implementation):
+        operands = q, page, scales, weights, None, starts, ends
+        return backend.kernels.tile_scores(*operands, score, backend.card)
     table = jnp.zeros((1, 1), jnp.int32)
     return reference.interval_scores(q, page, scales, weights, table, starts, ends, score)
 
@@ -120,13 +115,14 @@ def paged_scores(
 ) -> Float[Array, "R W*P"]:
     """Scores of each row's first `length` positions. R / S neighbouring rows share a table row."""
     axes, keys, scales = check_paged(q, key_pages, key_scales, weights, page_table, lengths, score)
-    card = _card(q, axes, implementation)
-    if card and axes["rows"] < _SHARING_ROWS * axes["spans"]:
-        return row_scores(q, keys, scales, weights, page_table, None, lengths, score, card)
+    backend = _backend(q, implementation)
+    if backend and axes["rows"] < _SHARING_ROWS * axes["spans"]:
+        return row_scores(q, keys, scales, weights, page_table, None, lengths, score, backend)
     starts, ends = clip_intervals(None, lengths, len(q), axes["max_pages"] * axes["page_size"])
-    if card:
-        return tile_scores(q, keys, scales, weights, page_table, starts, ends, score, card)
-    return reference.interval_scores(q, keys, scales, weights, page_table, starts, ends, score)
+    operands = q, keys, scales, weights, page_table, starts, ends
+    if backend:
+        return backend.kernels.tile_scores(*operands, score, backend.card)
+    return reference.interval_scores(*operands, score)
 
 
 def candidate_scores(
@@ -147,6 +143,6 @@ def candidate_scores(
     """
     axes, keys, scales = check_paged(q, key_pages, key_scales, weights, page_table, lengths, score)
     axes.check("blocks", blocks, "rows num_blocks", jnp.int32)
-    if card := _card(q, axes, implementation):
-        return row_scores(q, keys, scales, weights, page_table, blocks, lengths, score, card)
+    if backend := _backend(q, implementation):
+        return row_scores(q, keys, scales, weights, page_table, blocks, lengths, score, backend)
     return reference.block_scores(q, keys, scales, weights, page_table, blocks, lengths, score)

@@ -16,9 +16,7 @@ from dsa_jax.pallas_kernels.arrays import (
     clip_intervals,
     pad_axis,
 )
-from dsa_jax.pallas_kernels.dispatch import Implementation, mosaic_card
-from dsa_jax.pallas_kernels.mosaic import top_k as kernel
-from dsa_jax.pallas_kernels.mosaic.top_k_plan import plan_top_k
+from dsa_jax.pallas_kernels.dispatch import Implementation, choose
 
 MAX_K = 4096
 
@@ -41,9 +39,8 @@ def top_k(
     check_intervals(axes, starts, ends)
     check_count("k", k, MAX_K)
     k = int(k)
-    if card := mosaic_card(implementation):
-        plan = plan_top_k(card, axes["rows"], axes["columns"], k)
-        return kernel.top_k(scores, starts, ends, k, plan, card)
+    if backend := choose(implementation):
+        return backend.kernels.top_k(scores, starts, ends, k, backend.card)
     return _top_k_reference(scores, starts, ends, k)
 
 
@@ -104,7 +101,7 @@ def candidate_blocks(
     axes.check("lengths", lengths, "rows", jnp.int32)
     check_count("num_blocks", num_blocks, MAX_K)
     check_count("block_size", block_size, MAX_K)
-    mosaic_card(implementation)
+    choose(implementation)
     rows, width = scores.shape
     newest = cdiv(jnp.clip(lengths, 0, width), block_size) - 1
     older = jnp.full((rows, num_blocks), -1, jnp.int32)

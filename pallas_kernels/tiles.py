@@ -14,21 +14,20 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from dsa_jax.pallas_kernels import row_scores, scoring_reference
 from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, PRECISION, cdiv, map_chunks
 from dsa_jax.pallas_kernels.attention import paged_attention
-from dsa_jax.pallas_kernels.dispatch import Implementation, mosaic_card
+from dsa_jax.pallas_kernels.dispatch import Implementation, choose, head_obstacle
 from dsa_jax.pallas_kernels.indexer import MEMORY_BUDGET
-from dsa_jax.pallas_kernels.mosaic import block_logits as kernel
-from dsa_jax.pallas_kernels.mosaic import softmax
-from dsa_jax.pallas_kernels.scoring import scoring_obstacle
-from dsa_jax.pallas_kernels.scoring_reference import softmax_mass
 from dsa_jax.pallas_kernels.selection import top_k
 
 TILE_ROWS = 16
-_JUDGES = slice(3, None, 4)
+JUDGES = 4
 _REFERENCE_ELEMENTS = 1 << 25
+_MOST_QUERIES = 128  # Of one KV head, in a kernel. Their maxima live in registers.
 
 
 class Blocks(NamedTuple):
@@ -43,6 +42,12 @@ class Blocks(NamedTuple):
             len(page_table), -1
         )
         return Blocks(jnp.broadcast_to(jnp.arange(physical.shape[1]), physical.shape), physical)
+
+
+def mass_obstacle(dtype: DTypeLike, queries: int, head_dim: int) -> str | None:
+    """`queries` are those of one tile's judges and one KV head."""
+    too_many = f"it takes {_MOST_QUERIES} queries a KV head, not {queries}"
+    return head_obstacle(dtype, head_dim) or (too_many if queries > _MOST_QUERIES else None)
 
 
 @functools.partial(jax.jit, static_argnames=("compress_ratio", "implementation"))
@@ -60,11 +65,9 @@ def tile_mass(
     tiles, judges, heads, head_dim = q.shape
     (lists, width), kv_heads = blocks.logical.shape, key_pages.shape[2]
     per_tile = judges * heads // kv_heads
-    obstacle = scoring_obstacle(q.dtype, head_dim)
-    if per_tile > kernel.MOST_QUERIES:
-        obstacle = f"it takes {kernel.MOST_QUERIES} queries a KV head, not {per_tile}"
-    card, sharing = mosaic_card(implementation, obstacle), tiles // lists
-    while card and sharing * per_tile > kernel.MOST_QUERIES:
+    backend = choose(implementation, mass_obstacle(q.dtype, per_tile, head_dim))
+    sharing = tiles // lists
+    while backend and sharing * per_tile > _MOST_QUERIES:
         sharing = max(n for n in range(1, sharing) if sharing % n == 0)
     blocks = jax.tree.map(lambda x: x.repeat(tiles // sharing // lists, axis=0), blocks)
 
@@ -77,9 +80,12 @@ def tile_mass(
     def some_lists(q: Array, weights: Array, blocks: Blocks, before: Array) -> Array:
         seen = (blocks.logical >= 0)[:, None] & (blocks.logical[:, None] < before[..., None])
         operands = q, key_pages, key_scales, weights, jnp.where(seen.any(1), blocks.physical, -1)
-        logits = kernel.block_logits(*operands, card) if card else _block_logits(*operands)
+        if backend:
+            logits = backend.kernels.block_logits(*operands, backend.card)
+        else:
+            logits = _block_logits(*operands)
         logits = logits.reshape(len(q), kv_heads, sharing, per_tile, width).astype(jnp.float32)
-        mass = softmax.softmax_mass if card else softmax_mass
+        mass = (row_scores if backend else scoring_reference).softmax_mass
         logits = jnp.where(seen[:, None, :, None], logits, -jnp.inf)
         # Fused with the store of a chunk, XLA's sum takes twice as long.
         return lax.optimization_barrier(mass(logits, heads=(1, 3)))
@@ -87,7 +93,7 @@ def tile_mass(
     before = ((ends - TILE_ROWS) // (BLOCK_SIZE * compress_ratio)).reshape(-1, sharing)
     elements = kv_heads * sharing * per_tile * width
     most = MEMORY_BUDGET // (2 * elements)
-    if not card:
+    if not backend:
         most = _REFERENCE_ELEMENTS // (BLOCK_SIZE * (elements + width * kv_heads * head_dim))
     per_list = by_kv_head(q), by_kv_head(weights), blocks, before
     return map_chunks(some_lists, per_list, most).reshape(tiles, width)
@@ -112,7 +118,7 @@ def _block_logits(
 
 
 def judges(x: Float[Array, "R ..."]) -> Float[Array, "tiles J ..."]:
-    return x.reshape(-1, TILE_ROWS, *x.shape[1:])[:, _JUDGES]
+    return x.reshape(-1, TILE_ROWS, *x.shape[1:])[:, 3 :: TILE_ROWS // JUDGES]
 
 
 def best_blocks(

@@ -10,6 +10,7 @@ import jax
 import pytest
 
 from dsa_jax.pallas_kernels import dispatch
+from tests.cards import CARDS, H100, imitate
 
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.default_backend() == "cpu":
@@ -17,13 +18,32 @@ if jax.default_backend() == "cpu":
     jax.config.update("jax_disable_most_optimizations", True)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
-ON_HOPPER = dispatch.hopper_card() is not None
-H100 = dispatch.Card(sm_count=132, shared_memory=232448)
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--implementation",
+        choices=["mosaic", "triton"],
+        help="the kernels that engines and operations take by default, on a GPU that runs them",
+    )
+    parser.addoption(
+        "--card",
+        choices=[name for name, card in CARDS.items() if card.capability < 90],
+        help="run the Triton code of this card, on a GPU that is no older",
+    )
+
+
+def pytest_configure(config):
+    if name := config.getoption("--card"):
+        imitate(CARDS[name])
+    if name := config.getoption("--implementation"):
+        if obstacle := dispatch.device_obstacle(name):
+            raise pytest.UsageError(f"--implementation={name} cannot run: {obstacle}")
+        dispatch.DEFAULTS = name, "xla"
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not ON_HOPPER:
-        pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("gpu") and not dispatch.choose(None):
+        pytest.skip("needs a GPU that runs the Mosaic or the Triton kernels")
     if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE", "0") != "0":
         pytest.skip("HF_HUB_OFFLINE is set")
 
@@ -42,13 +62,22 @@ def private_compile_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def assume_h100(monkeypatch):
-    """Kernels are chosen and planned as on an H100, so that any machine can lower them."""
-    monkeypatch.setattr(dispatch, "hopper_card", lambda: H100)
-    # JAX does not know that a trace depends on the card.
+def assume_card(monkeypatch):
+    """After `assume_card(card)`, kernels are chosen and planned as on it, on any machine."""
+
+    def assume(card):
+        monkeypatch.setattr(dispatch, "default_card", lambda: card)
+        monkeypatch.setattr(dispatch, "DEFAULTS", dispatch.IMPLEMENTATIONS)
+        # JAX does not know that a trace depends on the card.
+        jax.clear_caches()
+
+    yield assume
     jax.clear_caches()
-    yield
-    jax.clear_caches()
+
+
+@pytest.fixture
+def assume_h100(assume_card):
+    assume_card(H100)
 
 
 @pytest.fixture

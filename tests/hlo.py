@@ -6,6 +6,22 @@ from typing import NamedTuple
 
 COLLECTIVES = "all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter"
 
+# The kernels in each kind of sparse step.
+_ALWAYS = {"prepare_heads", "top_k"}
+_MOSAIC, _TRITON = _ALWAYS | {"gathered_attention"}, _ALWAYS | {"paged_attention"}
+KERNELS = {
+    "mosaic": {
+        "tiles": _MOSAIC | {"shared_attention", "block_logits"},
+        "tail": _MOSAIC | {"row_scores", "tile_normaliser", "tile_mass"},
+        "decode": _MOSAIC | {"row_scores"},
+    },
+    "triton": {
+        "tiles": _TRITON | {"block_logits"},
+        "tail": _TRITON | {"row_scores", "tile_scores"},
+        "decode": _TRITON | {"row_scores"},
+    },
+}
+
 
 class Instruction(NamedTuple):
     opcode: str
@@ -44,3 +60,11 @@ def collectives(compiled):
 
 def kernel_names(text):
     return set(re.findall(r"dsa_(\w+?_(?:attention|normaliser|mass|scores|k|heads|logits))", text))
+
+
+def launched(compiled):
+    """The names of the Mosaic and Triton kernels in a program."""
+    text = compiled.as_text()
+    mosaic = [line for line in text.splitlines() if '"mosaic_gpu_v2"' in line]
+    triton = re.findall(r'"triton_kernel_call_ffi".*?op_name="([^"]*)"', text)
+    return kernel_names("".join(mosaic + triton))

@@ -199,7 +199,8 @@ def traced_step(model, kind, cached, extend=1, requests=1, rest=0, **keywords):
 
 
 def run_python(*arguments, cwd=ROOT, path=ROOT, env=None, **options):
-    environment = os.environ | {"PYTHONPATH": str(path)} | (env or {})
+    paths = os.pathsep.join(filter(None, [str(path), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": paths} | (env or {})
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd, env=environment, capture_output=True, encoding="utf-8", **options,

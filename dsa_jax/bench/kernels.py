@@ -1,4 +1,4 @@
-"""The kernels beside their baselines, on seeded inputs."""
+"""Each implementation of the operations beside their baselines, on seeded inputs."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -17,7 +17,15 @@ from dsa_jax.pallas_kernels import (
     quantize_fp8,
     select_consumer,
     select_source,
+    selected_attention,
     top_k,
+)
+from dsa_jax.pallas_kernels.dispatch import (
+    IMPLEMENTATIONS,
+    LABELS,
+    Implementation,
+    device_obstacle,
+    has_fp8,
 )
 
 K = 1024
@@ -29,12 +37,34 @@ def _normal(seed: int, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Floa
     return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, dtype)
 
 
-def _indexer_operands(rows: int, heads: int, *key_shape: int) -> tuple[Array, Array, Array, Array]:
-    """DeepSeek's: FP8 queries and keys, signed weights, and key scales."""
-    quantize = jax.jit(quantize_fp8)
-    q, q_scales = quantize(_normal(0, (rows, heads, 128)))
-    keys, key_scales = quantize(_normal(1, (*key_shape, 128)))
-    return q, keys, _normal(2, (rows, heads)) * q_scales, key_scales
+@functools.cache
+def _under(
+    function: Callable[..., Any], name: Implementation, **options: Any
+) -> Callable[..., Any]:
+    """The same object for the same arguments, so that it compiles once for each shape."""
+    return functools.partial(function, implementation=name, **options)
+
+
+def _compare(
+    work: str,
+    timer: Callable[[Implementation], Timing],
+    baselines: dict[str, Timing | None],
+    flops: int | None = None,
+) -> Result:
+    timings = {LABELS[x]: None if device_obstacle(x) else timer(x) for x in IMPLEMENTATIONS}
+    default, ours = next((name, x) for name, x in timings.items() if x is not None)
+    del timings[default]
+    return Result(work, ours, timings | baselines, flops)
+
+
+def _indexer_operands(rows: int, heads: int, *key_shape: int) -> tuple[Any, ...]:
+    """DeepSeek's: FP8 queries and keys, signed weights, and key scales. Or bfloat16, unscaled."""
+    q, keys = _normal(0, (rows, heads, 128)), _normal(1, (*key_shape, 128))
+    weights = _normal(2, (rows, heads))
+    if not has_fp8():
+        return q.astype(jnp.bfloat16), keys.astype(jnp.bfloat16), weights, None
+    (q, q_scales), (keys, key_scales) = map(jax.jit(quantize_fp8), (q, keys))
+    return q, keys, weights * q_scales, key_scales
 
 
 def _shuffled_table(spans: int, context: int) -> Int[Array, "S W"]:
@@ -62,12 +92,6 @@ _HOSTILE: dict[str, Callable[[Array], Array]] = {
 }
 
 
-@functools.cache
-def _top_k(k: int) -> Callable[[Array], Array]:
-    """One function for each k, so that it compiles once for each shape."""
-    return lambda scores: top_k(scores, k, implementation="mosaic")
-
-
 def _read(scores: Float[Array, "R N"]) -> Float[Array, " R"]:
     return scores.max(1)
 
@@ -75,7 +99,7 @@ def _read(scores: Float[Array, "R N"]) -> Float[Array, " R"]:
 def _top_k_result(label: str, scores: Float[Array, "R N"], k: int) -> Result:
     baselines = {"one read": time_jax(_read, scores), "torch.topk": time_torch_top_k(scores, k)}
     work = f"top-{k} of {len(scores)} x {scores.shape[1]}, {label}"
-    return Result(work, time_jax(_top_k(k), scores), baselines)
+    return _compare(work, lambda name: time_jax(_under(top_k, name, k=k), scores), baselines)
 
 
 def bench_top_k() -> Iterator[Result]:
@@ -96,12 +120,11 @@ def bench_top_k() -> Iterator[Result]:
         yield max(hostile, key=lambda result: result.ours.microseconds)
 
 
-def _beside_xla(work: str, function: Callable[..., Any], *arguments: Any, flops: int) -> Result:
-    ours, xla = (
-        time_jax(functools.partial(function, implementation=name), *arguments)
-        for name in ("mosaic", "xla")
-    )
-    return Result(work, ours, {"XLA": xla}, flops)
+def _scoring_result(work: str, score: Callable[..., Array], *operands: Any, flops: int) -> Result:
+    def timer(name: Implementation) -> Timing:
+        return time_jax(lambda *a: score(*a[:-1], key_scales=a[-1], implementation=name), *operands)
+
+    return _compare(work, timer, {}, flops)
 
 
 def _paged_operands(rows: int, spans: int, context: int) -> tuple[Array, ...]:
@@ -114,24 +137,27 @@ def _paged_operands(rows: int, spans: int, context: int) -> tuple[Array, ...]:
 
 
 def bench_scoring() -> Iterator[Result]:
-    yield _beside_xla(
-        "dense FP8 scoring, 4096 rows x 32768 keys, 64 heads",
-        lambda *a, **options: index_scores(*a[:-1], key_scales=a[-1], **options),
+    dtype = "FP8" if has_fp8() else "bfloat16"
+    yield _scoring_result(
+        f"dense {dtype} scoring, 4096 rows x 32768 keys, 64 heads",
+        index_scores,
         *_indexer_operands(4096, 64, 32 * K),
         flops=4096 * 32 * K * 64 * 128 * 2,
     )
-    yield _beside_xla(
-        "candidate FP8 scoring, 256 rows x 2048 blocks of 128K keys, 32 heads",
-        lambda *a, **options: candidate_scores(*a[:-1], key_scales=a[-1], **options),
+    yield _scoring_result(
+        f"candidate {dtype} scoring, 256 rows x 2048 blocks of 128K keys, 32 heads",
+        candidate_scores,
         *_paged_operands(256, 256, 128 * K),
         flops=256 * 16 * K * 32 * 128 * 2,
     )
 
 
-def _time_consumer(operands: tuple[Array, ...], dense: bool = False, **options: Any) -> Timing:
+def _time_consumer(
+    operands: tuple[Array, ...], name: Implementation | None, dense: bool = False, **options: Any
+) -> Timing:
     def run(*arguments: Any) -> Any:
         q, pages, weights, table, blocks, lengths, scales = arguments
-        rest = {"key_scales": scales, "implementation": "mosaic", **options}
+        rest = {"key_scales": scales, "implementation": name, **options}
         if dense:
             return select_source(q, pages, weights, table, lengths, 512, num_blocks=None, **rest)
         return select_consumer(q, pages, weights, table, blocks, lengths, 512, **rest)
@@ -141,14 +167,17 @@ def _time_consumer(operands: tuple[Array, ...], dense: bool = False, **options: 
 
 def bench_consumer() -> Iterator[Result]:
     for rows, context in ((128, 4), (128, 128), (256, 4), (256, 32), (256, 128), (256, 512)):
-        operands = _paged_operands(rows, 1, context * K)
+        timer = functools.partial(_time_consumer, _paged_operands(rows, 1, context * K))
         work = f"consumer (score, top-512, slots), {rows} rows, {context}K keys"
-        dense: dict[str, Timing | None] = {"dense": _time_consumer(operands, dense=True)}
-        yield Result(work, _time_consumer(operands), dense)
+        dense: dict[str, Timing | None] = {"dense": timer(None, dense=True)}
+        yield _compare(work, timer, dense)
         if (rows, context) == (256, 128):
-            yield Result(
-                f"{work}, 8 MiB budget", _time_consumer(operands, memory_budget=8 << 20), dense
-            )
+            timer = functools.partial(timer, memory_budget=8 << 20)
+            yield _compare(f"{work}, 8 MiB budget", timer, dense)
+
+
+def _time_attention(operands: tuple[Array, ...], name: Implementation) -> Timing:
+    return time_jax(_under(paged_attention, name), *operands)
 
 
 def bench_attention() -> Iterator[Result]:
@@ -160,17 +189,28 @@ def bench_attention() -> Iterator[Result]:
         keys, values = (_normal(i, (context // PAGE, PAGE, 8, 128), jnp.bfloat16) for i in (1, 2))
         table = _shuffled_table(rows // span_rows, context)
         lengths = jnp.arange(context - rows, context) + 1
-        ours = functools.partial(paged_attention, implementation="mosaic")
         cudnn = functools.partial(
             jax.nn.dot_product_attention, is_causal=rows > 1, implementation="cudnn"
         )
         unpaged = (x.reshape(1, context, 8, 128) for x in (keys, values))
-        yield Result(
+        yield _compare(
             f"paged {name} attention, {context // K}K keys, Qwen3-8B's heads",
-            time_jax(ours, q, keys, values, table, lengths),
+            functools.partial(_time_attention, (q, keys, values, table, lengths)),
             {"cuDNN, unpaged": time_jax(cudnn, q[None], *unpaged)},
             flops=4 * 32 * 128 * rows * (2 * context - rows + 1) // 2,
         )
+    q, slots = (
+        _normal(0, (128, 32, 128), jnp.bfloat16),
+        np.random.default_rng(0).random((128, 128 * K)),
+    )
+    slots = np.sort(slots.argpartition(2048)[:, :2048]).astype(np.int32)
+    yield _compare(
+        "attention to 2048 selected keys of 128K, 128 rows, Qwen3-8B's heads",
+        lambda name: time_jax(
+            _under(selected_attention, name), q, keys, values, jnp.asarray(slots)
+        ),
+        {},
+    )
 
 
 SUITES = {

@@ -7,6 +7,7 @@ from rich import box
 from rich.table import Table
 
 from dsa_jax.bench.timing import Result, Timing
+from dsa_jax.pallas_kernels.dispatch import LABELS
 
 
 def _cost(timing: Timing) -> str:
@@ -17,19 +18,27 @@ def _cost(timing: Timing) -> str:
 def _comparison(name: str, baseline: Timing | None, ours: Timing) -> str:
     if baseline is None:
         return f"{name}: not measured (needs PyTorch with CUDA)"
-    return f"{name}: {_cost(baseline)} ({baseline.microseconds / ours.microseconds:.2f}x ours)"
+    return f"{name}: {_cost(baseline)} ({baseline.microseconds / ours.microseconds:.2f}x)"
 
 
-def kernel_table(device: str, results: Iterable[Result]) -> Table:
-    table = Table("Work", "dsa-jax", "Baselines", title=device, box=box.SIMPLE_HEAD)
+def _cell(timing: Timing | None, flops: int | None) -> str:
+    if timing is None:
+        return "cannot run here"
+    rate = f"\n{flops / timing.microseconds / 1e6:,.0f} TFLOP/s" if flops else ""
+    return _cost(timing) + rate
+
+
+def kernel_table(device: str, default: str, results: Iterable[Result]) -> Table:
+    """A column for each implementation. `default` names the one that `Result.ours` timed."""
+    names = LABELS.values()
+    table = Table(
+        "Work", *names, f"Baselines, against {default}", title=device, box=box.SIMPLE_HEAD
+    )
     for result in results:
-        rate = (
-            f", {result.flops / result.ours.microseconds / 1e6:,.0f} TFLOP/s"
-            if result.flops
-            else ""
-        )
-        baselines = (_comparison(*item, result.ours) for item in result.baselines.items())
-        table.add_row(result.work, _cost(result.ours) + rate, "\n".join(baselines))
+        timings = result.baselines | {default: result.ours}
+        cells = (_cell(timings[name], result.flops) for name in names)
+        others = (_comparison(n, x, result.ours) for n, x in timings.items() if n not in names)
+        table.add_row(result.work, *cells, "\n".join(others))
     return table
 
 

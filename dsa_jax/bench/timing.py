@@ -21,8 +21,8 @@ class Timing:
 @dataclasses.dataclass(frozen=True)
 class Result:
     work: str
-    ours: Timing
-    baselines: dict[str, Timing | None]  # None: it could not be measured.
+    ours: Timing  # The card's default implementation.
+    baselines: dict[str, Timing | None]  # With the other implementations. None: it cannot run.
     flops: int | None = None
 
 

@@ -62,23 +62,26 @@ def _header() -> dict[str, Any]:
 def _kernels(names: list[str] | None) -> tuple[dict[str, Any], Any]:
     # PyTorch's baseline needs memory too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    from dsa_jax.backends import install_hint
     from dsa_jax.bench.kernels import SUITES
     from dsa_jax.bench.report import kernel_table
-    from dsa_jax.pallas_kernels.dispatch import hopper_card
+    from dsa_jax.pallas_kernels.dispatch import LABELS, choose
 
     checks.known_names("suite", names or (), SUITES)
     report, progress = _header(), Progress(True)
-    if hopper_card() is None:
+    if (backend := choose(None)) is None:
         raise ValueError(
-            f"the kernel benchmarks need a Hopper GPU, and the device is {report['device']}: "
-            "use --model to time generation"
+            install_hint()
+            or f"the kernel benchmarks need an NVIDIA GPU from Ampere on, and the device is "
+            f"{report['device']}: use --model to time generation"
         )
+    report["implementation"] = LABELS[backend.name]
     results: list[Any] = []
     for name in names or SUITES:
         with progress.task(f"Timing {name}"):
             results += SUITES[name]()
     report["results"] = list(map(dataclasses.asdict, results))
-    return report, kernel_table(report["device"], results)
+    return report, kernel_table(report["device"], report["implementation"], results)
 
 
 def _workloads(

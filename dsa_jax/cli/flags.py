@@ -52,6 +52,9 @@ class EngineFlags:
     draft_pool_size: Annotated[int, flag("Ids that Domino chooses among. 0 is all.")] = 2048
     draft_pool_path: Annotated[str, flag("auto, gather or compact.")] = "auto"
     dtype: Annotated[str, flag("bfloat16 or float32.")] = "bfloat16"
+    implementation: Annotated[
+        str | None, flag("mosaic, triton or xla. By default, the fastest.")
+    ] = None
     max_model_len: Annotated[int | None, flag("Most tokens in a prompt and its output.")] = None
     rope_scaling: Annotated[str | None, flag("JSON that replaces the checkpoint's.")] = None
     page_size: Annotated[int, flag("Tokens in a page of the cache.")] = 64

@@ -11,10 +11,10 @@ def info(*, model: Annotated[str | None, MODEL] = None, engine: EngineFlags) -> 
     """Show the device and its kernels, and what each device would hold, without loading weights."""
     import jax
 
+    from dsa_jax import backends
     from dsa_jax.engine.sizing import fit_memory, footprint
     from dsa_jax.options import resolve_options
     from dsa_jax.pallas_kernels import dispatch
-    from dsa_jax.pallas_kernels.attention import attention_obstacle
     from dsa_jax.sharding.memory import format_bytes, free_bytes
 
     def show(name: str, value: str) -> None:
@@ -23,13 +23,13 @@ def info(*, model: Annotated[str | None, MODEL] = None, engine: EngineFlags) -> 
     if model is None and engine != EngineFlags():
         raise ValueError("these options describe a model: add --model")
     options = None if model is None else resolve_options(model, **engine.keywords())
-    device = dispatch.default_device()
+    device, kernels = dispatch.default_device(), backends.describe(options)
     show("jax", jax.__version__)
     show("device", f"{device.device_kind}, {format_bytes(free_bytes(device))} free")
-    obstacle = options and attention_obstacle(options.dtype, options.config.head_dim)
-    if dispatch.hopper_card() is None:
-        obstacle = "it needs a Hopper GPU"
-    show("kernels", f"XLA (not Mosaic: {obstacle})" if obstacle else "Mosaic")
+    for i, (operation, backend) in enumerate(kernels.items()):
+        show("" if i else "kernels", f"{operation}: {backend}")
+    if hint := backends.install_hint():
+        show("install", hint)
     if options is None:
         return
     config, limits, sparse = options.config, options.limits, options.sparse

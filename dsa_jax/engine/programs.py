@@ -18,6 +18,7 @@ from dsa_jax.engine import steps
 from dsa_jax.engine.steps import BY_RANK, BY_REPLICA, LOGITS, PAGES, WHOLE, Bucket, Skeleton
 from dsa_jax.loading import Models
 from dsa_jax.options import Options
+from dsa_jax.pallas_kernels.dispatch import requested
 from dsa_jax.progress import Progress
 from dsa_jax.sharding import hosts
 from dsa_jax.sharding.memory import free_bytes
@@ -68,7 +69,8 @@ class Programs(dict[Hashable, Any]):
 
         # Several processes share their autotuning, and so must compile in one order.
         pool = ThreadPoolExecutor(1 if hosts.joined() else None)
-        with self._progress.task("Compiling", len(missing)) as report, pool:
+        kernels = requested(self._options.implementation)
+        with self._progress.task("Compiling", len(missing)) as report, pool, kernels:
             compiling = {name: pool.submit(build, name, lowerings[name]()) for name in missing}
             for done, _ in enumerate(as_completed(compiling.values()), 1):
                 report(done)
@@ -86,7 +88,8 @@ class Programs(dict[Hashable, Any]):
         ranks = self._options.mesh.dp * self._options.mesh.cp
         packed = self._array(BY_RANK, jnp.int32, ranks, sum(map(math.prod, bucket.shapes)))
         arguments = self.weights, caches, seats, packed
-        return steps.forward.trace(*arguments, skeleton=self._skeleton, bucket=bucket)
+        with requested(self._options.implementation):
+            return steps.forward.trace(*arguments, skeleton=self._skeleton, bucket=bucket)
 
     def _lower_forward(self, bucket: Bucket) -> Any:
         return self.trace_forward(bucket).lower()

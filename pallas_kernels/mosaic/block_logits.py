@@ -30,7 +30,6 @@ from dsa_jax.pallas_kernels.mosaic.launch import (
     operand_buffer,
 )
 
-MOST_QUERIES = 128  # Of one KV head. Their maxima live in registers.
 _LARGEST = 60000.0  # Within float16.
 
 

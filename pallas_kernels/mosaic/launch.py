@@ -17,7 +17,6 @@ type Ref = Any  # Pallas has no public type for references.
 WGMMA_ROWS = 64
 MATRIX = plgpu.Layout.WGMMA
 ROWS, COLUMNS = MATRIX.reduce(1), MATRIX.reduce(0)
-HEAD_DIMS = (64, 128, 256)
 LOG2_E = 1.4426950408889634
 
 

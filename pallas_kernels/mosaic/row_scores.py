@@ -4,8 +4,6 @@ Keys are wgmma's left operand and a KV head's query heads its columns, so a row'
 no arithmetic.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -13,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, cdiv, map_chunks, round_up
+from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, cdiv, round_up
 from dsa_jax.pallas_kernels.dispatch import Card
 from dsa_jax.pallas_kernels.mosaic.intrinsics import Intrinsics
 from dsa_jax.pallas_kernels.mosaic.launch import (
@@ -27,46 +25,10 @@ from dsa_jax.pallas_kernels.mosaic.launch import (
     launch,
     operand_buffer,
 )
-from dsa_jax.pallas_kernels.mosaic.softmax import softmax_mass
 from dsa_jax.pallas_kernels.scoring_reference import Score
 
-_LOGIT_BYTES = 256 << 20  # Mass keeps each head's logits, which is cheaper than a second read.
 
-
-@functools.partial(jax.jit, static_argnames=("score", "card"))
-def row_scores(
-    q: Float[Array, "R H D"],
-    key_pages: Float[Array, "pages P G D"],
-    key_scales: Float[Array, "pages P G"] | None,
-    weights: Float[Array, "R H"],
-    page_table: Int[Array, "S W"],
-    blocks: Int[Array, "R B"] | None,
-    lengths: Int[Array, " R"],
-    score: Score,
-    card: Card,
-) -> Float[Array, "R C"]:
-    """Scores the columns of `blocks`, or every position if it is None."""
-    rows, heads, _ = q.shape
-    capacity = page_table.shape[1] * key_pages.shape[1]
-    columns = capacity if blocks is None else blocks.shape[1] * BLOCK_SIZE
-
-    def some_rows(
-        q: Array, weights: Array, blocks: Array | None, lengths: Array, spans: Array | None
-    ) -> Float[Array, "rows C"]:
-        found = _launch(
-            q, key_pages, key_scales, weights, page_table, blocks, lengths, spans, columns, score,
-            card,
-        )  # fmt: skip
-        return found[:, 0, :columns] if score == "relu" else softmax_mass(found[..., :columns])
-
-    most = _LOGIT_BYTES // (4 * heads * columns)
-    if score == "relu" or rows <= most:
-        return some_rows(q, weights, blocks, lengths, None)
-    spans = jnp.arange(rows, dtype=jnp.int32) // (rows // len(page_table))
-    return map_chunks(some_rows, (q, weights, blocks, lengths, spans), most)
-
-
-def _launch(
+def row_planes(
     q: Float[Array, "R H D"],
     key_pages: Float[Array, "pages P G D"],
     key_scales: Float[Array, "pages P G"] | None,

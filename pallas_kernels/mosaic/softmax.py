@@ -1,4 +1,4 @@
-"""Finishes the softmaxes that kernels leave in parts, in as few launches and reads as possible."""
+"""Finishes the softmax of attention whose keys were split over thread blocks."""
 
 import functools
 
@@ -42,21 +42,3 @@ def merge_splits(
         means.ravel(), logs.ravel()
     )
     return merged[: vectors * head_dim].reshape(vectors, head_dim)
-
-
-def softmax_mass(
-    logits: Float[Array, "R H ... N"], heads: tuple[int, ...] = (1,)
-) -> Float[Array, "R ... N"]:
-    """As the reference's, but each normaliser takes one pass."""
-
-    def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        decay = jnp.exp(-jnp.abs(a[0] - b[0]))
-        total = jnp.where(a[0] > b[0], a[1] + b[1] * decay, b[1] + a[1] * decay)
-        return jnp.maximum(a[0], b[0]), total
-
-    terms = jnp.maximum(logits, FLOOR), jnp.ones_like(logits)
-    peak, total = lax.reduce(
-        terms, (jnp.float32(FLOOR), jnp.float32(0)), combine, (logits.ndim - 1,)
-    )
-    odds = jnp.exp(logits - peak[..., None]) / total[..., None]
-    return jnp.where(logits == -jnp.inf, -jnp.inf, odds).sum(heads)

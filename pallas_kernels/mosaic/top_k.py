@@ -12,21 +12,20 @@ from jaxtyping import Array, Float, Int
 from dsa_jax.pallas_kernels.dispatch import Card
 from dsa_jax.pallas_kernels.mosaic.launch import Ref, launch
 from dsa_jax.pallas_kernels.mosaic.simt import INPUT, ThreadBlock, Word, address
-from dsa_jax.pallas_kernels.mosaic.top_k_plan import TopKPlan
+from dsa_jax.pallas_kernels.mosaic.top_k_plan import plan_top_k
 from dsa_jax.pallas_kernels.mosaic.top_k_program import RowTopK
 
 
-@functools.partial(jax.jit, static_argnames=("k", "plan", "card"))
+@functools.partial(jax.jit, static_argnames=("k", "card"))
 def top_k(
     scores: Float[Array, "R N"],
     starts: Int[Array, " R"] | None,
     ends: Int[Array, " R"] | None,
     k: int,
-    plan: TopKPlan,
     card: Card,
 ) -> Int[Array, "R k"]:
     rows, width = scores.shape
-    itemsize = scores.dtype.itemsize
+    itemsize, plan = scores.dtype.itemsize, plan_top_k(card, rows, width, k)
     scalar = plgpu.Layout.WG_SPLAT(())
 
     @plgpu.inline_mgpu(arg_types=(INPUT, plgpu.RefType(), plgpu.RefType(), *[scalar] * 4))

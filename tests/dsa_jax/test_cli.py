@@ -106,8 +106,8 @@ def test_info_needs_no_weights(run, tmp_path):
     (tmp_path / "config.json").write_bytes((NANO / "config.json").read_bytes())
     out = run("info", "--model", tmp_path, "--sparse", "--num-pages=100", "--dtype=float32")
     assert "2 dense, 2 source" in out and "XLA" in out
-    # A token has a key and a value in 4 layers, and an index key in 2: 2 heads of 64 floats each.
-    assert f"{6400 * 10 * 128 * 4 / 2**20:.1f} MiB: 100 pages, 6,400 tokens" in out
+    # A token has a key and a value in 4 layers: 2 heads of 64 floats each.
+    assert f"{6400 * 8 * 128 * 4 / 2**20:.1f} MiB: 100 pages, 6,400 tokens" in out
 
 
 def test_bench_times_a_request(run):
@@ -117,15 +117,22 @@ def test_bench_times_a_request(run):
 
 
 def test_kernel_benchmarks_are_refused_without_a_gpu(capsys, monkeypatch):
-    monkeypatch.setattr(dispatch, "hopper_card", lambda: None)
+    monkeypatch.setattr(dispatch, "default_card", lambda: None)
     assert cli.run(["bench"]) == 2
-    assert "need a Hopper GPU" in capsys.readouterr().err
+    assert "need an NVIDIA GPU" in capsys.readouterr().err
 
 
 @pytest.mark.gpu
-def test_bench_puts_baselines_beside_the_kernels():
-    report = json.loads(run_python("-m", "dsa_jax", "bench", "--suite=scoring", "--json"))
-    assert [list(result["baselines"]) for result in report["results"]] == [["XLA"]] * 2
+def test_bench_puts_the_implementations_side_by_side(capsys):
+    assert cli.run(["bench", "--suite=scoring", "--json"]) == 0
+    out, table = capsys.readouterr()
+    report = json.loads(out)
+    assert table.index("Mosaic") < table.index("Triton") < table.index("XLA")
+    for result in report["results"]:
+        timings = result["baselines"] | {report["implementation"]: result["ours"]}
+        assert {label: timing is not None for label, timing in timings.items()} == {
+            label: not dispatch.device_obstacle(name) for name, label in dispatch.LABELS.items()
+        }
 
 
 def test_progress_goes_to_a_terminals_stderr(capsys, monkeypatch):

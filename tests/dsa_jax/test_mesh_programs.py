@@ -12,6 +12,7 @@ from dsa_jax import SparseConfig
 from dsa_jax.engine.steps import BY_RANK, PAGES
 from dsa_jax.models.attention import Selected, Sparsity, attend
 from dsa_jax.models.cache import Rows
+from dsa_jax.pallas_kernels.dispatch import choose
 from dsa_jax.pallas_kernels.heads import LayerCache, as_queries
 from dsa_jax.pallas_kernels.tiles import Blocks
 from dsa_jax.sharding.collectives import on_ranks
@@ -97,18 +98,16 @@ def test_a_consumer_has_no_temporary_that_grows_with_the_context(on_cpus, mode):
 MOCKED = """
 import json, sys, jax
 jax.config.update("jax_mock_gpu_topology", sys.argv[2])
-from tests.hlo import kernel_names
+from tests.hlo import launched
 from tests.support import *
 
 plan = SparseConfig(roles=["dense", "source", "consumer", "reuse"] * 9, dense_below=4096)
 mesh = json.loads(sys.argv[1])
 options = {"num_pages": 140, "max_num_seqs": 1, "max_model_len": 8300}
+options["implementation"] = sys.argv[3]
 llm = LLM(QWEN3_8B, random_weights=True, sparse=plan, mesh=mesh, **options)
 [result] = llm.generate(list(range(4096 + 2048 + 128)), greedy(3))
-names = set()
-for bucket, program in llm._engine.runner.programs.items():
-    calls = [line for line in program.as_text().splitlines() if '"mosaic_gpu_v2"' in line]
-    names |= kernel_names("".join(calls))
+names = set().union(*map(launched, llm._engine.runner.programs.values()))
 print(json.dumps([len(result.outputs[0].token_ids), sorted(names)]))
 """
 
@@ -119,12 +118,11 @@ def test_one_rank_of_a_mocked_mesh_runs_the_qwen3_8b_shape(mesh):
     """Its collectives move no data, so its tokens mean nothing."""
     # XLA would wait for the mocked processes' share of the autotuning.
     alone = {"CUDA_VISIBLE_DEVICES": "0", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
-    arguments = json.dumps(mesh), f"1x{math.prod(mesh.values())}x1"
+    name = choose(None).name
+    arguments = json.dumps(mesh), f"1x{math.prod(mesh.values())}x1", name
     tokens, kernels = json.loads(run_python("-c", MOCKED, *arguments, env=alone))
     assert tokens == 3
-    assert {"shared_attention", "block_logits", "gathered_attention", "row_scores", "top_k"} <= set(
-        kernels
-    )
+    assert hlo.KERNELS[name]["tiles"] | hlo.KERNELS[name]["decode"] <= set(kernels)
 
 
 @pytest.mark.parametrize("mesh", [{"tp": 2}, {"cp": 2, "tp": 2}], ids=str)

@@ -9,8 +9,9 @@ import pytest
 from dsa_jax import LLM, SamplingParams, SparseConfig, cli
 from dsa_jax.engine.sizing import footprint
 from dsa_jax.models.tokenizer import Tokenizer
+from dsa_jax.pallas_kernels.dispatch import choose
 from tests.dsa_jax import numpy_model
-from tests.hlo import kernel_names
+from tests.hlo import KERNELS, kernel_names, launched
 from tests.support import (
     DATA,
     MESHES,
@@ -29,12 +30,6 @@ from tests.support import (
     traced_step,
 )
 
-PER_ROW = {"prepare_heads", "gathered_attention", "row_scores", "top_k"}
-KERNELS = {
-    "tiles": {"prepare_heads", "shared_attention", "block_logits", "top_k", "gathered_attention"},
-    "tail": PER_ROW | {"tile_normaliser", "tile_mass"},
-    "decode": PER_ROW,
-}
 each_ratio = pytest.mark.parametrize("plan", PLANS, ids=["ratio 1", "ratio 2"])
 # Rows are dense to 240, in tiles to their tail, and then select for themselves.
 LATE = dataclasses.replace(PLANS[0], dense_below=240)
@@ -124,16 +119,16 @@ def mini_steps(num_pages):
 
 def test_steps_lower_to_the_mosaic_kernels(assume_h100):
     for kind, traced in mini_steps(8):
-        assert kernel_names(traced.lower(lowering_platforms=("cuda",)).as_text()) == KERNELS[kind]
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert kernel_names(text) == KERNELS["mosaic"][kind]
 
 
 @pytest.mark.gpu
-def test_compiled_steps_hold_the_mosaic_kernels_and_copy_no_cache():
+def test_compiled_steps_hold_the_kernels_and_copy_no_cache():
     smallest_pool = 4096 * 64 * 2 * 128  # FP8 index keys.
     for kind, traced in mini_steps(4096):
         program = traced.lower().compile()
-        calls = [line for line in program.as_text().splitlines() if '"mosaic_gpu_v2"' in line]
-        assert kernel_names("".join(calls)) == KERNELS[kind]
+        assert launched(program) == KERNELS[choose(None).name][kind]
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool
 
 

@@ -1,21 +1,40 @@
+import dataclasses
+
 import pytest
 
-from dsa_jax.pallas_kernels import dispatch
-from dsa_jax.pallas_kernels.mosaic import top_k as top_k_kernel
-from tests.conftest import H100, ON_HOPPER
+from dsa_jax.pallas_kernels import dispatch, mosaic
+from tests.cards import CARDS, H100, native, need_triton, on_gpu
 from tests.pallas_kernels import emulator
 
 
-@pytest.fixture(params=["xla", "mosaic"])
+@pytest.fixture(params=dispatch.IMPLEMENTATIONS)
 def implementation(request, monkeypatch, capsys):
-    """Each implementation. Without a Hopper GPU, the Mosaic kernels run in simulation."""
-    if request.param == "xla" or ON_HOPPER:
-        yield request.param
+    """Each implementation. Without a GPU, the kernels run in simulation."""
+    if request.param == "xla" or on_gpu():
+        yield native(request.param)
         return
     # Few SMs keep the simulated grids small.
-    card = dispatch.Card(sm_count=4, shared_memory=H100.shared_memory, interpreted=True)
-    monkeypatch.setattr(dispatch, "hopper_card", lambda: card)
-    monkeypatch.setattr(top_k_kernel, "top_k", emulator.top_k)
+    real = H100 if request.param == "mosaic" else CARDS["L40S"]
+    card = dataclasses.replace(real, sm_count=4, interpreted=True)
+    monkeypatch.setattr(dispatch, "default_card", lambda: card)
+    monkeypatch.setattr(mosaic, "top_k", emulator.top_k)
+    if request.param == "triton":
+        need_triton()
+        monkeypatch.setattr("jax_triton.triton_call", request.getfixturevalue("triton_call"))
     yield request.param
-    # The interpreter forgets its races at each launch, but prints every one.
+    # Mosaic's interpreter forgets its races at each launch, but prints every one.
     assert "RACE DETECTED" not in capsys.readouterr().out
+
+
+@pytest.fixture(params=["mosaic", "triton"])
+def kernels(request):
+    """Each implementation that has kernels, for work that is too large to simulate."""
+    return native(request.param)
+
+
+@pytest.fixture(scope="session")
+def triton_call():
+    from tests.pallas_kernels.triton_interpreter import interpreter
+
+    with interpreter() as call:
+        yield call

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dsa_jax.pallas_kernels.mosaic.top_k_plan import plan_top_k
 from dsa_jax.pallas_kernels.mosaic.top_k_program import RowTopK
 
 POISON = 0x7EADBEEF
@@ -148,9 +149,10 @@ def run_row(scores, row, start, end, k, plan):
         return out, sum(pool.map(run_block, range(plan.splits)))
 
 
-def top_k(scores, starts, ends, k, plan, card):
-    """Stands in for `mosaic.top_k.top_k`."""
+def top_k(scores, starts, ends, k, card):
+    """Stands in for `mosaic.top_k`."""
     rows, width = scores.shape
+    plan = plan_top_k(card, rows, width, k)
 
     def on_host(scores, starts, ends):
         scores = np.ascontiguousarray(scores)

@@ -8,6 +8,7 @@ import pytest
 from dsa_jax import pallas_kernels as ops
 from dsa_jax.pallas_kernels import dispatch
 from dsa_jax.pallas_kernels.arrays import FP8
+from tests.cards import CARDS, H100, T4
 
 bf16 = functools.partial(np.zeros, dtype=jnp.bfloat16)
 f32 = functools.partial(np.zeros, dtype=np.float32)
@@ -77,10 +78,40 @@ def test_a_wrong_value_is_named(operation, name, value):
 
 
 @each_operation
-def test_mosaic_is_refused_on_other_devices(operation, monkeypatch):
-    monkeypatch.setattr(dispatch, "hopper_card", lambda: None)
-    with pytest.raises(ValueError, match="needs a Hopper GPU"):
-        operation(**VALID[operation], implementation="mosaic")
+@pytest.mark.parametrize(
+    ("name", "card", "cause"),
+    [
+        ("mosaic", None, "needs a Hopper GPU"),
+        ("mosaic", CARDS["B200"], "needs a Hopper GPU"),
+        ("triton", None, "from Ampere on"),
+        ("triton", T4, "from Ampere on"),
+        ("triton", CARDS["A100"], "not installed"),
+    ],
+)
+def test_kernels_are_refused_where_they_cannot_run(operation, name, card, cause, monkeypatch):
+    monkeypatch.setattr(dispatch, "default_card", lambda: card)
+    monkeypatch.setattr(dispatch, "missing_triton", lambda: "jax-triton is not installed")
+    with pytest.raises(ValueError, match=cause):
+        operation(**VALID[operation], implementation=name)
+
+
+@pytest.mark.parametrize("name", ["mosaic", "triton"])
+def test_kernels_are_refused_for_what_they_cannot_take(name, monkeypatch):
+    monkeypatch.setattr(dispatch, "default_card", lambda: H100)
+    monkeypatch.setattr(dispatch, "missing_triton", lambda: None)
+    for q, cause in ((f32((4, 6, 64)), "float32"), (bf16((4, 6, 48)), "head_dim")):
+        with pytest.raises(ValueError, match=cause):
+            ops.index_scores(q, q[:, 0], f32((4, 6)), implementation=name)
+        with pytest.raises(ValueError, match=cause):
+            ops.selected_attention(q, q[None], q[None], i32((4, 2)), implementation=name)
+
+
+def test_triton_refuses_fp8_on_a_card_without_it(monkeypatch):
+    monkeypatch.setattr(dispatch, "default_card", lambda: CARDS["A100"])
+    monkeypatch.setattr(dispatch, "missing_triton", lambda: None)
+    q = np.zeros((4, 6, 64), FP8)
+    with pytest.raises(ValueError, match="no FP8, so pass bfloat16"):
+        ops.index_scores(q, q[:, 0], f32((4, 6)), implementation="triton")
 
 
 class TestOnAnH100:
@@ -104,10 +135,3 @@ class TestOnAnH100:
             assert "dsa_top_k" in text
         operands = shaped((4096, 64, 128), FP8), shaped((32771, 128), FP8), shaped((4096, 64), "f4")
         assert "dsa_tile_relu" in self.lowered(ops.index_scores, *operands)
-
-    def test_mosaic_is_refused_for_what_it_cannot_take(self):
-        for q, cause in ((f32((4, 6, 64)), "float32"), (bf16((4, 6, 48)), "head_dim")):
-            with pytest.raises(ValueError, match=cause):
-                ops.index_scores(q, q[:, 0], f32((4, 6)), implementation="mosaic")
-            with pytest.raises(ValueError, match=cause):
-                ops.selected_attention(q, q[None], q[None], i32((4, 2)), implementation="mosaic")

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from dsa_jax.pallas_kernels import paged_attention, selected_attention
-from tests.conftest import ON_HOPPER
+from tests.cards import on_gpu
 from tests.pallas_kernels import oracle
 
 
@@ -30,7 +30,7 @@ def check_paged(implementation, span_rows, heads, page_size, ends, dtype=jnp.bfl
     found = paged_attention(q, keys, values, table, lengths, **options)
     assert found.dtype == dtype
     found = np.asarray(found)
-    for _ in range(20 if ON_HOPPER else 0):
+    for _ in range(20 if on_gpu() else 0):
         again = paged_attention(q, keys, values, table, lengths, **options)
         np.testing.assert_array_equal(again, found)
     for r, length in enumerate(lengths):
@@ -63,8 +63,8 @@ def test_float32():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("span_rows", "ends"), [(1, [9000, 5, 4097]), (32, [1000, 130, 64])])
-def test_full_sized_heads(span_rows, ends):
-    check_paged("mosaic", span_rows, (32, 8, 128), 64, ends)
+def test_full_sized_heads(kernels, span_rows, ends):
+    check_paged(kernels, span_rows, (32, 8, 128), 64, ends)
 
 
 def test_selected_slots(implementation):

@@ -4,6 +4,7 @@ import pytest
 
 from dsa_jax.pallas_kernels import quantize_fp8
 from dsa_jax.pallas_kernels.heads import LayerCache, prepare_heads
+from tests.cards import need_fp8
 from tests.pallas_kernels.oracle import f64
 
 
@@ -20,6 +21,7 @@ def test_norms_rope_and_every_pool(implementation, heads, kv_heads, dim, norm, r
     turns = np.exp(1j * rng.uniform(0, 7, (7, 1, dim // 2))).astype(np.complex64)
     pools = list(rng.standard_normal((2, 2, 16, kv_heads, dim)).astype(jnp.bfloat16))
     if ratio:
+        need_fp8()
         pools += [
             np.full((2, 16 // ratio, kv_heads, dim), 7, "u1"),
             np.ones((2, 16 // ratio, kv_heads), "f4"),

@@ -7,15 +7,18 @@ import pytest
 
 from dsa_jax.pallas_kernels import candidate_scores, paged_scores, select_consumer, select_source
 from dsa_jax.pallas_kernels.arrays import FP8
+from dsa_jax.pallas_kernels.dispatch import IMPLEMENTATIONS, has_fp8
+from tests.cards import native
 from tests.pallas_kernels import oracle
 
 PAGE, WIDTH, SPANS, SPAN_ROWS, K, BLOCKS = 16, 20, 3, 7, 24, 6
 ROWS = SPANS * SPAN_ROWS
+NARROW = FP8 if has_fp8() else jnp.bfloat16
 
 
-@pytest.fixture(params=["xla", pytest.param("mosaic", marks=pytest.mark.gpu)])
+@pytest.fixture(params=IMPLEMENTATIONS)
 def implementation(request):
-    return request.param
+    return native(request.param)
 
 
 class Problem:
@@ -24,8 +27,8 @@ class Problem:
     def __init__(self, seed, ratio, keep=(0, 0)):
         rng = np.random.default_rng(seed)
         self.ratio, self.keep = ratio, keep
-        self.q = rng.integers(-1, 2, (2, ROWS, 8, 64)).astype(FP8)
-        self.pages = rng.integers(-1, 2, (SPANS * WIDTH, PAGE, 64)).astype(FP8)
+        self.q = rng.integers(-1, 2, (2, ROWS, 8, 64)).astype(NARROW)
+        self.pages = rng.integers(-1, 2, (SPANS * WIDTH, PAGE, 64)).astype(NARROW)
         self.scales = rng.choice([0.5, 1], self.pages.shape[:2]).astype(np.float32)
         self.weights = rng.integers(-2, 3, (ROWS, 8)).astype(np.float32)
         self.table = rng.permutation(SPANS * WIDTH).reshape(SPANS, WIDTH).astype(np.int32)
@@ -137,13 +140,13 @@ def test_a_sources_memory_follows_its_budget_and_not_its_rows():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("score", ["relu", "mass"])
-def test_reruns_are_identical(score):
+def test_reruns_are_identical(kernels, score):
     rng = np.random.default_rng(0)
-    q = jnp.asarray(rng.standard_normal((128, 32, 128), np.float32), FP8)
-    pages = jnp.asarray(rng.standard_normal((512, 64, 8, 128), np.float32), FP8)
+    q = jnp.asarray(rng.standard_normal((128, 32, 128), np.float32), NARROW)
+    pages = jnp.asarray(rng.standard_normal((512, 64, 8, 128), np.float32), NARROW)
     table = rng.permutation(512).astype(np.int32)[None].repeat(4, 0)
     operands, lengths = (q, pages, jnp.full((128, 32), 0.1), table), jnp.arange(32000, 32128)
-    options = {"score": score, "implementation": "mosaic"}
+    options = {"score": score, "implementation": kernels}
 
     def run():
         source = select_source(*operands, lengths, 2048, num_blocks=512, **options)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from dsa_jax.pallas_kernels import candidate_scores, index_scores, paged_scores, quantize_fp8
+from tests.cards import need_fp8
 from tests.pallas_kernels import oracle
 
 # Relative to the size of a score's terms. Hopper sums FP8 products in about 14 bits.
@@ -32,6 +33,7 @@ class Case:
         weights = rng.uniform(low, high, (rows, self.heads)).astype(np.float32) / 8
         if self.dtype == "bf16":
             return q.astype(jnp.bfloat16), keys.astype(jnp.bfloat16), weights, None
+        need_fp8()
         (q, q_scales), (keys, scales) = quantize_fp8(q), quantize_fp8(keys)
         return tuple(map(np.asarray, (q, keys, weights * q_scales, scales)))
 
@@ -62,6 +64,7 @@ CASES = [
     Case("bf16", 4, None, 128, "relu", "negative"),
     Case("bf16", 5, 1, 256, "mass", "positive"),
 ]
+FULL_SIZES = (64, None, 128, "relu"), (32, 8, 128, "mass")
 each_case = pytest.mark.parametrize("case", CASES, ids=str)
 
 
@@ -152,13 +155,13 @@ def test_wild_ids_and_lengths_stay_in_bounds(implementation):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "case", [Case("fp8", 64, None, 128, "relu"), Case("fp8", 32, 8, 128, "mass")], ids=str
+    "case", [Case(dtype, *rest) for dtype in TOLERANCE for rest in FULL_SIZES], ids=str
 )
-def test_full_sized_heads(case):
-    check_packed(case, "mosaic", 500, 1500)
-    check_candidates(case, "mosaic", rows=64, spans=2, width=200, num_blocks=128)
+def test_full_sized_heads(kernels, case):
+    check_packed(case, kernels, 500, 1500)
+    check_candidates(case, kernels, rows=64, spans=2, width=200, num_blocks=128)
     for span_rows in (1, 3, 16):
-        check_pages(case, "mosaic", span_rows, 64, 20)
+        check_pages(case, kernels, span_rows, 64, 20)
 
 
 def test_fp8_scales_are_the_least_power_of_two_that_fits():

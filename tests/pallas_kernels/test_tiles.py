@@ -4,11 +4,14 @@ import pytest
 
 from dsa_jax.pallas_kernels import tiles
 from dsa_jax.pallas_kernels.arrays import FP8
+from tests.cards import need_fp8
 from tests.pallas_kernels import oracle
 from tests.pallas_kernels.test_attention import assert_row, operands
 
 
 def check_mass(implementation, dtype, heads, sharing, width, ends, ratio=1):
+    if dtype == FP8:
+        need_fp8()
     rng, (heads, kv_heads, dim) = np.random.default_rng(width), heads
     lists, ends = len(ends) // sharing, np.array(ends, np.int32)
     q = rng.standard_normal((len(ends), 4, heads, dim), np.float32).astype(dtype)
@@ -48,9 +51,10 @@ def test_mass(implementation, dtype, heads, sharing, width, ends, ratio):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sharing", [1, 8])
-def test_mass_with_full_sized_heads(sharing):
+@pytest.mark.parametrize("dtype", [FP8, jnp.bfloat16])
+def test_mass_with_full_sized_heads(kernels, dtype, sharing):
     check_mass(
-        "mosaic", FP8, (32, 8, 128), sharing, 700, [*range(5504, 5632, 16), *range(0, 2560, 320)]
+        kernels, dtype, (32, 8, 128), sharing, 700, [*range(5504, 5632, 16), *range(0, 2560, 320)]
     )
 
 

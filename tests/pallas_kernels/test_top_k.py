@@ -6,7 +6,7 @@ import pytest
 from dsa_jax.pallas_kernels import candidate_blocks, top_k
 from dsa_jax.pallas_kernels.dispatch import Card
 from dsa_jax.pallas_kernels.mosaic.top_k_plan import MAX_CLUSTER, plan_top_k
-from tests.conftest import H100
+from tests.cards import H100
 from tests.pallas_kernels import emulator, oracle
 
 DTYPES = [np.float32, jnp.bfloat16]
@@ -79,6 +79,15 @@ def test_intervals_of_a_split_row(implementation, start, end):
         assert_exact(row[None], 100, implementation, **bounds)
 
 
+@pytest.mark.parametrize(("width", "k"), [(17000, 3), (70001, 4096), (300000, 2500)])
+def test_winners_crowd_into_few_groups_or_stand_one_in_each(implementation, width, k):
+    """Triton ranks groups of neighbours by their maxima, on several levels in a long row."""
+    scores, bounds = np.zeros((4, width), np.float32), np.array([[0, 0, 5, 7], [width] * 4], "i4")
+    scores[0, -k:] = scores[1, :: width // k] = scores[2, 3::4] = scores[3, :7] = 1
+    bounds[1, 2] = width - 2
+    assert_exact(scores, k, implementation, starts=bounds[0], ends=bounds[1])
+
+
 def test_wild_intervals_are_clipped(implementation):
     scores = np.random.default_rng(0).standard_normal((5, 300), np.float32)
     starts = np.array([-7, 400, 200, -(2**31), 5], np.int32)
@@ -148,23 +157,23 @@ def test_plan_fits_any_card(sm_count, shared_memory):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 20, 64, 300])
-def test_reruns_are_identical_under_every_plan(rows):
+def test_reruns_are_identical_under_every_plan(kernels, rows):
     scores = awkward_rows(np.random.default_rng(rows), 131072)
     picks = np.arange(rows) % len(scores)
     expected, scores = oracle.top_k(scores, 2048)[picks], jnp.asarray(scores)[picks]
     for _ in range(20):
-        np.testing.assert_array_equal(top_k(scores, 2048, implementation="mosaic"), expected)
+        np.testing.assert_array_equal(top_k(scores, 2048, implementation=kernels), expected)
 
 
 @pytest.mark.gpu
-def test_more_rows_than_a_grid_axis_and_more_scores_than_int32():
+def test_more_rows_than_a_grid_axis_and_more_scores_than_int32(kernels):
     scores = jax.jit(lambda: jax.random.normal(jax.random.key(0), (66000, 33001), jnp.bfloat16))()
-    found = top_k(scores, 64, implementation="mosaic")
+    found = top_k(scores, 64, implementation=kernels)
     np.testing.assert_array_equal(found[-3:], oracle.top_k(scores[-3:], 64))
 
 
 @pytest.mark.gpu
-def test_a_slice_at_any_offset_is_a_valid_operand():
+def test_a_slice_at_any_offset_is_a_valid_operand(kernels):
     flat = np.random.default_rng(0).standard_normal(9000).astype(np.float32)
-    found = jax.jit(lambda x: top_k(x[36:8228].reshape(2, -1), 8, implementation="mosaic"))(flat)
+    found = jax.jit(lambda x: top_k(x[36:8228].reshape(2, -1), 8, implementation=kernels))(flat)
     np.testing.assert_array_equal(found, oracle.top_k(flat[36:8228].reshape(2, -1), 8))

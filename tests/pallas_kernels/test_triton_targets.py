@@ -1,0 +1,118 @@
+"""The Triton kernels compile to machine code for cards that are not here, and fit them."""
+
+import functools
+import re
+import subprocess
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from dsa_jax import pallas_kernels as ops
+from dsa_jax.pallas_kernels import dispatch, heads, tiles
+from dsa_jax.pallas_kernels.arrays import FP8
+from tests.cards import CARDS, need_triton
+
+KERNELS = {
+    "dsa_block_logits",
+    "dsa_group_maxima",
+    "dsa_merge_splits",
+    "dsa_paged_attention",
+    "dsa_prepare_heads",
+    "dsa_row_scores",
+    "dsa_tile_scores",
+    "dsa_top_k",
+}
+
+
+def shaped(dtype, *shape):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+bf16, f32, i32 = (functools.partial(shaped, x) for x in (jnp.bfloat16, jnp.float32, jnp.int32))
+
+
+def calls(dim):
+    """With Qwen3-8B's 32/8 heads over 128K keys, and with the largest tiles of each kernel."""
+    narrow = FP8 if dispatch.has_fp8() else jnp.bfloat16
+    pool, keys = bf16(2048, 64, 8, dim), shaped(narrow, 2048, 64, 8, dim)
+    scales = f32(2048, 64, 8) if narrow == FP8 else None
+
+    def scored(function, **options):
+        return lambda scales, *rest: function(*rest, key_scales=scales, **options)
+
+    for rows in (1, 32):
+        table, q = i32(1, 2048), shaped(narrow, rows, 32, dim)
+        yield ops.paged_attention, bf16(rows, 32, dim), pool, pool, table, i32(rows)
+        yield (
+            scored(ops.paged_scores, score="mass"),
+            scales,
+            q,
+            keys,
+            f32(rows, 32),
+            table,
+            i32(rows),
+        )
+    q, shared = shaped(narrow, 256, 128, dim), shaped(narrow, 2048, 64, dim)
+    yield scored(ops.index_scores), None, q, shaped(narrow, 32768, dim), f32(256, 128)
+    blocks = i32(1, 2048), i32(256, 2048), i32(256)
+    yield scored(ops.candidate_scores), None, q, shared, f32(256, 128), *blocks
+    blocks = tiles.Blocks(i32(1, 16384), i32(1, 16384))
+    yield (
+        tiles.tile_mass,
+        shaped(narrow, 8, 4, 32, dim),
+        keys,
+        scales,
+        f32(8, 4, 32),
+        blocks,
+        i32(8),
+    )
+    if dim == 128:
+        yield ops.selected_attention, bf16(32, 32, dim), pool, pool, i32(32, 2048)
+        yield lambda x, ends: ops.top_k(x, 2048, ends=ends), f32(64, 131072), i32(64)
+        index = shaped(jnp.uint8, *keys.shape), scales
+        cache = heads.LayerCache(pool, pool, *(index if narrow == FP8 else ()))
+        yield (
+            lambda joined, gains, *rest: heads.prepare_heads(joined, gains, 1e-6, *rest),
+            bf16(32, 48, dim), bf16(2 * dim), (f32(32, 1, dim // 2),) * 2, cache, i32(32),
+        )  # fmt: skip
+
+
+def lower_to_ptx(function, *arguments):
+    """Each kernel's name, shared memory and PTX, as jax-triton hands them to JAX's CUDA plugin."""
+    plugin = mock.MagicMock()
+    plugin.TritonKernelCall.return_value.to_proto.return_value = b""
+    with (
+        mock.patch("jax_triton.triton_lib.triton_kernel_call_lib", plugin),
+        # Its cache must not keep what the mock returns.
+        mock.patch("jax_triton.triton_lib.TritonFunction._kernel_cache", {}),
+    ):
+        jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+    return [(x.args[0], *x.args[3:5]) for x in plugin.TritonKernel.call_args_list]
+
+
+def assemble(ptx, capability, folder):
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    [target] = re.findall(r"^\.target (sm_\w+)", ptx, re.M)
+    assert target.removesuffix("a") == f"sm_{capability}"
+    (folder / "kernel.ptx").write_text(ptx)
+    command = [get_ptxas(capability).path, "-v", f"--gpu-name={target}", "kernel.ptx"]
+    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "dim"),
+    [*((name, 128) for name in CARDS), ("RTX 3090", 256), ("L40S", 256), ("B200", 256)],
+)
+def test_kernels_compile_and_fit(name, dim, assume_card, tmp_path):
+    need_triton()
+    assume_card(card := CARDS[name])
+    found = set()
+    for call in calls(dim):
+        for kernel, shared_memory, ptx in lower_to_ptx(*call):
+            assert shared_memory <= card.shared_memory, kernel
+            assert f"'{kernel}'" in assemble(ptx, card.capability, tmp_path)
+            found.add(kernel)
+    assert found == KERNELS or dim != 128
