@@ -1,5 +1,6 @@
 """Whole workloads, each timed around `LLM.generate` beside its baseline."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,11 @@ type Prompts = list[list[int]]
 
 OUTPUT_TOKENS = 128
 _CONTEXTS = 1024, 8192, 16384, 25600, 32768, 65536, 131072
+_SAMPLING: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "top_k_and_top_p": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},  # As Qwen advises.
+    "top_p_alone": {"temperature": 0.6, "top_p": 0.95},
+}
 
 
 class Setup(NamedTuple):
@@ -71,12 +77,12 @@ def _timed(
             return time.perf_counter() - start, results
 
 
-def _decoding(llm: LLM, prompts: Prompts) -> tuple[float, list[RequestOutput]]:
+def _decoding(llm: LLM, prompts: Prompts, **settings: Any) -> tuple[float, list[RequestOutput]]:
     """What the output costs beyond its first token, from cached prompts: the median of three."""
     llm.generate(prompts, _greedy(4))  # Fills the prefix cache.
     _timed(llm, lambda: prompts, _greedy(4))
-    sizes = 1, OUTPUT_TOKENS
-    runs = [[_timed(llm, lambda: prompts, _greedy(n)) for n in sizes] for _ in range(3)]
+    params = [dataclasses.replace(_greedy(n), **settings) for n in (1, OUTPUT_TOKENS)]
+    runs = [[_timed(llm, lambda: prompts, own) for own in params] for _ in range(3)]
     return float(np.median([long[0] - short[0] for short, long in runs])), runs[-1][1][1]
 
 
@@ -135,6 +141,22 @@ def throughput(setup: Setup) -> Iterator[Row]:
     yield row
 
 
+def sampling(setup: Setup) -> Iterator[Row]:
+    """A decoding step under each kind of sampling, for 1, 32 and 256 requests of 16 tokens."""
+    llm = setup.load()
+    limits, vocab = llm._requests.limits, llm._requests.config.vocab
+    if limits.max_model_len < 16 + OUTPUT_TOKENS:
+        raise ValueError(f"--suite sampling needs a --max-model-len of {16 + OUTPUT_TOKENS}")
+    prompts = np.random.default_rng(0).integers(vocab, size=(256, 16)).tolist()
+    counts = [count for count in (1, 32, 256) if count <= limits.max_num_seqs * limits.mesh.dp]
+    _precompile(llm, [prompts[:count] for count in counts])
+    for count in counts:
+        yield {"requests": count} | {
+            f"{name}_ms": 1e3 * _decoding(llm, prompts[:count], **own)[0] / (OUTPUT_TOKENS - 1)
+            for name, own in _SAMPLING.items()
+        }
+
+
 def drafting(setup: Setup) -> Iterator[Row]:
     """A round beside a plain step, for 1, 8 and 32 requests, as far as `max_num_seqs` goes."""
     if setup.keywords["draft"] is None:
@@ -185,4 +207,9 @@ def _shuffled(prompts: Prompts) -> Prompts:
     return np.random.default_rng().permuted(prompts, axis=1).tolist()
 
 
-WORKLOADS = {"contexts": contexts, "throughput": throughput, "draft": drafting}
+WORKLOADS = {
+    "contexts": contexts,
+    "throughput": throughput,
+    "sampling": sampling,
+    "draft": drafting,
+}

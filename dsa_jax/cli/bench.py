@@ -20,7 +20,7 @@ def bench(
         list[str] | None,
         flag(
             "top-k, scoring, consumer or attention. With --model: contexts, "
-            "throughput, draft, start or transformers. Repeatable."
+            "throughput, sampling, draft, start or transformers. Repeatable."
         ),
     ] = None,
     as_json: Annotated[bool, flag("Print JSON, and the table on stderr.", "--json")] = False,

@@ -26,9 +26,9 @@ from dsa_jax.sharding.memory import free_bytes
 SCORED_ROWS = 128  # Prompt rows whose logits exist at a time.
 
 
-def runs(bucket: Bucket) -> tuple[int, int]:
+def runs(bucket: Bucket, search: bool) -> tuple[int, int, bool]:
     """The key of a bucket's `resample`."""
-    return bucket.emitters, bucket.span_rows if bucket.rollout else 1
+    return bucket.emitters, bucket.span_rows if bucket.rollout else 1, search
 
 
 class Programs(dict[Hashable, Any]):
@@ -56,7 +56,8 @@ class Programs(dict[Hashable, Any]):
         lowerings: dict[Hashable, Callable[[], Any]] = {}
         for bucket in buckets:
             lowerings[bucket] = functools.partial(self._lower_forward, bucket)
-            lowerings[runs(bucket)] = functools.partial(self._lower_resample, *runs(bucket))
+            for key in (runs(bucket, search) for search in (False, True)):
+                lowerings[key] = functools.partial(self._lower_resample, *key)
         lowerings |= {"score": self._lower_score, "counts": self._lower_counts}
         start, missing = time.perf_counter(), [name for name in lowerings if name not in self]
         tuning = threading.Semaphore(self._tuning_slots())
@@ -94,7 +95,7 @@ class Programs(dict[Hashable, Any]):
     def _lower_forward(self, bucket: Bucket) -> Any:
         return self.trace_forward(bucket).lower()
 
-    def _lower_resample(self, emitters: int, rows: int) -> Any:
+    def _lower_resample(self, emitters: int, rows: int, search: bool) -> Any:
         _, seats, counts = self.state
         size = self._options.mesh.dp * self._options.mesh.cp * emitters
         vocabulary, per_run = self._vocabulary, self._array(BY_RANK, jnp.int32, size)
@@ -103,7 +104,7 @@ class Programs(dict[Hashable, Any]):
         settings = self._array(BY_RANK, jnp.uint32, size, 10)
         return steps.resample.lower(
             seats, counts, logits, per_run, proposals, per_run, settings,
-            mesh=self._mesh, vocabulary=vocabulary,
+            mesh=self._mesh, vocabulary=vocabulary, search=search,
         )  # fmt: skip
 
     def _lower_score(self) -> Any:

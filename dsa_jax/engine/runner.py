@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from dsa_jax.engine.batches import Placed, build_batch, build_counts, build_settings, choose_bucket
 from dsa_jax.engine.programs import SCORED_ROWS, Programs, runs
-from dsa_jax.engine.sampler import Scored
+from dsa_jax.engine.sampler import Scored, needs_search
 from dsa_jax.engine.scheduler import Step
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.engine.steps import BY_RANK, BY_REPLICA, WHOLE, Bucket, Emitted
@@ -68,10 +68,9 @@ class Runner:
         options, bucket = self.options, choose_bucket(step, self.options)
         if bucket not in self.programs:
             self.compile([bucket, *(choose_bucket(x, options) for x in foresee())])
-        forward, resample = self.programs[bucket], self.programs[runs(bucket)]
         batch, placed = build_batch(step, bucket, options.limits)
         batch, self.unused = self._place(batch, BY_RANK), False
-        self.caches, self.seats, out = forward(
+        self.caches, self.seats, out = self.programs[bucket](
             self.programs.weights, self.caches, self.seats, batch
         )
         emitted, emitters = out.emitted, placed.emitters.values()
@@ -82,7 +81,8 @@ class Runner:
             s.params.temperature or s.penalised or s.params.logprobs is not None for s in emitters
         ):
             settings = build_settings(placed.emitters, len(out.emit_seats), options.config.vocab)
-            self.seats, self.counts, emitted = resample(
+            search = any(needs_search(s.params) for s in emitters)
+            self.seats, self.counts, emitted = self.programs[runs(bucket, search)](
                 self.seats, self.counts, out.logits, out.lengths, emitted.proposals,
                 out.emit_seats, self._place(settings, BY_RANK),
             )  # fmt: skip

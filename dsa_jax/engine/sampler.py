@@ -9,7 +9,9 @@ from jaxtyping import Array, Float, Int, UInt
 
 from dsa_jax.pallas_kernels import top_k
 from dsa_jax.pallas_kernels.selection import ordered_keys, threshold_key
-from dsa_jax.sampling_params import MAX_LOGPROBS
+from dsa_jax.sampling_params import MAX_LOGPROBS, SamplingParams
+
+SHORTLIST = 128
 
 
 class Settings(NamedTuple):
@@ -36,11 +38,18 @@ class Scored(NamedTuple):
     rank: Int[Array, " B"]  # Of the first.
 
 
+def needs_search(params: SamplingParams) -> bool:
+    """Whether its cut can lie beyond the shortlist. A search takes 64 passes over the logits."""
+    cut = params.top_k > SHORTLIST if params.top_k > 0 else params.top_p < 1
+    return cut and params.temperature > 0
+
+
 def sample(
     logits: Float[Array, "B V"],
     counts: Int[Array, "B V"],
     positions: Int[Array, " B"],
     settings: Settings,
+    search: bool,
 ) -> Int[Array, " B"]:
     """`counts` is twice the times that a token was generated, plus one if it is in the prompt."""
     repetition, generated = settings.repetition_penalty[:, None], counts >> 1
@@ -52,11 +61,23 @@ def sample(
     scaled = logits - logits.max(1, keepdims=True)
     scaled /= jnp.where(greedy, 1, settings.temperature)[:, None]
     keys, odds = ordered_keys(logits), jnp.exp(scaled)
-    kept = odds >= settings.min_p[:, None]
-    kept &= keys >= threshold_key(keys, jnp.int32(1), settings.top_k)[:, None]
+    shortlist = None if search else top_k(logits, min(SHORTLIST, logits.shape[1]))
+
+    def cut(weights: Array, needed: Array) -> Int[Array, "B 1"]:
+        """The highest key from which up the weights reach `needed`, or 0."""
+        if shortlist is None:
+            return threshold_key(keys, weights, needed)[:, None]
+        own, weights = (
+            jnp.take_along_axis(jnp.broadcast_to(x, keys.shape), shortlist, axis=1)
+            for x in (keys, weights)
+        )
+        reached = jnp.where(own[:, None] >= own[..., None], weights[:, None], 0).sum(2)
+        return jnp.where(reached >= needed[:, None], own, 0).max(1, keepdims=True)
+
+    kept = (odds >= settings.min_p[:, None]) & (keys >= cut(jnp.int32(1), settings.top_k))
     odds = jnp.where(kept, odds, 0)
-    nucleus = threshold_key(keys, odds, jnp.maximum(settings.top_p * odds.sum(1), 1e-30))
-    kept &= keys >= jnp.where(settings.top_p < 1, nucleus, 0)[:, None]
+    nucleus = cut(odds, jnp.maximum(settings.top_p * odds.sum(1), 1e-30))
+    kept &= keys >= jnp.where(settings.top_p[:, None] < 1, nucleus, 0)
 
     def noise(stream: UInt[Array, " 3"], position: Int[Array, ""]) -> Float[Array, " V"]:
         # It depends on the request and the position alone: never on the batch, or on preemption.
@@ -82,6 +103,7 @@ def sample_runs(
     positions: Int[Array, " B"],
     proposals: Int[Array, "B T-1"] | None,
     settings: Settings,
+    search: bool,
 ) -> Scored:
     """Samples each row of a run as plain decoding would, had it emitted the proposals before it."""
     runs, rows, vocab = logits.shape
@@ -91,5 +113,6 @@ def sample_runs(
         counts = counts[:, None].repeat(rows, axis=1).at[at].add(2)
     logits, positions = logits.reshape(-1, vocab), positions[:, None] + jnp.arange(rows)
     settings = jax.tree.map(lambda x: x.repeat(rows, axis=0), settings)
-    scored = score(logits, sample(logits, counts.reshape(-1, vocab), positions.ravel(), settings))
+    tokens = sample(logits, counts.reshape(-1, vocab), positions.ravel(), settings, search)
+    scored = score(logits, tokens)
     return jax.tree.map(lambda x: x.reshape(runs, rows, *x.shape[1:]), scored)

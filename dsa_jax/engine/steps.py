@@ -188,7 +188,7 @@ def forward(
 
 
 @functools.partial(
-    jax.jit, static_argnames=("mesh", "vocabulary"), donate_argnames=("seats", "counts")
+    jax.jit, static_argnames=("mesh", "vocabulary", "search"), donate_argnames=("seats", "counts")
 )
 def resample(
     seats: Seats,
@@ -201,6 +201,7 @@ def resample(
     *,
     mesh: Mesh,
     vocabulary: Vocabulary,
+    search: bool,
 ) -> tuple[Seats, Int[Array, "seats V"], Emitted]:
     """Replaces a step's greedy choices. A branch inside `forward` would make the host wait."""
     inputs = BY_REPLICA, BY_REPLICA, LOGITS, BY_RANK
@@ -214,6 +215,7 @@ def resample(
                 lengths,
                 proposals,
                 sampler.Settings.unpack(settings),
+                search,
             )
 
         lengths, proposals, emit_seats, _ = requests

@@ -35,6 +35,11 @@ def test_throughput_runs_256_requests(capsys):
     assert row["requests"] == 256 and 256 * 3 < row["output_tokens"] < 256 * 16
 
 
+def test_sampling_puts_each_kind_beside_greedy(capsys):
+    [row] = suite(capsys, "sampling")
+    assert list(row) == ["requests", "greedy_ms", "top_k_and_top_p_ms", "top_p_alone_ms"]
+
+
 @pytest.mark.parametrize("random_weights", [False, True])
 def test_only_trained_weights_report_acceptance(capsys, random_weights):
     flags = (

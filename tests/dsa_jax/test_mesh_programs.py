@@ -40,7 +40,7 @@ def test_greedy_decoding_moves_nothing_of_vocabulary_size(devices, tmp_path):
     assert (
         0 < max(math.prod(shape) for x in moved for shape in x.shapes) <= 8 * 128
     )  # Hidden states.
-    sampling = abstract_programs(model, **options)[0]._lower_resample(4, 1).compile()
+    sampling = abstract_programs(model, **options)[0]._lower_resample(4, 1, False).compile()
     assert max(x.bytes for x in hlo.collectives(sampling)) == 4 * VOCAB * 4
 
 

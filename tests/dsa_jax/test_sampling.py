@@ -6,10 +6,13 @@ import pytest
 
 from dsa_jax import SamplingParams
 from dsa_jax.engine import sampler
+from dsa_jax.engine.batches import build_settings
+from dsa_jax.engine.sequence import Sequence
 from tests.support import expected, greedy, preemptions, prompt_logprobs, small_llm, token_ids
 
 PROMPTS = [case["prompt"] for case in expected("nano")]
 DRAWS = 8000
+sample = jax.jit(sampler.sample, static_argnums=4)
 
 
 @pytest.fixture(scope="module")
@@ -35,18 +38,42 @@ def llm():
         ({"repetition_penalty": 2}, [0.5, 4, 2, 8**0.5, 1]),
     ],
 )
-def test_distribution(settings, odds):
+@pytest.mark.parametrize("search", [False, True])
+def test_distribution(settings, odds, search):
     values = dataclasses.asdict(SamplingParams(top_k=5)) | settings
     floats = (np.full(DRAWS, values[name], np.float32) for name in sampler.Settings._fields[:6])
     arrays = sampler.Settings(*floats, np.full(DRAWS, values["top_k"]), np.zeros((DRAWS, 3), "u4"))
     logits, counts = np.log([0.5, 4, 1, 2, 0.5]), [1, 4, 0, 2, 0]
-    tokens = jax.jit(sampler.sample)(
-        np.tile(logits, (DRAWS, 1)), np.tile(counts, (DRAWS, 1)), np.arange(DRAWS), arrays
+    tokens = sample(
+        np.tile(logits, (DRAWS, 1)), np.tile(counts, (DRAWS, 1)), np.arange(DRAWS), arrays, search
     )
     shares, wanted = np.bincount(tokens, minlength=5) / DRAWS, np.array(odds) / sum(odds)
     np.testing.assert_array_less(
         abs(shares - wanted), 4 * (wanted * (1 - wanted) / DRAWS) ** 0.5 + 1e-9
     )
+
+
+@pytest.mark.parametrize("levels", [3, 40, 10**6])
+def test_the_shortlist_gives_the_searchs_tokens_whenever_it_is_used(levels):
+    """With few levels, ties reach beyond the shortlist."""
+    rng, vocab = np.random.default_rng(levels), 1000
+    logits = rng.integers(levels, size=(600, vocab)).astype(np.float32) * 4 / levels
+    limits = 0, -1, 1, 20, sampler.SHORTLIST, sampler.SHORTLIST + 1, 500, vocab + 1
+    params = [
+        SamplingParams(
+            temperature=rng.choice([0, 0.2, 1]), top_k=int(rng.choice(limits)),
+            top_p=rng.choice([1, rng.uniform(0.01, 1)]), min_p=rng.choice([0, 0.3]),
+            frequency_penalty=rng.choice([0, 0.5]),
+        )
+        for _ in logits
+    ]  # fmt: skip
+    emitters = {i: Sequence([1], p, 0, 9, (), None) for i, p in enumerate(params)}
+    settings = sampler.Settings.unpack(build_settings(emitters, len(params), vocab))
+    operands = logits, rng.choice([0, 2], logits.shape), np.arange(len(logits)), settings
+    short, searched = (np.asarray(sample(*operands, search)) for search in (False, True))
+    needed = np.array(list(map(sampler.needs_search, params)))
+    np.testing.assert_array_equal(short[~needed], searched[~needed])
+    assert (short != searched).any() and needed.mean() < 0.5
 
 
 def test_a_seeded_request_is_the_same_alone_and_in_a_preempting_batch(llm):
