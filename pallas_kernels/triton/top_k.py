@@ -59,7 +59,7 @@ def top_k(
 
 def _group_size(count: int, k: int) -> int:
     """1 for a single selection. Otherwise the maxima and the best groups are about as many."""
-    if count <= _CAPACITY:
+    if count <= min(max(16 * k, _PASS_COLUMNS), _CAPACITY):
         return 1
     even = power_of_two(math.isqrt(count // k))
     return min(max(even, 4), _CAPACITY // power_of_two(k), 256)
