@@ -24,6 +24,7 @@ from dsa_jax.pallas_kernels.dispatch import (
     IMPLEMENTATIONS,
     LABELS,
     Implementation,
+    choose,
     device_obstacle,
     has_fp8,
 )
@@ -52,8 +53,9 @@ def _compare(
     flops: int | None = None,
 ) -> Result:
     timings = {LABELS[x]: None if device_obstacle(x) else timer(x) for x in IMPLEMENTATIONS}
-    default, ours = next((name, x) for name, x in timings.items() if x is not None)
-    del timings[default]
+    backend = choose(None)
+    ours = timings.pop(LABELS[backend.name if backend else "xla"])
+    assert ours is not None
     return Result(work, ours, timings | baselines, flops)
 
 
@@ -199,18 +201,11 @@ def bench_attention() -> Iterator[Result]:
             {"cuDNN, unpaged": time_jax(cudnn, q[None], *unpaged)},
             flops=4 * 32 * 128 * rows * (2 * context - rows + 1) // 2,
         )
-    q, slots = (
-        _normal(0, (128, 32, 128), jnp.bfloat16),
-        np.random.default_rng(0).random((128, 128 * K)),
-    )
-    slots = np.sort(slots.argpartition(2048)[:, :2048]).astype(np.int32)
-    yield _compare(
-        "attention to 2048 selected keys of 128K, 128 rows, Qwen3-8B's heads",
-        lambda name: time_jax(
-            _under(selected_attention, name), q, keys, values, jnp.asarray(slots)
-        ),
-        {},
-    )
+    order = np.random.default_rng(0).random((128, 128 * K)).argpartition(2048)
+    slots = jnp.asarray(np.sort(order[:, :2048]), jnp.int32)
+    operands = _normal(0, (128, 32, 128), jnp.bfloat16), keys, values, slots
+    work = "attention to 2048 selected keys of 128K, 128 rows, Qwen3-8B's heads"
+    yield _compare(work, lambda name: time_jax(_under(selected_attention, name), *operands), {})
 
 
 SUITES = {

@@ -5,8 +5,11 @@ import json
 import pytest
 
 from dsa_jax import cli
-from dsa_jax.bench import workloads
+from dsa_jax.bench import kernels, workloads
+from dsa_jax.bench.timing import Timing
 from dsa_jax.bench.trace import Kernel, busy_share
+from dsa_jax.pallas_kernels import dispatch
+from tests.cards import CARDS, H100
 from tests.support import DATA, NANO, PLANS, SMALL_FLAGS
 
 
@@ -51,6 +54,32 @@ def test_only_trained_weights_report_acceptance(capsys, random_weights):
     rows = suite(capsys, "draft", *flags, *["--random-weights"] * random_weights)
     assert [row["requests"] for row in rows] == [1, 8]
     assert [row.get("tokens_a_round", 0) > 1 for row in rows] == [not random_weights] * 2
+
+
+@pytest.mark.parametrize(
+    ("card", "defaults", "default", "cells"),
+    [
+        (H100, dispatch.IMPLEMENTATIONS, "Mosaic", "1.0 us 2.0 us 3.0 us"),
+        (H100, ("triton", "xla"), "Triton", "1.0 us 2.0 us 3.0 us"),
+        (CARDS["A100"], dispatch.IMPLEMENTATIONS, "Triton", "cannot run here 2.0 us 3.0 us"),
+    ],
+)
+def test_each_time_stands_under_its_implementation(
+    monkeypatch, capsys, card, defaults, default, cells
+):
+    def timer(name):
+        return Timing(1 + dispatch.IMPLEMENTATIONS.index(name))
+
+    monkeypatch.setattr(dispatch, "default_card", lambda: card)
+    monkeypatch.setattr(dispatch, "DEFAULTS", defaults)
+    monkeypatch.setattr(dispatch, "missing_triton", lambda: None)
+    monkeypatch.setitem(kernels.SUITES, "top-k", lambda: [kernels._compare("work", timer, {})])
+    assert cli.run(["bench", "--suite=top-k", "--json"]) == 0
+    out, table = capsys.readouterr()
+    assert "Mosaic Triton XLA" in (table := " ".join(table.split())) and f"work {cells}" in table
+    report = json.loads(out)
+    assert report["implementation"] == default
+    assert report["results"][0]["ours"]["microseconds"] == timer(default.lower()).microseconds
 
 
 def test_busy_share_counts_overlaps_once():

@@ -5,8 +5,6 @@ import json
 import shutil
 
 import pytest
-from openai.types import Completion
-from openai.types.chat import ChatCompletion
 
 from dsa_jax import SamplingParams, cli
 from dsa_jax.batch import lines
@@ -27,6 +25,7 @@ def request(name, url, **body):
 
 
 def test_bodies_are_openais_and_hold_the_engines_results(files):
+    schemas = pytest.importorskip("openai.types")
     chat = {"messages": HI, "max_completion_tokens": 5, "n": 2, "seed": 3, "temperature": 1}
     files.write(
         [
@@ -47,7 +46,7 @@ def test_bodies_are_openais_and_hold_the_engines_results(files):
     assert all(
         row["response"]["status_code"] == 200 and row["response"]["request_id"] for row in rows
     )
-    types = Completion, ChatCompletion, Completion, ChatCompletion
+    types = [schemas.Completion, pytest.importorskip("openai.types.chat").ChatCompletion] * 2
     a, b, c, d = (
         t.model_validate(row["response"]["body"], strict=True)
         for t, row in zip(types, rows, strict=True)
