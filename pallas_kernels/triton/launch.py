@@ -40,11 +40,18 @@ def launch(kernel: Any, grid: Grid, out_type: Any, **arguments: Any) -> Any:
         num_warps=grid.warps,
         num_stages=grid.stages,
         compute_capability=grid.card.capability,
-        backend_options={"enable_fp_fusion": True},  # Its default is changing.
+        backend_options=_options(grid.card),
         out_type=out_type,
         **arguments | lax.optimization_barrier(arrays),
     )
     return lax.optimization_barrier(results)
+
+
+def _options(card: Card) -> dict[str, Any]:
+    # JAX assembles the PTX, with a ptxas that may be older than Triton's. CUDA 12.9 reads 8.8,
+    # which knows every card so far but sm_110.
+    known = card.capability < 110 or card.capability in (120, 121)
+    return {"enable_fp_fusion": True} | ({"ptx_version": 88} if known else {})
 
 
 def _is_value(x: Any) -> bool:

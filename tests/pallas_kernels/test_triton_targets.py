@@ -95,6 +95,7 @@ def lower_to_ptx(function, *arguments):
 def assemble(ptx, capability, folder):
     from triton.backends.nvidia.compiler import get_ptxas
 
+    assert ".version 8.8" in ptx  # Or the cuda12 extra could not assemble it.
     [target] = re.findall(r"^\.target (sm_\w+)", ptx, re.M)
     assert target.removesuffix("a") == f"sm_{capability}"
     (folder / "kernel.ptx").write_text(ptx)
