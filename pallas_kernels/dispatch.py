@@ -77,6 +77,8 @@ def missing_triton() -> str | None:
         import triton
     except ImportError as error:
         return f"jax-triton does not import ({error}): {cure}"
+    if jax_triton.__version_info__ <= (0, 4, 1) and jax.__version_info__ >= (0, 12):
+        return f"jax-triton {jax_triton.__version__} cannot use JAX {jax.__version__}: {cure}"
     # Installing PyTorch can bring an older Triton. jax-triton then stubs its compiler, silently.
     if isinstance(getattr(jax_triton.triton_lib, "cb", None), types.SimpleNamespace):
         return f"jax-triton cannot use Triton {triton.__version__}: {cure}"

@@ -82,10 +82,13 @@ def test_no_hint_where_the_extra_would_change_nothing(assume_card, without_trito
     assert backends.install_hint() is None
 
 
-def test_a_triton_too_old_for_jax_triton_is_named(monkeypatch):
+def test_versions_that_jax_triton_cannot_use_are_named(monkeypatch):
     need_triton()
     monkeypatch.setattr("jax_triton.triton_lib.cb", types.SimpleNamespace())
     assert "cannot use Triton 3." in dispatch.missing_triton.__wrapped__()
+    monkeypatch.setattr("jax_triton.__version_info__", (0, 4, 1))
+    monkeypatch.setattr("jax.__version_info__", (0, 12, 0))
+    assert "cannot use JAX" in dispatch.missing_triton.__wrapped__()
 
 
 @pytest.mark.parametrize(
