@@ -20,6 +20,7 @@ from dsa_jax.options import Options
 from dsa_jax.pallas_kernels.arrays import round_up
 from dsa_jax.progress import Progress
 from dsa_jax.sharding import hosts
+from dsa_jax.sharding.gaps import leave_gaps
 
 
 class Launched(NamedTuple):
@@ -35,6 +36,7 @@ class Runner:
         self.models, self.options, self.mesh = models, options, mesh
         self.programs = Programs(models, options, mesh, progress)
         self._allocate()
+        self._walls = [leave_gaps(device) for device in self.mesh.local_devices]
 
     def _allocate(self) -> None:
         self.caches, self.seats, self.counts = jax.tree.map(

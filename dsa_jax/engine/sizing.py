@@ -15,6 +15,7 @@ from dsa_jax.loading import parameters
 from dsa_jax.options import Options
 from dsa_jax.pallas_kernels.indexer import MEMORY_BUDGET
 from dsa_jax.sharding import hosts
+from dsa_jax.sharding.gaps import GAP_BYTES
 from dsa_jax.sharding.memory import format_bytes, free_bytes, more_memory_hint
 
 _HOST_CACHE_BYTES = 1 << 30  # A CPU's memory is everyone's, so its cache stays modest.
@@ -119,4 +120,6 @@ def choose_pages(needs: Footprint, options: Options, devices: Sequence[jax.Devic
         )
     if device.platform == "cpu":
         fit = min(fit, max(longest, _HOST_CACHE_BYTES // len(devices) // needs.page))
+    else:
+        fit = max(longest, needs.pages_within(free - GAP_BYTES))
     return wanted or min(fit, longest * limits.max_num_seqs)
