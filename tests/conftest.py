@@ -1,6 +1,8 @@
 import contextlib
 import gc
 import os
+import random
+import secrets
 from pathlib import Path
 
 # Tests make many small engines, which must not each claim most of a GPU.
@@ -59,6 +61,12 @@ def private_compile_cache(tmp_path_factory):
         jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         yield
+
+
+@pytest.fixture(autouse=True)
+def fixed_entropy(monkeypatch):
+    """Requests without a seed still differ from one another, but the same way in every run."""
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
 
 
 @pytest.fixture

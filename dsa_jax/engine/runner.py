@@ -30,6 +30,9 @@ class Launched(NamedTuple):
     emitted: Emitted
     hidden: Float[Array, "R E"] | None  # Kept only for prompt logprobs.
 
+    def is_ready(self) -> bool:
+        return self.emitted.tokens.is_ready()  # type: ignore[attr-defined]
+
 
 class Runner:
     def __init__(self, models: Models, options: Options, mesh: Mesh, progress: Progress) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from typing import Any
 
 import jax
 
@@ -31,11 +30,9 @@ class SplitEngine(Engine):
         self._prefilling: Launched | None = None
 
     def _advance(self) -> None:
-        if self._prefilling is not None:
-            tokens: Any = self._prefilling.emitted.tokens
-            if self._launched is None or tokens.is_ready():
-                done, self._prefilling = self._prefilling, None
-                self._collect(done, self.prefill)
+        if self._prefilling is not None and (self._launched is None or self._prefilling.is_ready()):
+            done, self._prefilling = self._prefilling, None
+            self._collect(done, self.prefill)
         # Only between prefill steps, or decoding would wait behind one for its parcel.
         if self._prefilling is None and self._hand_over() and (step := self.intake.next_step()):
             self._prefilling = self.prefill.launch(step, self.intake.foresee)

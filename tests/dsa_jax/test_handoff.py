@@ -1,6 +1,7 @@
 """Prefill on one mesh and decoding on another give an unsplit run's results."""
 
 import dataclasses
+import itertools
 import math
 import random
 
@@ -11,6 +12,7 @@ from jax.sharding import NamedSharding
 
 from dsa_jax import LLM, SamplingParams
 from dsa_jax.engine.limits import Limits
+from dsa_jax.engine.runner import Launched
 from dsa_jax.handoff import courier
 from dsa_jax.handoff.plan import Plan, Side, state_pages, token_slots
 from dsa_jax.sharding.mesh import MeshShape, build_meshes
@@ -32,6 +34,14 @@ from tests.support import (
 )
 
 CASES = expected("nano")
+
+
+@pytest.fixture(params=[1, 3, 7], ids="{} decode steps to a prefill".format)
+def pace(request, monkeypatch):
+    """Whether a prefill step has ended is a race, so tests of the schedule decide it themselves."""
+    polls = itertools.count(1)
+    monkeypatch.setattr(Launched, "is_ready", lambda _: next(polls) % request.param == 0)
+    return request.param
 
 
 @pytest.mark.parametrize(
@@ -197,7 +207,7 @@ def test_penalties_and_prompt_logprobs(devices):
     np.testing.assert_allclose(prompt_logprobs(found[0]), prompt_logprobs(wanted[0]), atol=1e-4)
 
 
-def test_decoding_goes_on_during_a_prefill_and_prefill_waits_for_room(devices, monkeypatch):
+def test_decoding_goes_on_during_a_prefill_and_prefill_waits_for_room(devices, monkeypatch, pace):
     devices(2)
     llm, events = small_llm(prefill_mesh={}), []
     engine = llm._engine
@@ -223,10 +233,20 @@ def test_decoding_goes_on_during_a_prefill_and_prefill_waits_for_room(devices, m
     assert ("prefill", False, True) not in events
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_arrivals_cancellations_and_faults_in_a_small_pool(devices, monkeypatch, seed):
+def test_a_preempted_request_is_prefilled_and_handed_over_again(devices, pace):
+    """Each takes half of the pool and then outgrows it, so one must give way."""
+    prompts, params = [long_prompt(176), long_prompt(177)[1:]], greedy(logprobs=0)
+    wanted = [small_llm().generate(prompt, params)[0] for prompt in prompts]
     devices(2)
-    llm, rng = small_llm(prefill_mesh={}), random.Random(seed)
+    llm = small_llm(prefill_mesh={})
+    assert_same(llm.generate(prompts, params), wanted)
+    assert preemptions(llm) == 1
+    assert_idle(llm)
+
+
+def test_arrivals_cancellations_and_faults_in_a_small_pool(devices, monkeypatch, pace):
+    devices(2)
+    llm, rng = small_llm(prefill_mesh={}), random.Random(pace)
     engine, carry, faults = llm._engine, llm._engine.courier.carry, []
 
     def unreliable(plan, *rest):
@@ -242,8 +262,9 @@ def test_arrivals_cancellations_and_faults_in_a_small_pool(devices, monkeypatch,
 
     monkeypatch.setattr(engine.courier, "carry", unreliable)
     arrived, cancelled, preempted = {}, set(), 0
-    while len(arrived) < 40 or engine._live:
-        if len(arrived) < 40 and rng.random() < 0.15:
+    # Few schedules need a preemption, so requests keep coming until there has been one.
+    while (more := len(arrived) < (40 if preempted else 400)) or engine._live:
+        if more and rng.random() < 0.15:
             case = rng.choice(CASES)
             [sequence] = llm._requests.sequences(
                 case["prompt"], greedy(rng.choice([1, 2, 30, 48, 48]))

@@ -16,12 +16,13 @@ CASES = expected("nano")[:3]
 LIMIT_SECONDS = 2 * hosts.HEARTBEAT_SECONDS  # As the docs state it.
 
 SCRIPT = """
-import json, sys
+import json, random, secrets
 import dsa_jax
 dsa_jax.init_distributed()
 import jax
 from tests.support import *
 
+secrets.randbits = random.Random(jax.process_index()).getrandbits
 llm, prompts = small_llm(mesh={"dp": 2, "tp": 2}), [case["prompt"] for case in expected("nano")[:3]]
 try:
     llm.generate("ab"[jax.process_index()])
