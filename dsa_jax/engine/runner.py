@@ -91,7 +91,7 @@ class Runner:
                 self.seats, self.counts, out.logits, out.lengths, emitted.proposals,
                 out.emit_seats, self._place(settings, BY_RANK),
             )  # fmt: skip
-        jax.copy_to_host_async(emitted)
+        # No copy to the host starts here: one that ends during Python's shutdown aborts it.
         return Launched(placed, emitted, out.hidden if placed.scored_rows else None)
 
     def set_counts(self, sequence: Sequence) -> None:
