@@ -3,10 +3,16 @@ import gc
 import os
 import random
 import secrets
+import shutil
 from pathlib import Path
 
 # Tests make many small engines, which must not each claim most of a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if not shutil.which("nvidia-smi"):
+    # XLA's older CPU emitters compile in half the time. It reads this flag only once, at start.
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+    )
 
 import jax
 import pytest
