@@ -58,4 +58,6 @@ ENDINGS = {
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_program_exits_cleanly_with_a_step_in_flight(ending):
-    assert run_python("-c", SCRIPT.format(ending=ENDINGS[ending])) == "done\n"
+    # A GPU would launch a kernel for each turn of the delay's loop.
+    script, cpu = SCRIPT.format(ending=ENDINGS[ending]), {"JAX_PLATFORMS": "cpu"}
+    assert run_python("-c", script, env=cpu) == "done\n"
