@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+_PEER_TOKENS = 12
+
 
 def _apart[T](function: Callable[..., T], *arguments: Any) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -49,38 +51,32 @@ def _transformers(model: str, keywords: dict[str, Any]) -> list[dict[str, Any]]:
         import transformers
     except ImportError:
         raise ValueError("--suite transformers needs the torch and transformers packages") from None
-    from dsa_jax.bench.workloads import OUTPUT_TOKENS, prompt_lengths
+    from dsa_jax.bench.workloads import prompt_lengths
 
-    config, rows = transformers.AutoConfig.from_pretrained(model), list[dict[str, Any]]()
-    lengths = prompt_lengths(
-        keywords["max_model_len"] or min(config.max_position_embeddings, 32768)
-    )
-    device, dtype = (
-        "cuda" if torch.cuda.is_available() else "cpu",
-        getattr(torch, keywords["dtype"]),
-    )
-    with torch.device(device), torch.inference_mode():
+    config = transformers.AutoConfig.from_pretrained(model)
+    longest = keywords["max_model_len"] or min(config.max_position_embeddings, 32768)
+    dtype = getattr(torch, keywords["dtype"])
+
+    def run(length: int) -> dict[str, Any]:
+        ids, cache = torch.randint(config.vocab_size, (1, length)), None
+        times = [time.perf_counter()]
+        for _ in range(_PEER_TOKENS):
+            out = network(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            ids, cache = out.logits.argmax(-1), out.past_key_values
+            ids.item()  # Waits, as its `generate` does to look for a stop.
+            times.append(time.perf_counter())
+        return {
+            "attention": "transformers",
+            "prompt_tokens": length,
+            "requests": 1,
+            "first_token_seconds": times[1] - times[0],
+            "decode_tokens_per_second": (len(times) - 2) / (times[-1] - times[1]),
+        }
+
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.inference_mode():
         network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-        for length in [lengths[0], *lengths]:
-            ids, cache, times = (
-                torch.randint(config.vocab_size, (1, length)),
-                None,
-                [time.perf_counter()],
-            )
-            for _ in range(OUTPUT_TOKENS // 4):
-                out = network(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-                ids, cache = out.logits.argmax(-1), out.past_key_values
-                ids.item()  # Waits, as its `generate` does to look for a stop.
-                times.append(time.perf_counter())
-            del out, cache
-            row = {
-                "prompt_tokens": length,
-                "requests": 1,
-                "first_token_seconds": times[1] - times[0],
-            }
-            rate = (len(times) - 2) / (times[-1] - times[1])
-            rows.append({"attention": "transformers", **row, "decode_tokens_per_second": rate})
-    return rows[1:]  # The first was a warm-up.
+        # Each length has its own warm-up, as ours do: a step is slow on a shape that is new.
+        return [[run(length) for _ in range(2)][1] for length in prompt_lengths(longest)]
 
 
 APART = {"start": start, "transformers": peer}

@@ -106,8 +106,10 @@ def _contexts(llm: LLM) -> Iterator[Row]:
         batches.append(prompt())
     _precompile(llm, [*batches, prompt() + prompt()])
     for length in lengths:
-        # The first run is a warm-up.
-        first_token = [_timed(llm, prompt, _greedy(1))[0] for _ in range(2)][1]
+        warm_up, _ = _timed(llm, prompt, _greedy(1))
+        # The host's noise shows only in short runs, which are cheap to repeat.
+        runs = [_timed(llm, prompt, _greedy(1))[0] for _ in range(3 if warm_up < 2 else 1)]
+        first_token = float(np.median(runs))
         row = {"prompt_tokens": length, "requests": 1, "first_token_seconds": first_token}
         yield row | {"decode_tokens_per_second": (OUTPUT_TOKENS - 1) / _decoding(llm, made[-1:])[0]}
     if 2 * limits.pages_for(limits.reach(limits.max_model_len)) <= limits.num_pages:
