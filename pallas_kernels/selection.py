@@ -76,12 +76,15 @@ def ordered_keys(x: Float[Array, "*B"]) -> Int[Array, "*B"]:
 def threshold_key(keys: Int[Array, "R N"], weights: Array, needed: Array) -> Int[Array, " R"]:
     """The highest key from which up each row's weights reach `needed`, or 0. It needs no sort."""
 
-    def try_bit(i: Array, found: Int[Array, " R"]) -> Int[Array, " R"]:
-        trial = found | (jnp.uint32(1 << 31) >> i.astype(jnp.uint32))
-        enough = jnp.where(keys >= trial[:, None], weights, 0).sum(1) >= needed
-        return jnp.where(enough, trial, found)
+    def settle_two_bits(i: Array, found: Int[Array, " R"]) -> Int[Array, " R"]:
+        # XLA makes these three sums in one read. The 15 sums of four bits are slower on a GPU.
+        step = jnp.uint32(1 << 30) >> 2 * i.astype(jnp.uint32)
+        for trial in [found + digit * step for digit in (1, 2, 3)]:
+            enough = jnp.where(keys >= trial[:, None], weights, 0).sum(1) >= needed
+            found = jnp.where(enough, trial, found)
+        return found
 
-    return lax.fori_loop(0, 32, try_bit, jnp.zeros(len(keys), jnp.uint32))
+    return lax.fori_loop(0, 16, settle_two_bits, jnp.zeros(len(keys), jnp.uint32))
 
 
 def candidate_blocks(

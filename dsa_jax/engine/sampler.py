@@ -39,7 +39,7 @@ class Scored(NamedTuple):
 
 
 def needs_search(params: SamplingParams) -> bool:
-    """Whether its cut can lie beyond the shortlist. A search takes 64 passes over the logits."""
+    """Whether its cut can lie beyond the shortlist. A search takes 32 passes over the logits."""
     cut = params.top_k > SHORTLIST if params.top_k > 0 else params.top_p < 1
     return cut and params.temperature > 0
 

@@ -6,6 +6,7 @@ import pytest
 from dsa_jax.pallas_kernels import candidate_blocks, top_k
 from dsa_jax.pallas_kernels.dispatch import Card
 from dsa_jax.pallas_kernels.mosaic.top_k_plan import MAX_CLUSTER, plan_top_k
+from dsa_jax.pallas_kernels.selection import threshold_key
 from tests.cards import H100
 from tests.pallas_kernels import emulator, oracle
 
@@ -177,3 +178,14 @@ def test_a_slice_at_any_offset_is_a_valid_operand(kernels):
     flat = np.random.default_rng(0).standard_normal(9000).astype(np.float32)
     found = jax.jit(lambda x: top_k(x[36:8228].reshape(2, -1), 8, implementation=kernels))(flat)
     np.testing.assert_array_equal(found, oracle.top_k(flat[36:8228].reshape(2, -1), 8))
+
+
+@pytest.mark.parametrize("bits", [0x3, 0xC0000003, 0xFFFFFFFF])
+def test_the_threshold_is_the_key_at_which_the_weights_suffice(bits):
+    rng = np.random.default_rng(bits)
+    keys = rng.integers(2**32, size=(300, 40), dtype=np.uint32) & np.uint32(bits)
+    keys[::3, 0] = 2**32 - 1
+    weights, needed = rng.integers(4, size=keys.shape), rng.integers(1, 70, len(keys))
+    reached = ((keys[:, None] >= keys[..., None]) * weights[:, None]).sum(2)
+    wanted = np.where(reached >= needed[:, None], keys, 0).max(1)
+    np.testing.assert_array_equal(threshold_key(keys, weights, needed), wanted)
