@@ -99,7 +99,9 @@ def assemble(ptx, capability, folder):
     [target] = re.findall(r"^\.target (sm_\w+)", ptx, re.M)
     assert target.removesuffix("a") == f"sm_{capability}"
     (folder / "kernel.ptx").write_text(ptx)
-    command = [get_ptxas(capability).path, "-v", f"--gpu-name={target}", "kernel.ptx"]
+    # Triton 3.6's ptxas for the cards before Blackwell is too old to read that.
+    ptxas = get_ptxas(100 if get_ptxas(capability).version == "12.8" else capability)
+    command = [ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx"]
     return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
 
 
