@@ -35,7 +35,7 @@ from dsa_jax.progress import Progress
 from dsa_jax.requests import Params, Prompt, Requests, agree, one_each, request_output
 from dsa_jax.sampling_params import SamplingParams
 from dsa_jax.sharding import hosts
-from dsa_jax.sharding.memory import more_memory_hint
+from dsa_jax.sharding.memory import exhaustion
 from dsa_jax.sharding.rows import Layout
 
 
@@ -246,11 +246,8 @@ class LLM:
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            raise ValueError(
-                f"{self._device.device_kind} ran out of memory: lower num_pages (now "
-                f"{self._requests.limits.num_pages}), max_num_batched_tokens or max_num_seqs."
-                + more_memory_hint(self._device)
-            ) from error
+            cause = exhaustion(self._device, error, self._requests.limits.num_pages)
+            raise ValueError(cause) from error
 
     def _run(self, sequences: list[Sequence]) -> None:
         engine, due = self._engine, 0.0

@@ -26,5 +26,18 @@ def more_memory_hint(device: jax.Device) -> str:
     )
 
 
+def exhaustion(device: jax.Device, error: Exception, num_pages: int) -> str:
+    """What to do about it. JAX's pool and the rest of the card run out for opposite reasons."""
+    if "CUDA_ERROR_OUT_OF_MEMORY" in str(error):
+        return (
+            f"{device.device_kind} ran out of memory outside JAX's pool: stop other processes that "
+            "use it (nvidia-smi lists them), or lower XLA_PYTHON_CLIENT_MEM_FRACTION."
+        )
+    return (
+        f"{device.device_kind} ran out of memory: lower num_pages (now {num_pages}), "
+        f"max_num_batched_tokens or max_num_seqs.{more_memory_hint(device)}"
+    )
+
+
 def format_bytes(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

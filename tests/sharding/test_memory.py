@@ -5,7 +5,7 @@ import pytest
 
 from dsa_jax.engine.sizing import Footprint, choose_pages
 from dsa_jax.sharding.gaps import GAP_BYTES, leave_gaps
-from dsa_jax.sharding.memory import free_bytes, more_memory_hint
+from dsa_jax.sharding.memory import exhaustion, free_bytes, more_memory_hint
 from tests.support import NANO, abstract_programs
 
 
@@ -16,6 +16,13 @@ def gpu(stats):
 def test_a_gpu_has_what_is_left_of_jaxs_share():
     assert free_bytes(gpu({"bytes_limit": 100, "bytes_in_use": 30})) == 70
     assert "XLA_PYTHON_CLIENT_MEM_FRACTION" in more_memory_hint(gpu({}))
+
+
+def test_a_full_card_is_not_cured_by_a_larger_pool():
+    pool = exhaustion(gpu({}), Exception("RESOURCE_EXHAUSTED: Out of memory"), 24)
+    card = exhaustion(gpu({}), Exception("RESOURCE_EXHAUSTED: : CUDA_ERROR_OUT_OF_MEMORY"), 24)
+    assert "num_pages (now 24)" in pool and "0.95" in pool
+    assert "other processes" in card and "num_pages" not in card and "0.95" not in card
 
 
 def test_an_allocator_without_statistics_is_named():
