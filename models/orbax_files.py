@@ -18,11 +18,11 @@ import numpy as np
 import tensorstore
 
 from dsa_jax.models import checks
-from dsa_jax.models.hub import SMALL_FILES
+from dsa_jax.models.file_names import MANIFEST, SMALL_FILES
 from dsa_jax.models.safetensors_files import DTYPES
 from dsa_jax.sharding.parameters import Index
 
-MANIFEST, WEIGHTS = "dsa-jax.json", "weights"
+WEIGHTS = "weights"
 _FORMAT, _VERSION = "dsa-jax checkpoint", 1
 _CHUNK_BYTES = 4 << 20  # A slice is read in whole chunks.
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from dsa_jax.models import checks
+from dsa_jax.models import file_names
 from dsa_jax.pallas_kernels.arrays import FP8
 from dsa_jax.sharding.parameters import Index
 
@@ -41,16 +41,11 @@ def find_tensors(folder: Path) -> dict[str, Mapped]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single, index = folder / file_names.SAFETENSORS, folder / file_names.SHARD_INDEX
     if single.exists():
         return [single]
     if index.exists():
-        files = checks.read_json(index).get("weight_map")
-        if not isinstance(files, dict) or not all(
-            isinstance(name, str) and Path(name).name == name for name in files.values()
-        ):
-            raise ValueError(f"{index} needs a weight_map from tensors to files in its own folder")
-        return [folder / name for name in sorted(set(files.values()))]
+        return [folder / name for name in file_names.files_named_by(index)]
     if any(folder.glob("model-*.safetensors")):
         raise ValueError(f"{folder} has shards, but no {index.name}")
     if (folder / "weights").is_dir():

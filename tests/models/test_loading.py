@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -195,30 +194,6 @@ def test_llama_has_no_query_or_key_norm(folder):
     llama = load_config(folder.configure(model_type="llama", architectures=None))
     missing = shapes_of(load_config(NANO)).keys() - shapes_of(llama).keys()
     assert {name.split(".")[-2] for name in missing} == {"q_norm", "k_norm"}
-
-
-def test_a_hub_model_is_checked_before_its_weights_are_fetched(folder, monkeypatch):
-    asked = []
-
-    def download(hub_id, allow_patterns, **options):
-        asked.append(any("safetensors" in pattern for pattern in allow_patterns))
-        return str(folder.path)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    small_llm("some/model")
-    assert asked == [False, True]
-    with pytest.raises(ValueError, match="does not fit"):
-        small_llm("some/model", num_pages=10**9)
-    assert asked == [False, True, False]
-
-
-def test_a_failed_download_is_explained(monkeypatch):
-    def download(*_, **__):
-        raise OSError("No space left\non device")
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(ValueError, match=r"some/model .* failed: No space left on device"):
-        small_llm("some/model")
 
 
 @pytest.mark.parametrize(

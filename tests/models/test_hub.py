@@ -1,0 +1,164 @@
+"""Downloads, from a mock of the hub on loopback that serves files by name and lists nothing."""
+
+import hashlib
+import http.server
+import json
+import threading
+
+import huggingface_hub.constants
+import pytest
+import safetensors.numpy
+
+from dsa_jax import cli
+from tests.support import NANO, expected, greedy, small_llm, token_ids
+
+MODEL, COMMIT, OLDER = "some/model", "a" * 40, "b" * 40
+CASE = expected("nano")[0]
+INDEX = "model.safetensors.index.json"
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        revision, _, name = self.path.removeprefix(f"/{MODEL}/resolve/").partition("/")
+        commit = hub.branches.get(revision, revision)
+        hub.asked.append(name)
+        if not self.path.startswith(f"/{MODEL}/resolve/"):
+            self.answer(404, {"X-Error-Code": "RepoNotFound"})
+        elif hub.gated:
+            self.answer(401, {"X-Error-Code": "GatedRepo"})
+        elif commit not in hub.commits:
+            self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        elif hub.drops(self.command, name):
+            self.close_connection = True
+        elif (data := hub.commits[commit].get(name)) is None:
+            # The hub says why, and some mirrors do not.
+            self.answer(404, {} if name.endswith(".json") else {"X-Error-Code": "EntryNotFound"})
+        else:
+            self.answer(
+                200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()}, data
+            )
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers, data=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(data)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(data)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.files = {path.name: path.read_bytes() for path in NANO.iterdir()}
+    server.commits, server.branches = {COMMIT: server.files}, {"main": COMMIT}
+    server.asked, server.gated, server.drops = [], False, lambda method, name: False
+    address = f"http://127.0.0.1:{server.server_port}"
+    constants = {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in constants.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # The library waits between retries.
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def shard(files):
+    """Into two files that are named as Qwen3.6-27B-FP8's are, beside one that nothing lists."""
+    tensors = safetensors.numpy.load_file(NANO / "model.safetensors")
+    homes = {name: f"layers-{i % 2}.safetensors" for i, name in enumerate(tensors)}
+    files["model-unlisted.safetensors"] = files.pop("model.safetensors")
+    files[INDEX] = json.dumps({"weight_map": homes}).encode()
+    for file in set(homes.values()):
+        files[file] = safetensors.numpy.save({n: x for n, x in tensors.items() if homes[n] == file})
+
+
+def assert_runs(**options):
+    results = small_llm(MODEL, **options).generate(CASE["prompt"], greedy(4))
+    assert token_ids(results) == [CASE["greedy_ids"][:4]]
+
+
+def test_the_shards_that_the_index_names_are_fetched_and_no_others(hub):
+    shard(hub.files)
+    assert_runs()
+    assert {"layers-0.safetensors", "layers-1.safetensors"} <= set(hub.asked)
+    assert "model-unlisted.safetensors" not in hub.asked
+
+
+def test_a_converted_checkpoint_downloads(hub, tmp_path):
+    folder = tmp_path / "converted"
+    assert cli.run(["convert", f"--model={MODEL}", f"--output={folder}"]) == 0
+    files = (path for path in folder.rglob("*") if path.is_file())
+    hub.commits[OLDER] = {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    hub.branches["main"] = OLDER
+    assert_runs()
+
+
+def test_a_model_is_checked_before_its_weights_are_fetched(hub):
+    with pytest.raises(ValueError, match="does not fit"):
+        small_llm(MODEL, num_pages=10**9)
+    assert "config.json" in hub.asked and not any("safetensors" in name for name in hub.asked)
+
+
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+def test_a_dropped_connection_does_not_pass_for_an_absent_file(hub, method):
+    hub.drops = lambda *request: request == (method, "generation_config.json")
+    with pytest.raises(ValueError, match=r"downloading its generation_config\.json failed"):
+        small_llm(MODEL)
+    hub.drops = lambda *_: False
+    case = expected("nano")[-1]  # It ends with the EOS that only that file names.
+    [result] = small_llm(MODEL).generate(case["prompt"], greedy(ignore_eos=False))
+    assert result.outputs[0].token_ids[-1] == 511
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_full_cache_works_without_the_network(hub, monkeypatch, tmp_path, sharded):
+    if sharded:
+        shard(hub.files)
+    small_llm(MODEL)
+    hub.drops = lambda *_: True
+    assert_runs()
+    # Other tools fill a cache without marking the files that are absent.
+    for mark in (tmp_path / "cache").glob("*/.no_exist/*/*"):
+        mark.unlink()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    hub.asked.clear()
+    assert_runs()
+    assert not hub.asked
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda hub: setattr(hub, "gated", True), "is gated.*HF_TOKEN"),
+        (lambda hub: hub.files.pop("config.json"), "has no config.json"),
+        (lambda hub: hub.files.pop(INDEX), "no model.safetensors.*Pickle"),
+        (lambda hub: hub.files.pop("layers-1.safetensors"), "lists the file layers-1.safetensors"),
+        (lambda hub: hub.files.update({INDEX: b'{"weight_map": {"a": "../b"}}'}), "own folder"),
+    ],
+)
+def test_what_the_hub_lacks_is_named(hub, change, cause):
+    shard(hub.files)
+    change(hub)
+    with pytest.raises(ValueError, match=cause):
+        small_llm(MODEL)
+
+
+def test_an_unknown_model_is_named(hub):
+    with pytest.raises(ValueError, match="other/model is neither a folder nor a hub model"):
+        small_llm("other/model")
