@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dsa_jax.llm import LLM
+    from dsa_jax.entrypoints.llm import LLM
+    from dsa_jax.errors import RefusalError
     from dsa_jax.models.sparse_config import SparseConfig
     from dsa_jax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
     from dsa_jax.sampling_params import SamplingParams
@@ -14,6 +15,7 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "Logprob",
+    "RefusalError",
     "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
@@ -22,7 +24,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "LLM": "llm",
+    "LLM": "entrypoints.llm",
+    "RefusalError": "errors",
     "SamplingParams": "sampling_params",
     "SparseConfig": "models.sparse_config",
     "init_distributed": "sharding.hosts",

@@ -1,3 +1,3 @@
-from dsa_jax.cli import main
+from dsa_jax.entrypoints.cli import main
 
 main()

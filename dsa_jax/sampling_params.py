@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from dsa_jax.models import checks
+from dsa_jax.common import checks
+from dsa_jax.errors import RefusalError
 
 MAX_LOGPROBS = 20
 
@@ -68,7 +69,7 @@ class SamplingParams:
                 checks.integer(name, getattr(self, name), 0, MAX_LOGPROBS)
         stop = _items("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
         if not all(isinstance(text, str) and text for text in stop):
-            raise ValueError(f"stop must hold strings that are not empty, not {self.stop!r}")
+            raise RefusalError(f"stop must hold strings that are not empty, not {self.stop!r}")
         ids = _items("stop_token_ids", self.stop_token_ids)
         ids = tuple(checks.integer("each of stop_token_ids", i, 0) for i in ids)
         object.__setattr__(self, "stop", stop)
@@ -77,5 +78,5 @@ class SamplingParams:
 
 def _items(name: str, value: Any) -> tuple[Any, ...]:
     if not isinstance(value, list | tuple | set | frozenset | range | None):
-        raise ValueError(f"{name} must be a list, not {value!r}")
+        raise RefusalError(f"{name} must be a list, not {value!r}")
     return tuple(value or ())

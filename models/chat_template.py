@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.sandbox
 
-from dsa_jax.models import checks
+from dsa_jax.common.files import read_json, read_text
+from dsa_jax.errors import RefusalError
 
 type Message = Mapping[str, Any]
 
@@ -18,16 +19,16 @@ type Message = Mapping[str, Any]
 class ChatTemplate:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._settings = checks.read_json(folder / "tokenizer_config.json", optional=True)
+        self._settings = read_json(folder / "tokenizer_config.json", optional=True)
 
     @functools.cached_property
     def _template(self) -> jinja2.Template:
         file = self._folder / "chat_template.jinja"
-        source = checks.read_text(file) if file.exists() else self._settings.get("chat_template")
+        source = read_text(file) if file.exists() else self._settings.get("chat_template")
         if isinstance(source, list):
             source = next((x["template"] for x in source if x["name"] == "default"), None)
         if not isinstance(source, str):
-            raise ValueError("the checkpoint has none, so use generate with plain text")
+            raise RefusalError("the checkpoint has none, so use generate with plain text")
         # These settings and helpers are what templates on the hub are written against.
         sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -39,7 +40,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         if not isinstance(messages, list | tuple) or not messages:
-            raise ValueError(f"a conversation must be a list of messages, not {messages!r}")
+            raise RefusalError(f"a conversation must be a list of messages, not {messages!r}")
         plain = [_plain_message(i, message) for i, message in enumerate(messages)]
         tokens = {
             name: value.get("content") if isinstance(value, dict) else value
@@ -50,7 +51,7 @@ class ChatTemplate:
             context = {"add_generation_prompt": True, **tokens, **variables, "messages": plain}
             return self._template.render(context)
         except Exception as error:  # A template can provoke any.
-            raise ValueError(f"the chat template of {self._folder} failed: {error}") from None
+            raise RefusalError(f"the chat template of {self._folder} failed: {error}") from None
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -60,7 +61,7 @@ def _refuse(reason: str) -> NoReturn:
 def _plain_message(index: int, message: Message) -> Message:
     """The message with its content as one string."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError(f"message {index} must be a dict with a 'role' and a 'content'")
+        raise RefusalError(f"message {index} must be a dict with a 'role' and a 'content'")
     content = message.get("content")
     if content is None and message.get("tool_calls"):
         content = ""
@@ -69,7 +70,7 @@ def _plain_message(index: int, message: Message) -> Message:
     ):
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise ValueError(
+        raise RefusalError(
             f"message {index} needs a 'content' that is text, or a list of text parts: "
             "images, video and audio are not supported"
         )

@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dsa_jax.models import checks
-from dsa_jax.models.rope import Rope, parse_rope
+from dsa_jax.common import checks
+from dsa_jax.common.files import read_json
+from dsa_jax.errors import RefusalError
+from dsa_jax.models.layers.rope import Rope, parse_rope
 
 _ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",
@@ -73,8 +75,8 @@ class ModelConfig:
 def load_config(folder: Path, rope_scaling: Mapping[str, Any] | None = None) -> ModelConfig:
     """`rope_scaling` replaces the checkpoint's own."""
     path = folder / "config.json"
-    raw = checks.read_json(path)
-    generation = checks.read_json(folder / "generation_config.json", optional=True)
+    raw = read_json(path)
+    generation = read_json(folder / "generation_config.json", optional=True)
     try:
         raw = _text_part(raw)
         return parse_config(
@@ -82,7 +84,7 @@ def load_config(folder: Path, rope_scaling: Mapping[str, Any] | None = None) -> 
         )
     except ValueError as error:
         changed = "" if rope_scaling is None else " with the given rope_scaling"
-        raise ValueError(f"{path}{changed}: {error}") from None
+        raise RefusalError(f"{path}{changed}: {error}") from None
 
 
 def _text_part(raw: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +92,7 @@ def _text_part(raw: dict[str, Any]) -> dict[str, Any]:
     if raw.get("model_type") != "qwen3_5":
         return raw
     if not isinstance(text := raw.get("text_config"), dict):
-        raise ValueError("model_type 'qwen3_5' needs a text_config")
+        raise RefusalError("model_type 'qwen3_5' needs a text_config")
     shared = {
         name: raw[name] for name in ("tie_word_embeddings", "quantization_config") if name in raw
     }
@@ -108,22 +110,22 @@ def parse_config(
 ) -> ModelConfig:
     def size(name: str, default: int | None = None) -> int:
         if name not in raw and default is None:
-            raise ValueError(f"{name} is missing")
+            raise RefusalError(f"{name} is missing")
         return checks.integer(name, raw.get(name, default))
 
     _refuse_unsupported(raw)
     hidden, heads = size("hidden_size"), size("num_attention_heads")
     kv_heads = size("num_key_value_heads", heads)
     if heads % kv_heads:
-        raise ValueError(f"num_key_value_heads={kv_heads} does not divide the {heads} heads")
+        raise RefusalError(f"num_key_value_heads={kv_heads} does not divide the {heads} heads")
     head_dim = size("head_dim", 128 if raw["model_type"] == "qwen3" else hidden // heads)
     if head_dim % 2:
-        raise ValueError(f"head_dim must be even, not {head_dim}")
+        raise RefusalError(f"head_dim must be even, not {head_dim}")
     max_positions = size("max_position_embeddings")
     hybrid = raw["model_type"] == "qwen3_5_text"
     rope = parse_rope(raw, rope_scaling, max_positions, partial=hybrid)
     if (turned := head_dim * rope.share) % 2:
-        raise ValueError(
+        raise RefusalError(
             f"partial_rotary_factor must give an even number of channels, not {turned}"
         )
     return ModelConfig(
@@ -149,7 +151,7 @@ def _delta(raw: dict[str, Any], size: Callable[..., int]) -> DeltaConfig:
     layers, every = size("num_hidden_layers"), size("full_attention_interval", 4)
     types = raw.get("layer_types", [_LINEAR if (i + 1) % every else _FULL for i in range(layers)])
     if len(types) != layers or _FULL not in types:
-        raise ValueError(f"layer_types must have {layers} entries, and some {_FULL!r}")
+        raise RefusalError(f"layer_types must have {layers} entries, and some {_FULL!r}")
     size("head_dim")
     config = DeltaConfig(
         layers=tuple(i for i, kind in enumerate(types) if kind == _LINEAR),
@@ -160,28 +162,28 @@ def _delta(raw: dict[str, Any], size: Callable[..., int]) -> DeltaConfig:
         window=checks.integer("linear_conv_kernel_dim", size("linear_conv_kernel_dim"), 2, 16),
     )
     if config.value_heads % config.key_heads:
-        raise ValueError("linear_num_key_heads does not divide linear_num_value_heads")
+        raise RefusalError("linear_num_key_heads does not divide linear_num_value_heads")
     return config
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
     if "dflash_config" in raw and "architectures" in raw:
-        raise ValueError(
+        raise RefusalError(
             "this is a draft: pass it as `draft`, beside the model that it was made for"
         )
     model_type = raw.get("model_type")
     if not isinstance(model_type, str) or model_type not in _ARCHITECTURES:
-        raise ValueError(
+        raise RefusalError(
             f"model_type {model_type!r} is not supported: use a dense qwen3, qwen3_5 or llama model"
         )
     architecture = _ARCHITECTURES[model_type]
     layer_types = raw.get("layer_types", [])
     kinds = [_FULL, _LINEAR] if model_type == "qwen3_5_text" else [_FULL]
     if not isinstance(layer_types, list) or any(x not in kinds for x in layer_types):
-        raise ValueError(f"layer_types must all be among {kinds}, not {layer_types!r}")
+        raise RefusalError(f"layer_types must all be among {kinds}, not {layer_types!r}")
     for name, only in (_ONLY_VALUES | {"architectures": [architecture]}).items():
         if raw.get(name, only) != only:
-            raise ValueError(f"{name}={raw[name]!r} is not supported, only {only!r}")
+            raise RefusalError(f"{name}={raw[name]!r} is not supported, only {only!r}")
 
 
 def _eos_ids(raw: dict[str, Any]) -> set[int]:
@@ -195,9 +197,9 @@ def _fp8_block(quantization: Any) -> tuple[int, int] | None:
         return None
     method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
     if method != "fp8" or not isinstance(quantization, dict):
-        raise ValueError(f"quantisation {method!r} is not supported: use bf16 or fp8 weights")
+        raise RefusalError(f"quantisation {method!r} is not supported: use bf16 or fp8 weights")
     block = quantization.get("weight_block_size")
     if not isinstance(block, list) or len(block) != 2:
-        raise ValueError(f"fp8 needs a weight_block_size such as [128, 128], not {block!r}")
+        raise RefusalError(f"fp8 needs a weight_block_size such as [128, 128], not {block!r}")
     rows, columns = (checks.integer("weight_block_size", n) for n in block)
     return rows, columns

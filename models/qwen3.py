@@ -7,12 +7,12 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from dsa_jax.models.attention import Selected, Sparsity
-from dsa_jax.models.cache import Rows
 from dsa_jax.models.config import ModelConfig
-from dsa_jax.models.delta_net import DeltaLayer
-from dsa_jax.models.layers import OUTPUTS, Layer, Weights, project, stream_norm
-from dsa_jax.pallas_kernels.arrays import pad_axis, round_up
+from dsa_jax.models.layers.block import OUTPUTS, Layer, Weights, project, stream_norm
+from dsa_jax.models.layers.cache import Rows
+from dsa_jax.models.layers.delta_net import DeltaLayer
+from dsa_jax.models.layers.sparse_attention import Selected, Sparsity
+from dsa_jax.pallas_kernels.common.arrays import pad_axis, round_up
 from dsa_jax.sharding.collectives import gather_cp
 from dsa_jax.sharding.vocabulary import Vocabulary
 

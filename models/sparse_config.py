@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from dsa_jax.models import checks
-from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, round_up
+from dsa_jax.common import checks
+from dsa_jax.common.files import read_json
+from dsa_jax.errors import RefusalError
+from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, round_up
 from dsa_jax.pallas_kernels.selection import MAX_K
 from dsa_jax.pallas_kernels.tiles import TILE_ROWS
 
@@ -67,19 +69,19 @@ class SparseConfig:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         if self.top_k % ratio:
-            raise ValueError(f"top_k must be even at compress_ratio=2, not {self.top_k}")
+            raise RefusalError(f"top_k must be even at compress_ratio=2, not {self.top_k}")
         if self.block_size != BLOCK_SIZE:
-            raise ValueError(f"block_size={self.block_size} is not supported, only {BLOCK_SIZE}")
+            raise RefusalError(f"block_size={self.block_size} is not supported, only {BLOCK_SIZE}")
         if self.query_tile not in (1, TILE_ROWS):
-            raise ValueError(f"query_tile must be {TILE_ROWS} or 1, not {self.query_tile}")
+            raise RefusalError(f"query_tile must be {TILE_ROWS} or 1, not {self.query_tile}")
         if self.query_tile == 1 and self.tile_top_k is not None:
-            raise ValueError(f"tile_top_k needs query_tile={TILE_ROWS}")
+            raise RefusalError(f"tile_top_k needs query_tile={TILE_ROWS}")
         checks.integer("tile_top_k", self.tile_tokens, 1, MAX_K * BLOCK_SIZE * ratio)
         if not isinstance(self.calibrated_for, str | None):
-            raise ValueError(f"calibrated_for must be text or None, not {self.calibrated_for!r}")
+            raise RefusalError(f"calibrated_for must be text or None, not {self.calibrated_for!r}")
         candidates = self.candidate_blocks * BLOCK_SIZE * ratio
         if self.has_consumers and candidates < self.top_k:
-            raise ValueError(
+            raise RefusalError(
                 f"candidate_blocks={self.candidate_blocks} gives a consumer {candidates} tokens, "
                 f"fewer than top_k={self.top_k}: raise candidate_blocks"
             )
@@ -110,7 +112,7 @@ class SparseConfig:
         if self.roles is None:
             return tuple("dense" if i < 2 else "source" for i in range(layers))
         if len(self.roles) != layers:
-            raise ValueError(f"the sparse plan has {len(self.roles)} roles for {layers} layers")
+            raise RefusalError(f"the sparse plan has {len(self.roles)} roles for {layers} layers")
         return tuple(self.roles)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -123,26 +125,26 @@ class SparseConfig:
             partial.replace(target)
         except OSError as error:
             partial.unlink(missing_ok=True)
-            raise ValueError(f"cannot write {path}: {error.strerror}") from None
+            raise RefusalError(f"cannot write {path}: {error.strerror}") from None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        plan = checks.read_json(Path(path).expanduser())
+        plan = read_json(Path(path).expanduser())
         try:
             if (kind := plan.pop("format", _FORMAT)) != _FORMAT:
-                raise ValueError(f"the format is {kind!r}, not {_FORMAT!r}")
+                raise RefusalError(f"the format is {kind!r}, not {_FORMAT!r}")
             if (version := checks.integer("version", plan.pop("version", _VERSION))) > _VERSION:
-                raise ValueError(f"version {version} needs a newer dsa-jax")
+                raise RefusalError(f"version {version} needs a newer dsa-jax")
             return cls(**_EARLIER_DEFAULTS.get(version, {}) | plan)
         except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+            raise RefusalError(f"{path}: {error}") from None
 
 
 def _check_roles(roles: Sequence[Role]) -> tuple[Role, ...]:
     if not isinstance(roles, list | tuple):
-        raise ValueError(f"roles must be a list with one role for each layer, not {roles!r}")
+        raise RefusalError(f"roles must be a list with one role for each layer, not {roles!r}")
     checks.known_names("role", roles, get_args(Role))
     for layer, role in enumerate(roles):
         if role in ("consumer", "reuse") and "source" not in roles[:layer]:
-            raise ValueError(f"roles: layer {layer} is a {role} layer with no source before it")
+            raise RefusalError(f"roles: layer {layer} is a {role} layer with no source before it")
     return tuple(roles)

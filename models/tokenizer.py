@@ -8,18 +8,19 @@ from typing import Any
 
 import tokenizers
 
-from dsa_jax.models import checks
+from dsa_jax.common.files import read_text
+from dsa_jax.errors import RefusalError
 from dsa_jax.models.chat_template import ChatTemplate, Message
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
-        self._source = checks.read_text(path)
+        self._source = read_text(path)
         try:
             self._tokenizer = self._build()
         except Exception as error:  # The library raises nothing narrower.
-            raise ValueError(f"{path} is not a tokenizer: {error}") from None
+            raise RefusalError(f"{path} is not a tokenizer: {error}") from None
         self._template = ChatTemplate(folder)
         self._plain: tokenizers.Tokenizer | None = None
         added = self._tokenizer.get_added_tokens_decoder()
@@ -70,7 +71,7 @@ def _unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
+        raise RefusalError(f"the text is not valid Unicode at character {error.start}") from None
     return text
 
 

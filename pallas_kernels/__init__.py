@@ -1,7 +1,7 @@
 """Single-device operations for sparse attention, each in Mosaic GPU, Triton and plain JAX."""
 
-from dsa_jax.pallas_kernels.arrays import quantize_fp8
 from dsa_jax.pallas_kernels.attention import paged_attention, selected_attention
+from dsa_jax.pallas_kernels.common.arrays import quantize_fp8
 from dsa_jax.pallas_kernels.indexer import Selection, select_consumer, select_source
 from dsa_jax.pallas_kernels.scoring import candidate_scores, index_scores, paged_scores
 from dsa_jax.pallas_kernels.selection import candidate_blocks, top_k

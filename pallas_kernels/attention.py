@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.arrays import (
+from dsa_jax.pallas_kernels.common.arrays import (
     PRECISION,
     Axes,
     cdiv,
@@ -13,7 +13,7 @@ from dsa_jax.pallas_kernels.arrays import (
     map_chunks,
     pad_axis,
 )
-from dsa_jax.pallas_kernels.dispatch import Implementation, choose, head_obstacle
+from dsa_jax.pallas_kernels.common.dispatch import Implementation, choose_backend, head_obstacle
 
 _REFERENCE_KEYS = 128  # That the reference holds scores for at a time.
 
@@ -48,7 +48,7 @@ def paged_attention(
     axes.check_multiple("page_table", "rows", "spans")
     check_intervals(axes, starts, None)
     operands = q, key_pages, value_pages, page_table, starts, lengths
-    if backend := choose(implementation, head_obstacle(q.dtype, axes["head_dim"])):
+    if backend := choose_backend(implementation, head_obstacle(q.dtype, axes["head_dim"])):
         return backend.kernels.paged_attention(*operands, backend.card)
     return _reference(*operands)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.arrays import PRECISION
+from dsa_jax.pallas_kernels.common.arrays import PRECISION
 
 type Memory = Float[Array, "*B K V"]
 

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from dsa_jax.pallas_kernels.arrays import quantize_fp8
-from dsa_jax.pallas_kernels.dispatch import Implementation, choose, head_obstacle
+from dsa_jax.pallas_kernels.common.arrays import quantize_fp8
+from dsa_jax.pallas_kernels.common.dispatch import Implementation, choose_backend, head_obstacle
 
 type Angles = tuple[Float[Array, "R 1 D/2"], Float[Array, "R 1 D/2"]]  # Cosines and sines.
 
 
-class LayerCache(NamedTuple):
+class KVCache(NamedTuple):
     keys: Float[Array, "pages P G D"]
     values: Float[Array, "pages P G D"]
     # In sources and consumers, where they differ from the keys. FP8 is kept as bytes, or a CPU
@@ -22,12 +22,12 @@ class LayerCache(NamedTuple):
 
     def write(
         self, slots: Int[Array, " R"], keys: Float[Array, "R G D"], values: Float[Array, "R G D"]
-    ) -> "LayerCache":
+    ) -> "KVCache":
         """A negative slot writes nothing."""
         keys_and_values = put_slots(self.keys, slots, keys), put_slots(self.values, slots, values)
-        return LayerCache(*keys_and_values, *self[2:]).write_index(slots)
+        return KVCache(*keys_and_values, *self[2:]).write_index(slots)
 
-    def write_index(self, slots: Int[Array, " R"]) -> "LayerCache":
+    def write_index(self, slots: Int[Array, " R"]) -> "KVCache":
         """Index keys come from the pages, so no half of a pair is kept between steps."""
         if self.index_keys is None:
             return self
@@ -57,34 +57,34 @@ def prepare_heads(
     gains: Float[Array, " 2*D"] | None,
     eps: float,
     angles: Angles,
-    cache: LayerCache,
+    cache: KVCache,
     slots: Int[Array, " R"],
     *,
     implementation: Implementation | None = None,
-) -> tuple[Queries, LayerCache]:
+) -> tuple[Queries, KVCache]:
     """Takes each row's query, key and value heads, of which there may be no queries.
 
     `gains` are those of the queries' RMSNorm and then of the keys', or None for no norm. Rows
     of `joined` beyond those of `slots` are ignored.
     """
     kv_heads, head_dim = cache.keys.shape[2:]
-    if backend := choose(implementation, head_obstacle(joined.dtype, head_dim)):
+    if backend := choose_backend(implementation, head_obstacle(joined.dtype, head_dim)):
         paired = cache.index_keys is not None and cache.index_keys.shape != cache.keys.shape
         pools = [x for x in (cache[:2] if paired else cache) if x is not None]
         quantize = cache.index_scales is not None
         queries, pools = backend.kernels.prepare_heads(
             joined, gains, angles, pools, slots, eps, quantize, backend.card
         )
-        cache = LayerCache._make([*pools, *cache[len(pools) :]])
+        cache = KVCache._make([*pools, *cache[len(pools) :]])
         found = Queries(*queries) if quantize else as_queries(queries[0], cache)
         return found, cache.write_index(slots) if paired else cache
     q, k, v = jnp.split(joined[: len(slots)], [-2 * kv_heads, -kv_heads], axis=1)
     q_gain, k_gain = (None, None) if gains is None else jnp.split(gains, 2)
-    queries = as_queries(turn(q, q_gain, eps, angles), cache)
-    return queries, cache.write(slots, turn(k, k_gain, eps, angles), v)
+    queries = as_queries(norm_and_rope(q, q_gain, eps, angles), cache)
+    return queries, cache.write(slots, norm_and_rope(k, k_gain, eps, angles), v)
 
 
-def turn(
+def norm_and_rope(
     x: Float[Array, "R H D"], gain: Float[Array, " D"] | None, eps: float, angles: Angles
 ) -> Float[Array, "R H D"]:
     """RMSNorm and then RoPE, which pairs channel i with i + D/2."""
@@ -95,7 +95,7 @@ def turn(
     return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
 
 
-def as_queries(q: Float[Array, "R H D"], cache: LayerCache) -> Queries:
+def as_queries(q: Float[Array, "R H D"], cache: KVCache) -> Queries:
     weights = jnp.full(q.shape[:2], q.shape[2] ** -0.5, jnp.float32)
     if cache.index_scales is None:
         return Queries(q, q, weights)

@@ -18,8 +18,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, blank, cdiv, check_count, slice_rows
-from dsa_jax.pallas_kernels.dispatch import Implementation, choose
+from dsa_jax.errors import RefusalError
+from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, blank, cdiv, check_count, slice_rows
+from dsa_jax.pallas_kernels.common.dispatch import Implementation, choose_backend
 from dsa_jax.pallas_kernels.scoring import candidate_scores, check_paged, paged_scores
 from dsa_jax.pallas_kernels.scoring_reference import Score, block_positions
 from dsa_jax.pallas_kernels.selection import MAX_K, candidate_blocks, top_k
@@ -52,11 +53,11 @@ class _Rules:
         check_count("compress_ratio", self.compress_ratio, 2)
         check_count("k", self.k, MAX_K * self.compress_ratio)
         if self.k % self.compress_ratio:
-            raise ValueError(f"k must be even at compress_ratio=2, not {self.k}")
+            raise RefusalError(f"k must be even at compress_ratio=2, not {self.k}")
         check_count("keep_first", self.keep_first, 1 << 20, least=0)
         check_count("keep_last", self.keep_last, 1 << 20, least=0)
         check_count("memory_budget", self.memory_budget, 1 << 50)
-        choose(self.implementation)
+        choose_backend(self.implementation)
 
     def selectable(self, lengths: Int[Array, " R"]) -> Int[Array, " R"]:
         """The keys that a row has, and the place of its unpaired token if that is kept."""
@@ -126,7 +127,7 @@ def select_source(
     if publish_rows is not None:
         axes.check("publish_rows", publish_rows, "published", jnp.int32)
         if num_blocks is None:
-            raise ValueError("publish_rows needs num_blocks")
+            raise RefusalError("publish_rows needs num_blocks")
     return _source(
         q, key_pages, key_scales, weights, page_table, lengths, publish_rows, num_blocks, rules
     )

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, map_chunks
-from dsa_jax.pallas_kernels.dispatch import Backend
+from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, map_chunks
+from dsa_jax.pallas_kernels.common.dispatch import Backend
 from dsa_jax.pallas_kernels.scoring_reference import Score
 
 _FLOOR = -1e30  # A finite first maximum, so that nothing to sum gives no NaN.

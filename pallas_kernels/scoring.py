@@ -14,9 +14,21 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from dsa_jax.errors import RefusalError
 from dsa_jax.pallas_kernels import scoring_reference as reference
-from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, FP8, Axes, check_intervals, clip_intervals
-from dsa_jax.pallas_kernels.dispatch import Backend, Implementation, choose, head_obstacle
+from dsa_jax.pallas_kernels.common.arrays import (
+    BLOCK_SIZE,
+    FP8,
+    Axes,
+    check_intervals,
+    clip_intervals,
+)
+from dsa_jax.pallas_kernels.common.dispatch import (
+    Backend,
+    Implementation,
+    choose_backend,
+    head_obstacle,
+)
 from dsa_jax.pallas_kernels.row_scores import row_scores
 from dsa_jax.pallas_kernels.scoring_reference import Score
 
@@ -34,7 +46,7 @@ def _check_operands(
 ) -> tuple[Axes, Array, Array | None]:
     """Checks what all scoring takes, and gives keys and scales a KV-head axis."""
     if score not in get_args(Score.__value__):
-        raise ValueError(f"score must be 'relu' or 'mass', not {score!r}")
+        raise RefusalError(f"score must be 'relu' or 'mass', not {score!r}")
     axes = Axes()
     axes.check("q", q, "rows heads head_dim", FP8, jnp.bfloat16, jnp.float32)
     axes.check("weights", weights, "rows heads", jnp.float32)
@@ -66,7 +78,9 @@ def check_paged(
     axes.check("lengths", lengths, "rows", jnp.int32)
     axes.check_multiple("page_table", "rows", "spans")
     if axes["page_size"] % BLOCK_SIZE:
-        raise ValueError(f"key_pages must hold a multiple of 8 keys each, not {axes['page_size']}")
+        raise RefusalError(
+            f"key_pages must hold a multiple of 8 keys each, not {axes['page_size']}"
+        )
     return axes, key_pages, key_scales
 
 
@@ -76,7 +90,7 @@ def scoring_obstacle(dtype: DTypeLike, heads: int, head_dim: int) -> str | None:
 
 
 def _backend(q: Float[Array, "R H D"], implementation: Implementation | None) -> Backend | None:
-    return choose(implementation, scoring_obstacle(q.dtype, *q.shape[1:]))
+    return choose_backend(implementation, scoring_obstacle(q.dtype, *q.shape[1:]))
 
 
 def index_scores(

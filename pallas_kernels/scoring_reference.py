@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, PRECISION, map_chunks
+from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, PRECISION, map_chunks
 
 type Score = Literal["relu", "mass"]
 

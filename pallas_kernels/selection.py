@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.arrays import (
+from dsa_jax.pallas_kernels.common.arrays import (
     BLOCK_SIZE,
     Axes,
     cdiv,
@@ -16,7 +16,7 @@ from dsa_jax.pallas_kernels.arrays import (
     clip_intervals,
     pad_axis,
 )
-from dsa_jax.pallas_kernels.dispatch import Implementation, choose
+from dsa_jax.pallas_kernels.common.dispatch import Implementation, choose_backend
 
 MAX_K = 4096
 
@@ -39,7 +39,7 @@ def top_k(
     check_intervals(axes, starts, ends)
     check_count("k", k, MAX_K)
     k = int(k)
-    if backend := choose(implementation):
+    if backend := choose_backend(implementation):
         return backend.kernels.top_k(scores, starts, ends, k, backend.card)
     return _top_k_reference(scores, starts, ends, k)
 
@@ -104,7 +104,7 @@ def candidate_blocks(
     axes.check("lengths", lengths, "rows", jnp.int32)
     check_count("num_blocks", num_blocks, MAX_K)
     check_count("block_size", block_size, MAX_K)
-    choose(implementation)
+    choose_backend(implementation)
     rows, width = scores.shape
     newest = cdiv(jnp.clip(lengths, 0, width), block_size) - 1
     older = jnp.full((rows, num_blocks), -1, jnp.int32)

@@ -18,14 +18,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels import row_scores, scoring_reference
-from dsa_jax.pallas_kernels.arrays import BLOCK_SIZE, PRECISION, cdiv, map_chunks
 from dsa_jax.pallas_kernels.attention import paged_attention
-from dsa_jax.pallas_kernels.dispatch import Implementation, choose, head_obstacle
+from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, PRECISION, cdiv, map_chunks
+from dsa_jax.pallas_kernels.common.dispatch import Implementation, choose_backend, head_obstacle
 from dsa_jax.pallas_kernels.indexer import MEMORY_BUDGET
 from dsa_jax.pallas_kernels.selection import top_k
 
 TILE_ROWS = 16
-JUDGES = 4
+SCORING_ROWS = 4
 _REFERENCE_ELEMENTS = 1 << 25
 _MOST_QUERIES = 128  # Of one KV head, in a kernel. Their maxima live in registers.
 
@@ -65,7 +65,7 @@ def tile_mass(
     tiles, judges, heads, head_dim = q.shape
     (lists, width), kv_heads = blocks.logical.shape, key_pages.shape[2]
     per_tile = judges * heads // kv_heads
-    backend = choose(implementation, mass_obstacle(q.dtype, per_tile, head_dim))
+    backend = choose_backend(implementation, mass_obstacle(q.dtype, per_tile, head_dim))
     sharing = tiles // lists
     while backend and sharing * per_tile > _MOST_QUERIES:
         sharing = max(n for n in range(1, sharing) if sharing % n == 0)
@@ -117,8 +117,8 @@ def _block_logits(
     return dots.max(-1) * weights[..., None]
 
 
-def judges(x: Float[Array, "R ..."]) -> Float[Array, "tiles J ..."]:
-    return x.reshape(-1, TILE_ROWS, *x.shape[1:])[:, 3 :: TILE_ROWS // JUDGES]
+def scoring_rows(x: Float[Array, "R ..."]) -> Float[Array, "tiles J ..."]:
+    return x.reshape(-1, TILE_ROWS, *x.shape[1:])[:, 3 :: TILE_ROWS // SCORING_ROWS]
 
 
 def best_blocks(

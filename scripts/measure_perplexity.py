@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 from dsa_jax import LLM, SamplingParams, SparseConfig
-from dsa_jax.models.checks import read_text
+from dsa_jax.common.files import read_text
 from dsa_jax.models.config import load_config
-from dsa_jax.models.hub import locate
+from dsa_jax.models.loading.hub import locate
 from dsa_jax.models.sparse_config import Role
 from dsa_jax.models.tokenizer import Tokenizer
 

@@ -9,9 +9,9 @@ import pydoc_data.topics
 import sys
 
 from dsa_jax import LLM, SparseConfig
-from dsa_jax.calibration.text import FACTS, plant_facts
-from dsa_jax.calibration.trials import Trials
-from dsa_jax.progress import Progress
+from dsa_jax.common.progress import Progress
+from dsa_jax.tools.calibration.text import FACTS, plant_facts
+from dsa_jax.tools.calibration.trials import Trials
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

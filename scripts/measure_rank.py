@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from dsa_jax import LLM, SamplingParams
-from dsa_jax.cli.flags import parse_mesh
+from dsa_jax.entrypoints.cli.flags import parse_mesh
 
 TOKENS = 32768
 

@@ -16,6 +16,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Shaped
 
+from dsa_jax.errors import RefusalError
+
 HEARTBEAT_SECONDS = 30  # After this much silence a process counts as dead, and the others end.
 
 
@@ -45,7 +47,7 @@ def init_distributed(
         if "defined" in str(error):
             cure = " Start under SLURM or Open MPI, or give the coordinator, the number of "
             cure += "processes and this one's id."
-        raise ValueError(f"cannot join the other processes: {error}{cure}") from None
+        raise RefusalError(f"cannot join the other processes: {error}{cure}") from None
     if joined() and jax.default_backend() == "cpu" and jax.config.jax_compilation_cache_dir:
         # With a filled cache, the first step hangs in its collectives.
         warnings.warn("the compile cache is off: several CPU processes cannot use it", stacklevel=2)
@@ -58,7 +60,7 @@ def _bind_address(coordinator: Any) -> str | None:
         return None
     host, _, port = str(coordinator).rpartition(":")
     if not (isinstance(coordinator, str) and host and port.isdecimal() and 0 < int(port) < 65536):
-        raise ValueError(f"the coordinator must be host:port, not {coordinator!r}.")
+        raise RefusalError(f"the coordinator must be host:port, not {coordinator!r}.")
     try:
         loopback = ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
@@ -95,7 +97,7 @@ def on_first[T](action: Callable[[], T]) -> T | None:
     except ValueError as error:
         refusal = str(error)
     if refusal := from_first(refusal.encode(errors="replace")).decode():
-        raise ValueError(refusal)
+        raise RefusalError(refusal)
     return result
 
 
@@ -103,7 +105,7 @@ def require_same(what: str, description: bytes) -> None:
     """Processes that disagree would hang in a collective, or mix their answers."""
     digests = from_all(int.from_bytes(hashlib.sha256(description).digest()[:8]))
     if others := [i for i, digest in enumerate(digests) if digest != digests[0]]:
-        raise ValueError(f"process {others[0]} was given other {what} than process 0")
+        raise RefusalError(f"process {others[0]} was given other {what} than process 0")
 
 
 def place[T](tree: T, sharding: NamedSharding) -> T:

@@ -3,6 +3,8 @@
 import jax
 import psutil
 
+from dsa_jax.errors import RefusalError
+
 
 def free_bytes(device: jax.Device) -> int:
     """What JAX can still allocate on `device`."""
@@ -10,7 +12,7 @@ def free_bytes(device: jax.Device) -> int:
         return psutil.virtual_memory().available
     stats = device.memory_stats()
     if not stats or not stats.get("bytes_limit"):
-        raise ValueError(
+        raise RefusalError(
             f"cannot tell how much memory {device.device_kind} has: "
             "unset XLA_PYTHON_CLIENT_ALLOCATOR"
         )

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from dsa_jax.pallas_kernels.dispatch import default_device
+from dsa_jax.errors import RefusalError
+from dsa_jax.pallas_kernels.common.dispatch import default_device
 
 DP, CP, TP = "dp", "cp", "tp"
 ROW_AXES = DP, CP  # Ranks that differ along these hold different rows of a step.
@@ -49,13 +50,13 @@ def mesh_obstacle(shape: MeshShape) -> str | None:
 def build_mesh(shape: MeshShape) -> Mesh:
     """One device is JAX's default device. More are the first few of each process."""
     if obstacle := mesh_obstacle(shape):
-        raise ValueError(obstacle)
+        raise RefusalError(obstacle)
     devices, processes = [default_device()], jax.process_count()
     if shape.size > 1:
         found = jax.devices(devices[0].platform)
         by_process = [[d for d in found if d.process_index == p] for p in range(processes)]
         if min(map(len, by_process)) < shape.size // processes:
-            raise ValueError(
+            raise RefusalError(
                 f"the mesh {shape} needs {shape.size // processes} devices in each process, "
                 f"and they have {list(map(len, by_process))}"
             )
@@ -66,14 +67,14 @@ def build_mesh(shape: MeshShape) -> Mesh:
 def build_meshes(decode: MeshShape, prefill: MeshShape) -> tuple[Mesh, Mesh]:
     """Prefill takes the first devices that decoding leaves."""
     if jax.process_count() > 1:
-        raise ValueError(
+        raise RefusalError(
             "prefill_mesh needs all devices in one process: give each host its own run"
         )
     first = build_mesh(decode)
     found = jax.devices(default_device().platform)
     spare = [device for device in found if device not in first.local_devices]
     if len(spare) < prefill.size:
-        raise ValueError(
+        raise RefusalError(
             f"the mesh {decode} and the prefill_mesh {prefill} need {decode.size + prefill.size} "
             f"devices, and JAX finds {len(found)}: their sizes must add up to no more"
         )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from dsa_jax.pallas_kernels.arrays import cdiv, pad_axis
+from dsa_jax.pallas_kernels.common.arrays import cdiv, pad_axis
 from dsa_jax.sharding.mesh import TP
 
 type Index = tuple[slice, ...]

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from dsa_jax.errors import RefusalError
 from dsa_jax.pallas_kernels import top_k
-from dsa_jax.pallas_kernels.arrays import cdiv
+from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.sharding.collectives import gather_tp, sum_tp
 from dsa_jax.sharding.mesh import TP
 
@@ -30,14 +31,14 @@ class Vocabulary:
 
     def __post_init__(self) -> None:
         if min(self.size, self.ranks, self.width) < 1 or self.ranks * self.width < self.size:
-            raise ValueError(
+            raise RefusalError(
                 f"{self.ranks} shards of {self.width} ids do not tile a vocabulary of {self.size}"
             )
 
     def _first(self, width: int) -> Int[Array, ""]:
         """This rank's first id. A shard of another shape would shift ids without any error."""
         if (lax.axis_size(TP), width) != (self.ranks, self.width):
-            raise ValueError(
+            raise RefusalError(
                 f"the vocabulary is {self.ranks} shards of {self.width} ids, "
                 f"but the mesh holds {lax.axis_size(TP)} of {width}"
             )

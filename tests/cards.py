@@ -3,8 +3,8 @@
 import jax
 import pytest
 
-from dsa_jax.pallas_kernels import dispatch
-from dsa_jax.pallas_kernels.dispatch import Card
+from dsa_jax.pallas_kernels.common import dispatch
+from dsa_jax.pallas_kernels.common.dispatch import Card
 
 H100 = Card(132, 227 << 10, 90)
 T4 = Card(40, 64 << 10, 75)

@@ -17,7 +17,7 @@ if not shutil.which("nvidia-smi"):
 import jax
 import pytest
 
-from dsa_jax.pallas_kernels import dispatch
+from dsa_jax.pallas_kernels.common import dispatch
 from tests.cards import CARDS, H100, imitate
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -50,7 +50,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not dispatch.choose(None):
+    if item.get_closest_marker("gpu") and not dispatch.choose_backend(None):
         pytest.skip("needs a GPU that runs the Mosaic or the Triton kernels")
     if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE", "0") != "0":
         pytest.skip("HF_HUB_OFFLINE is set")

@@ -16,13 +16,13 @@ import numpy as np
 import pytest
 
 from dsa_jax import LLM, SamplingParams, SparseConfig
+from dsa_jax.common.progress import Progress
 from dsa_jax.engine.batches import choose_bucket
-from dsa_jax.engine.programs import Programs
 from dsa_jax.engine.scheduler import Step, Work
 from dsa_jax.engine.sequence import Sequence
-from dsa_jax.loading import abstract_models
-from dsa_jax.options import resolve_options
-from dsa_jax.progress import Progress
+from dsa_jax.runtime.compilation import Programs
+from dsa_jax.runtime.runner_config import resolve_options
+from dsa_jax.runtime.weights import abstract_models
 from dsa_jax.sharding.mesh import build_mesh
 
 ROOT = Path(__file__).parents[1]

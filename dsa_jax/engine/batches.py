@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, UInt
 
-from dsa_jax.engine.limits import Limits
-from dsa_jax.engine.sampler import Settings
 from dsa_jax.engine.scheduler import Step, Work
 from dsa_jax.engine.sequence import Sequence
-from dsa_jax.engine.steps import Batch, Bucket
-from dsa_jax.models.attention import Sparsity
-from dsa_jax.options import Options
-from dsa_jax.pallas_kernels.arrays import cdiv
+from dsa_jax.models.layers.sparse_attention import Sparsity
+from dsa_jax.pallas_kernels.common.arrays import cdiv
+from dsa_jax.runtime.limits import Limits
+from dsa_jax.runtime.runner_config import Options
+from dsa_jax.runtime.steps import Batch, Bucket
+from dsa_jax.sampling.sampler import Settings
 from dsa_jax.sampling_params import SamplingParams
 from dsa_jax.sharding.rows import Deal, deal
 

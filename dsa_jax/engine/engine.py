@@ -9,13 +9,13 @@ import jax
 import numpy as np
 
 from dsa_jax.engine.replicas import Replicas
-from dsa_jax.engine.runner import Launched, Runner
-from dsa_jax.engine.sampler import Scored
 from dsa_jax.engine.scheduler import Work
 from dsa_jax.engine.sequence import Sequence
-from dsa_jax.engine.steps import count_accepted
 from dsa_jax.models.tokenizer import Tokenizer
 from dsa_jax.outputs import Logprob, Logprobs
+from dsa_jax.runtime.runner import Launched, Runner
+from dsa_jax.runtime.steps import count_accepted
+from dsa_jax.sampling.sampler import Scored
 from dsa_jax.sharding import hosts
 
 

@@ -5,9 +5,9 @@ import copy
 import itertools
 from typing import get_args
 
-from dsa_jax.engine.limits import Limits, Stage
 from dsa_jax.engine.scheduler import Scheduler, Step
 from dsa_jax.engine.sequence import Sequence
+from dsa_jax.runtime.limits import Limits, Stage
 
 
 class Replicas:

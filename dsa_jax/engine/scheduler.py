@@ -7,10 +7,10 @@ may be shared as soon as its write is scheduled, and reused as soon as its last 
 import collections
 from typing import NamedTuple
 
-from dsa_jax.engine.limits import Limits, Stage
 from dsa_jax.engine.pages import PagePool, page_key
 from dsa_jax.engine.sequence import Sequence
-from dsa_jax.pallas_kernels.arrays import round_up
+from dsa_jax.pallas_kernels.common.arrays import round_up
+from dsa_jax.runtime.limits import Limits, Stage
 
 
 class Work(NamedTuple):

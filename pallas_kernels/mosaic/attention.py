@@ -15,8 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.arrays import cdiv
-from dsa_jax.pallas_kernels.dispatch import Card
+from dsa_jax.pallas_kernels.common.arrays import cdiv
+from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.mosaic.intrinsics import Intrinsics
 from dsa_jax.pallas_kernels.mosaic.launch import (
     LOG2_E,

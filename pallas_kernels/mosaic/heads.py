@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from dsa_jax.pallas_kernels.arrays import FP8, cdiv, fp8_scale
-from dsa_jax.pallas_kernels.dispatch import Card
+from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv, fp8_scale
+from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.mosaic.intrinsics import Intrinsics
 from dsa_jax.pallas_kernels.mosaic.launch import ROWS, WGMMA_ROWS, Ref, down, iota, launch
 

@@ -10,8 +10,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from dsa_jax.pallas_kernels.arrays import cdiv
-from dsa_jax.pallas_kernels.dispatch import Card
+from dsa_jax.pallas_kernels.common.arrays import cdiv
+from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.mosaic.intrinsics import Intrinsics
 from dsa_jax.pallas_kernels.mosaic.launch import Ref, iota, launch
 

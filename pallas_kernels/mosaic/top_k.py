@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.dispatch import Card
+from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.mosaic.launch import Ref, launch
 from dsa_jax.pallas_kernels.mosaic.simt import INPUT, ThreadBlock, Word, address
 from dsa_jax.pallas_kernels.mosaic.top_k_plan import plan_top_k

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from dsa_jax.pallas_kernels.arrays import cdiv, round_up
-from dsa_jax.pallas_kernels.dispatch import Card
+from dsa_jax.pallas_kernels.common.arrays import cdiv, round_up
+from dsa_jax.pallas_kernels.common.dispatch import Card
 
 BIN_BITS = 11
 BINS = 1 << BIN_BITS

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from dsa_jax.pallas_kernels.arrays import cdiv
+from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.pallas_kernels.mosaic.simt import Operand, State, ThreadBlock, Word
 from dsa_jax.pallas_kernels.mosaic.top_k_plan import (
     BIN_BITS,

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int, Shaped
 
-from dsa_jax.pallas_kernels.arrays import FP8, cdiv
-from dsa_jax.pallas_kernels.dispatch import Card
+from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv
+from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.triton.launch import Grid, addresses, launch
 
 _TILE = 16

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from jax import lax
 
-from dsa_jax.pallas_kernels.dispatch import Card
+from dsa_jax.pallas_kernels.common.dispatch import Card
 
 MMA_ROWS = 16  # The least that a matrix instruction takes.
 FLOOR = tl.constexpr(-1e30)  # A finite first maximum, so that nothing to sum gives no NaN.

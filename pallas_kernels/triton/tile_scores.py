@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.arrays import cdiv
-from dsa_jax.pallas_kernels.dispatch import Card
+from dsa_jax.pallas_kernels.common.arrays import cdiv
+from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.scoring_reference import Score
 from dsa_jax.pallas_kernels.triton.launch import (
     FLOOR,

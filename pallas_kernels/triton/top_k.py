@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int, Shaped
 
-from dsa_jax.pallas_kernels.arrays import cdiv
-from dsa_jax.pallas_kernels.dispatch import Card
+from dsa_jax.pallas_kernels.common.arrays import cdiv
+from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.triton.launch import Grid, clip, launch, power_of_two
 
 _CAPACITY = 16384  # Keys that one program holds.

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsa_jax import LLM, backends, cli
-from dsa_jax.pallas_kernels import dispatch
+from dsa_jax import LLM
+from dsa_jax.entrypoints import cli
+from dsa_jax.pallas_kernels.common import dispatch
+from dsa_jax.runtime import backends
 from tests import hlo
 from tests.cards import CARDS, H100, T4, native, need_triton
 from tests.support import (
@@ -144,7 +146,7 @@ def test_index_keys_are_fp8_only_where_the_card_has_it(assume_card, name, fp8):
 def test_kernels_give_the_logprobs_of_xla(monkeypatch, name, fp8, ratio):
     native(name)
     if not fp8:
-        monkeypatch.setattr("dsa_jax.models.cache.has_fp8", lambda: False)
+        monkeypatch.setattr("dsa_jax.models.layers.cache.has_fp8", lambda: False)
 
     def run(**options):
         llm = small_llm(sparse=PLANS[ratio - 1], num_pages=32, **options)

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from dsa_jax import cli
-from dsa_jax.bench import kernels, workloads
-from dsa_jax.bench.timing import Timing
-from dsa_jax.bench.trace import Kernel, busy_share
-from dsa_jax.pallas_kernels import dispatch
+from dsa_jax.entrypoints import cli
+from dsa_jax.pallas_kernels.common import dispatch
+from dsa_jax.tools.bench import kernels, workloads
+from dsa_jax.tools.bench.timing import Timing
+from dsa_jax.tools.bench.trace import Kernel, busy_share
 from tests.cards import CARDS, H100
 from tests.support import DATA, NANO, PLANS, SMALL_FLAGS
 

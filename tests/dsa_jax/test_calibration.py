@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from dsa_jax import LLM, SparseConfig, cli
-from dsa_jax.calibration import roles
-from dsa_jax.calibration.text import plant_facts
-from dsa_jax.calibration.trials import Misses, Quality, Trials
+from dsa_jax import LLM, SparseConfig
+from dsa_jax.common.progress import Progress
+from dsa_jax.entrypoints import cli
 from dsa_jax.models.tokenizer import Tokenizer
-from dsa_jax.progress import Progress
+from dsa_jax.tools.calibration import roles
+from dsa_jax.tools.calibration.text import plant_facts
+from dsa_jax.tools.calibration.trials import Misses, Quality, Trials
 from tests.support import (
     NANO,
     assert_idle,

@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from dsa_jax import LLM, SamplingParams, cli
-from dsa_jax.cli.flags import EngineFlags, SamplingFlags
-from dsa_jax.pallas_kernels import dispatch
+from dsa_jax import LLM, SamplingParams
+from dsa_jax.entrypoints import cli
+from dsa_jax.entrypoints.cli.flags import EngineFlags, SamplingFlags
+from dsa_jax.pallas_kernels.common import dispatch
 from tests.support import DATA, NANO, QWEN3_8B, ROOT, SMALL_FLAGS, expected, run_python
 
 CASE = expected("nano")[0]

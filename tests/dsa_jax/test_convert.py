@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from dsa_jax import cli
-from dsa_jax.models import orbax_files, safetensors_files
-from dsa_jax.pallas_kernels.arrays import FP8
+from dsa_jax.entrypoints import cli
+from dsa_jax.models.loading import orbax_files, safetensors_files
+from dsa_jax.pallas_kernels.common.arrays import FP8
 from tests.support import DATA, NANO, assert_reproduces, changed_config, expected, small_llm
 
 STORED = safetensors.numpy.load_file(NANO / "model.safetensors")

@@ -11,7 +11,7 @@ import time
 import jax
 import jax.numpy as jnp
 
-from dsa_jax.engine.runner import Runner
+from dsa_jax.runtime.runner import Runner
 from tests.support import greedy, small_llm, token_ids
 
 @jax.jit

@@ -11,10 +11,10 @@ import pytest
 from jax.sharding import NamedSharding
 
 from dsa_jax import LLM, SamplingParams
-from dsa_jax.engine.limits import Limits
-from dsa_jax.engine.runner import Launched
-from dsa_jax.handoff import courier
-from dsa_jax.handoff.plan import Plan, Side, state_pages, token_slots
+from dsa_jax.engine.handoff import kv_transfer as courier
+from dsa_jax.engine.handoff.plan import Plan, Side, state_pages, token_slots
+from dsa_jax.runtime.limits import Limits
+from dsa_jax.runtime.runner import Launched
 from dsa_jax.sharding.mesh import MeshShape, build_meshes
 from dsa_jax.sharding.transfer import HEADS, Replica, move_heads
 from tests.support import (
@@ -105,7 +105,7 @@ def test_heads_are_resharded_without_the_host(devices, from_tp, to_tp):
 def test_repacking_keeps_every_token_and_touches_no_other(devices, monkeypatch, from_size, to_size):
     """In bfloat16 at ratio 2, so that there are FP8 index keys and scales too."""
     devices(2)
-    monkeypatch.setattr(courier, "PARCEL_TOKENS", 64)
+    monkeypatch.setattr(courier, "TRANSFER_CHUNK_TOKENS", 64)
     sizes = {"page_size": to_size, "prefill_page_size": from_size, "num_pages": 384 // to_size}
     engine = small_llm(prefill_mesh={}, sparse=PLANS[1], dtype="bfloat16", **sizes)._engine
     rng, runners = np.random.default_rng(0), (engine.prefill, engine.runner)

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from dsa_jax import cli, init_distributed
+from dsa_jax import init_distributed
+from dsa_jax.entrypoints import cli
 from dsa_jax.sharding import hosts
 from tests.support import NANO, ROOT, SMALL_FLAGS, expected
 

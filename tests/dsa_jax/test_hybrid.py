@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from dsa_jax import LLM, SamplingParams, SparseConfig, cli
-from dsa_jax.engine import sizing
+from dsa_jax import LLM, SamplingParams, SparseConfig
+from dsa_jax.entrypoints import cli
+from dsa_jax.runtime import memory as sizing
 from tests.support import (
     DATA,
     ROOT,

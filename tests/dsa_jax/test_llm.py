@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from dsa_jax import LLM, SamplingParams, SparseConfig
-from dsa_jax.engine import programs, sizing
+from dsa_jax.runtime import compilation as programs
+from dsa_jax.runtime import memory as sizing
 from tests.support import NANO, ROOT, assert_idle, expected, greedy, small_llm, token_ids
 
 CASES = expected("nano")
@@ -87,13 +88,13 @@ def test_threads_share_an_engine(llm):
 
 
 def test_ctrl_c_anywhere_in_the_engine_loses_nothing(llm):
-    prompts, engine = [case["prompt"] for case in CASES[:2]], "dsa_jax/engine"
+    prompts, engine = [case["prompt"] for case in CASES[:2]], ("dsa_jax/engine", "dsa_jax/runtime")
 
     def interrupt_at(target):
         lines = itertools.count()
 
         def trace(frame, event, _):
-            if engine not in frame.f_code.co_filename:
+            if not any(part in frame.f_code.co_filename for part in engine):
                 return None
             if event == "line" and next(lines) == target:
                 raise KeyboardInterrupt

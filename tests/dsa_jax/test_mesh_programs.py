@@ -9,12 +9,12 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from dsa_jax import SparseConfig
-from dsa_jax.engine.steps import BY_RANK, PAGES
-from dsa_jax.models.attention import Selected, Sparsity, attend
-from dsa_jax.models.cache import Rows
-from dsa_jax.pallas_kernels.dispatch import choose
-from dsa_jax.pallas_kernels.heads import LayerCache, as_queries
+from dsa_jax.models.layers.cache import Rows
+from dsa_jax.models.layers.sparse_attention import Selected, Sparsity, attend
+from dsa_jax.pallas_kernels.common.dispatch import choose_backend
+from dsa_jax.pallas_kernels.heads import KVCache, as_queries
 from dsa_jax.pallas_kernels.tiles import Blocks
+from dsa_jax.runtime.steps import BY_RANK, PAGES
 from dsa_jax.sharding.collectives import on_ranks
 from dsa_jax.sharding.mesh import CP, TP, MeshShape, build_mesh
 from tests import hlo
@@ -84,7 +84,7 @@ def test_a_consumer_has_no_temporary_that_grows_with_the_context(on_cpus, mode):
         heads, per_row = PartitionSpec(CP, TP), array(BY_RANK, jnp.int32, 64)
         arguments = (
             array(heads, jnp.float32, 64, 4, 64),
-            LayerCache(*[array(PAGES, jnp.float32, context // 64, 64, 2, 64)] * 3),
+            KVCache(*[array(PAGES, jnp.float32, context // 64, 64, 2, 64)] * 3),
             Rows(per_row, per_row, per_row, array(BY_RANK, jnp.int32, 2, context // 64)),
             array(BY_RANK, jnp.int32, 64, 16),
         )
@@ -118,7 +118,7 @@ def test_one_rank_of_a_mocked_mesh_runs_the_qwen3_8b_shape(mesh):
     """Its collectives move no data, so its tokens mean nothing."""
     # XLA would wait for the mocked processes' share of the autotuning.
     alone = {"CUDA_VISIBLE_DEVICES": "0", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
-    name = choose(None).name
+    name = choose_backend(None).name
     arguments = json.dumps(mesh), f"1x{math.prod(mesh.values())}x1", name
     tokens, kernels = json.loads(run_python("-c", MOCKED, *arguments, env=alone))
     assert tokens == 3

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from dsa_jax import SamplingParams
-from dsa_jax.engine import sampler
 from dsa_jax.engine.batches import build_settings
 from dsa_jax.engine.sequence import Sequence
+from dsa_jax.sampling import sampler
 from tests.support import expected, greedy, preemptions, prompt_logprobs, small_llm, token_ids
 
 PROMPTS = [case["prompt"] for case in expected("nano")]

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from dsa_jax import SamplingParams
-from dsa_jax.engine.limits import Limits
 from dsa_jax.engine.replicas import Replicas
 from dsa_jax.engine.sequence import Sequence
+from dsa_jax.runtime.limits import Limits
 from dsa_jax.sharding.mesh import MeshShape
 
 EOS, PAGE = 0, 16

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from dsa_jax import LLM, SamplingParams, SparseConfig, cli
-from dsa_jax.engine.sizing import footprint
+from dsa_jax import LLM, SamplingParams, SparseConfig
+from dsa_jax.entrypoints import cli
 from dsa_jax.models.tokenizer import Tokenizer
-from dsa_jax.pallas_kernels.dispatch import choose
+from dsa_jax.pallas_kernels.common.dispatch import choose_backend
+from dsa_jax.runtime.memory import footprint
 from tests.dsa_jax import numpy_model
 from tests.hlo import KERNELS, kernel_names, launched
 from tests.support import (
@@ -128,7 +129,7 @@ def test_compiled_steps_hold_the_kernels_and_copy_no_cache():
     smallest_pool = 4096 * 64 * 2 * 128  # FP8 index keys.
     for kind, traced in mini_steps(4096):
         program = traced.lower().compile()
-        assert launched(program) == KERNELS[choose(None).name][kind]
+        assert launched(program) == KERNELS[choose_backend(None).name][kind]
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool
 
 

@@ -6,7 +6,8 @@ import math
 import numpy as np
 import pytest
 
-from dsa_jax import SamplingParams, cli
+from dsa_jax import SamplingParams
+from dsa_jax.entrypoints import cli
 from tests.support import (
     DATA,
     NANO,

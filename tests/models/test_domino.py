@@ -10,9 +10,9 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from dsa_jax.models.config import load_config
-from dsa_jax.models.domino import Domino, Rollout
-from dsa_jax.models.draft_config import DominoConfig
-from dsa_jax.models.layers import Weights
+from dsa_jax.models.drafts.config import DominoConfig
+from dsa_jax.models.drafts.domino import Domino, Rollout
+from dsa_jax.models.layers.block import Weights
 from dsa_jax.sharding.collectives import on_ranks
 from dsa_jax.sharding.mesh import TP, MeshShape, build_mesh
 from dsa_jax.sharding.vocabulary import Vocabulary

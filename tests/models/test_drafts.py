@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from dsa_jax.models.cache import Rows
 from dsa_jax.models.config import load_config
-from dsa_jax.models.draft import _within
-from dsa_jax.models.draft_config import Reach, load_draft_config
+from dsa_jax.models.drafts.config import Reach, load_draft_config
+from dsa_jax.models.drafts.dflash import _within
+from dsa_jax.models.layers.cache import Rows
 from tests.support import DATA, NANO, changed_config, expected, greedy, small_llm, token_ids
 
 DOMINO, DFLASH = DATA / "nano-domino", DATA / "nano-dflash"

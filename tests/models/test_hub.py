@@ -9,7 +9,7 @@ import huggingface_hub.constants
 import pytest
 import safetensors.numpy
 
-from dsa_jax import cli
+from dsa_jax.entrypoints import cli
 from tests.support import NANO, expected, greedy, small_llm, token_ids
 
 MODEL, COMMIT, OLDER = "some/model", "a" * 40, "b" * 40

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from dsa_jax.models.checkpoint import Checkpoint
 from dsa_jax.models.config import load_config
-from dsa_jax.models.layers import declared, tensor_shapes
+from dsa_jax.models.layers.block import declared, tensor_shapes
+from dsa_jax.models.loading.checkpoint import Checkpoint
 from dsa_jax.models.qwen3 import Qwen3
-from dsa_jax.pallas_kernels.arrays import FP8
+from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.sharding.parameters import Tensor
 from tests.support import NANO, expected, greedy, small_llm, token_ids
 

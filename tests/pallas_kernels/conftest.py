@@ -2,7 +2,8 @@ import dataclasses
 
 import pytest
 
-from dsa_jax.pallas_kernels import dispatch, mosaic
+from dsa_jax.pallas_kernels import mosaic
+from dsa_jax.pallas_kernels.common import dispatch
 from tests.cards import CARDS, H100, native, need_triton, on_gpu
 from tests.pallas_kernels import emulator
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from dsa_jax import pallas_kernels as ops
-from dsa_jax.pallas_kernels import dispatch
-from dsa_jax.pallas_kernels.arrays import FP8
+from dsa_jax.pallas_kernels.common import dispatch
+from dsa_jax.pallas_kernels.common.arrays import FP8
 from tests.cards import CARDS, H100, T4
 
 bf16 = functools.partial(np.zeros, dtype=jnp.bfloat16)

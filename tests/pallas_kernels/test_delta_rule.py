@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from dsa_jax.pallas_kernels import delta_rule
-from dsa_jax.pallas_kernels.arrays import PRECISION
+from dsa_jax.pallas_kernels.common.arrays import PRECISION
 
 
 @pytest.mark.parametrize(("rows", "repeated"), [(1, False), (5, False), (32, False), (32, True)])

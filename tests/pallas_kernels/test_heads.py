@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from dsa_jax.pallas_kernels import quantize_fp8
-from dsa_jax.pallas_kernels.heads import LayerCache, prepare_heads
+from dsa_jax.pallas_kernels.heads import KVCache, prepare_heads
 from tests.cards import need_fp8
 from tests.pallas_kernels.oracle import f64
 
@@ -28,7 +28,7 @@ def test_norms_rope_and_every_pool(implementation, heads, kv_heads, dim, norm, r
         ]
     operands = joined, gains if norm else None, 1e-3, (turns.real, turns.imag)
     queries, cache = prepare_heads(
-        *operands, LayerCache(*map(jnp.asarray, pools)), slots, implementation=implementation
+        *operands, KVCache(*map(jnp.asarray, pools)), slots, implementation=implementation
     )
 
     def turned(x, gain):

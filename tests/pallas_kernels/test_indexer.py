@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from dsa_jax.pallas_kernels import candidate_scores, paged_scores, select_consumer, select_source
-from dsa_jax.pallas_kernels.arrays import FP8
-from dsa_jax.pallas_kernels.dispatch import IMPLEMENTATIONS, has_fp8
+from dsa_jax.pallas_kernels.common.arrays import FP8
+from dsa_jax.pallas_kernels.common.dispatch import IMPLEMENTATIONS, has_fp8
 from tests.cards import native
 from tests.pallas_kernels import oracle
 

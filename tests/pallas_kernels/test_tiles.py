@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from dsa_jax.pallas_kernels import tiles
-from dsa_jax.pallas_kernels.arrays import FP8
+from dsa_jax.pallas_kernels.common.arrays import FP8
 from tests.cards import need_fp8
 from tests.pallas_kernels import oracle
 from tests.pallas_kernels.test_attention import assert_row, operands

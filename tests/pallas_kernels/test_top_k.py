@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dsa_jax.pallas_kernels import candidate_blocks, top_k
-from dsa_jax.pallas_kernels.dispatch import Card
+from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.mosaic.top_k_plan import MAX_CLUSTER, plan_top_k
 from dsa_jax.pallas_kernels.selection import threshold_key
 from tests.cards import H100

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import pytest
 
 from dsa_jax import pallas_kernels as ops
-from dsa_jax.pallas_kernels import dispatch, heads, tiles
-from dsa_jax.pallas_kernels.arrays import FP8
+from dsa_jax.pallas_kernels import heads, tiles
+from dsa_jax.pallas_kernels.common import dispatch
+from dsa_jax.pallas_kernels.common.arrays import FP8
 from tests.cards import CARDS, need_triton
 
 KERNELS = {
@@ -72,7 +73,7 @@ def calls(dim):
         yield ops.selected_attention, bf16(32, 32, dim), pool, pool, i32(32, 2048)
         yield lambda x, ends: ops.top_k(x, 2048, ends=ends), f32(64, 131072), i32(64)
         index = shaped(jnp.uint8, *keys.shape), scales
-        cache = heads.LayerCache(pool, pool, *(index if narrow == FP8 else ()))
+        cache = heads.KVCache(pool, pool, *(index if narrow == FP8 else ()))
         yield (
             lambda joined, gains, *rest: heads.prepare_heads(joined, gains, 1e-6, *rest),
             bf16(32, 48, dim), bf16(2 * dim), (f32(32, 1, dim // 2),) * 2, cache, i32(32),

@@ -3,7 +3,7 @@ import types
 import jax
 import pytest
 
-from dsa_jax.engine.sizing import Footprint, choose_pages
+from dsa_jax.runtime.memory import Footprint, choose_pages
 from dsa_jax.sharding.gaps import GAP_BYTES, leave_gaps
 from dsa_jax.sharding.memory import exhaustion, free_bytes, more_memory_hint
 from tests.support import NANO, abstract_programs

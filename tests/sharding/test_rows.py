@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
-from dsa_jax.models.cache import Rows
+from dsa_jax.models.layers.cache import Rows
 from dsa_jax.pallas_kernels import select_consumer, select_source
-from dsa_jax.pallas_kernels.heads import LayerCache
+from dsa_jax.pallas_kernels.heads import KVCache
 from dsa_jax.sharding.collectives import gather_cp, on_ranks
 from dsa_jax.sharding.mesh import CP, MeshShape, build_mesh
 from dsa_jax.sharding.rows import deal
@@ -119,7 +119,7 @@ def test_each_rank_selects_for_its_own_rows(devices, ranks, cached, extend, weig
     per_row = q, keys[request, position], weights, position, position + 1, tables[request]
     local = [dealt.spread(x, size) for x in per_row]
     local.append(tail.spread(dealt.place[tail_rows].astype(np.int32), TAILS, -1))
-    cache = LayerCache(paged(keys, cached), paged(keys, cached), paged(index_keys, cached))
+    cache = KVCache(paged(keys, cached), paged(keys, cached), paged(index_keys, cached))
     mesh = build_mesh(MeshShape(cp=ranks))
     source, consumed, written = jax.device_get(select_on_ranks(cache, local, mesh, ratio))
 

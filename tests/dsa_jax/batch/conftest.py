@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from dsa_jax import cli
+from dsa_jax.entrypoints import cli
 from tests.support import NANO, SMALL_FLAGS
 
 

@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 
-from dsa_jax import SamplingParams, cli
-from dsa_jax.batch import lines
-from dsa_jax.batch.openai_format import SAMPLING_FIELDS, Defaults, build_job
-from dsa_jax.batch.settings import load_settings
+from dsa_jax import SamplingParams
+from dsa_jax.entrypoints import cli
+from dsa_jax.entrypoints.batch import lines
+from dsa_jax.entrypoints.batch.openai_format import SAMPLING_FIELDS, Defaults, build_job
+from dsa_jax.entrypoints.batch.settings import load_settings
 from tests.support import NANO, ROOT, SMALL, abstract_programs, expected, greedy, small_llm
 
 CASE, HI = expected("nano")[0], [{"role": "user", "content": "Hi"}]
@@ -98,7 +99,7 @@ BAD = [
     ("[1]", None, "must be a JSON object"),
     ('{"prompt": "a", "prompt": "b"}', None, "'prompt' twice"),
     ('{"prompt": ' + "[" * 40 + "]" * 40 + "}", None, "deeper than 32"),
-    ('{"prompt": ' + "[" * 30000, None, "deeper than 32"),
+    ('{"prompt": ' + "[" * 30000, None, "nests too deeply"),
     ({"prompt": "a" * 200000}, None, "longer than 65,536 characters"),
     ('{"prompt": "a", "seed": ' + "9" * 5000 + "}", None, "digits"),
     ('{"prompt": "a", "temperature": ' + "9" * 400 + "}", ..., "temperature must be"),

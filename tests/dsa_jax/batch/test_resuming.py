@@ -12,10 +12,10 @@ import tracemalloc
 import pytest
 import safetensors.numpy
 
-from dsa_jax import cli
-from dsa_jax.batch.journal import Journal
-from dsa_jax.batch.lines import Input
 from dsa_jax.engine.engine import Engine
+from dsa_jax.entrypoints import cli
+from dsa_jax.entrypoints.batch.journal import Journal
+from dsa_jax.entrypoints.batch.lines import Input
 from tests.support import DATA, NANO, changed_config, expected
 
 PROMPTS = [case["prompt"] for case in expected("nano")]
@@ -43,7 +43,7 @@ def test_a_real_process_is_killed_at_20_points(files):
     files.output.write_bytes(b"")
     # Forked from a process that has only imported, which saves each run some seconds.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["dsa_jax.batch.run", "dsa_jax.cli"])
+    context.set_forkserver_preload(["dsa_jax.entrypoints.batch.run", "dsa_jax.entrypoints.cli"])
     for _ in range(20):
         limit = files.output.stat().st_size + rng.randrange(1, size // 30)
         process = context.Process(target=cli.run, args=(files.arguments(),))

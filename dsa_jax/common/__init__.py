@@ -1,0 +1,1 @@
+"""Plumbing that every layer may use: argument checks, files and progress bars."""

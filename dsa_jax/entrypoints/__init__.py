@@ -1,0 +1,1 @@
+"""What users call. Each entry point parses its input, feeds the engine and formats results."""

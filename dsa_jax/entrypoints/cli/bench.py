@@ -1,0 +1,132 @@
+"""`dsa-jax bench`."""
+
+import dataclasses
+import json
+import os
+import sys
+from typing import Annotated, Any
+
+import rich.console
+
+from dsa_jax.common import checks
+from dsa_jax.common.progress import Progress
+from dsa_jax.entrypoints.cli.flags import MODEL, EngineFlags, flag, with_flag_groups
+from dsa_jax.errors import RefusalError
+
+
+@with_flag_groups
+def bench(
+    *,
+    suite: Annotated[
+        list[str] | None,
+        flag(
+            "top-k, scoring, consumer or attention. With --model: contexts, "
+            "throughput, sampling, draft, start or transformers. Repeatable."
+        ),
+    ] = None,
+    as_json: Annotated[bool, flag("Print JSON, and the table on stderr.", "--json")] = False,
+    model: Annotated[str | None, MODEL] = None,
+    prompt_tokens: Annotated[int, flag("With --model: the prompt's length.")] = 1024,
+    max_tokens: Annotated[int, flag("With --model: tokens to generate.")] = 128,
+    random_weights: Annotated[bool, flag("Load no weights.", "--random-weights")] = False,
+    engine: EngineFlags,
+) -> None:
+    """Time the kernels beside their baselines, or with --model, one request or a suite."""
+    if model is None:
+        if random_weights or engine != EngineFlags() or (prompt_tokens, max_tokens) != (1024, 128):
+            raise RefusalError("these options describe a model: add --model")
+        report, readable = _kernels(suite)
+    elif suite:
+        if (prompt_tokens, max_tokens) != (1024, 128):
+            raise RefusalError("a suite has its own lengths: drop --prompt-tokens and --max-tokens")
+        report, readable = _workloads(
+            suite, model, engine.keywords() | {"random_weights": random_weights}
+        )
+    else:
+        report, readable = _generation(model, prompt_tokens, max_tokens, random_weights, engine)
+    stream = sys.stderr if as_json else sys.stdout
+    rich.console.Console(file=stream, markup=False, width=None if stream.isatty() else 180).print(
+        readable
+    )
+    if as_json:
+        print(json.dumps(report, indent=1))
+
+
+def _header() -> dict[str, Any]:
+    import jax
+
+    from dsa_jax.pallas_kernels.common.dispatch import default_device
+
+    return {"version": 1, "device": default_device().device_kind, "jax": jax.__version__}
+
+
+def _kernels(names: list[str] | None) -> tuple[dict[str, Any], Any]:
+    # PyTorch's baseline needs memory too.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    from dsa_jax.pallas_kernels.common.dispatch import LABELS, choose_backend
+    from dsa_jax.runtime.backends import install_hint
+    from dsa_jax.tools.bench.kernels import SUITES
+    from dsa_jax.tools.bench.report import kernel_table
+
+    checks.known_names("suite", names or (), SUITES)
+    report, progress = _header(), Progress(True)
+    if (backend := choose_backend(None)) is None:
+        raise RefusalError(
+            install_hint()
+            or f"the kernel benchmarks need an NVIDIA GPU from Ampere on, and the device is "
+            f"{report['device']}: use --model to time generation"
+        )
+    report["implementation"] = LABELS[backend.name]
+    results: list[Any] = []
+    for name in names or SUITES:
+        with progress.task(f"Timing {name}"):
+            results += SUITES[name]()
+    report["results"] = list(map(dataclasses.asdict, results))
+    return report, kernel_table(report["device"], report["implementation"], results)
+
+
+def _workloads(
+    names: list[str], model: str, keywords: dict[str, Any]
+) -> tuple[dict[str, Any], Any]:
+    from dsa_jax.tools.bench.processes import APART
+    from dsa_jax.tools.bench.report import row_table
+    from dsa_jax.tools.bench.workloads import WORKLOADS, Setup
+
+    checks.known_names("suite for --model", names, [*WORKLOADS, *APART])
+    found: dict[str, list[dict[str, Any]]] = {}
+    # Those in processes of their own go first, before this one takes the GPU's memory.
+    for name in sorted(dict.fromkeys(names), key=lambda name: name not in APART):
+        for row in (
+            APART[name](model, keywords)
+            if name in APART
+            else WORKLOADS[name](Setup(model, keywords))
+        ):
+            print(name, json.dumps(row), file=sys.stderr, flush=True)  # A suite takes minutes.
+            found.setdefault(name, []).append(row)
+    report = _header() | {"suites": found}
+    tables = (row_table(f"{report['device']}: {name}", rows) for name, rows in found.items())
+    return report, rich.console.Group(*tables)
+
+
+def _generation(
+    model: str, prompt_tokens: int, max_tokens: int, random_weights: bool, engine: EngineFlags
+) -> tuple[dict[str, Any], Any]:
+    from dsa_jax.entrypoints.llm import LLM
+    from dsa_jax.runtime.runner_config import resolve_options
+    from dsa_jax.tools.bench.generation import bench_generation
+
+    length = checks.integer("--prompt-tokens", prompt_tokens) + checks.integer(
+        "--max-tokens", max_tokens, 2
+    )
+    keywords = engine.keywords()
+    keywords["max_model_len"] = engine.max_model_len or length
+    if keywords["max_model_len"] < length:
+        raise RefusalError(f"--max-model-len must be at least {length}, the prompt and its output")
+    vocab = resolve_options(model, **keywords).config.vocab
+    llm = LLM(model, random_weights=random_weights, **keywords)
+    result, report = bench_generation(llm, vocab, prompt_tokens, max_tokens), _header()
+    return report | dataclasses.asdict(result), (
+        f"{report['device']}: {prompt_tokens:,} prompt tokens in "
+        f"{result.first_token_seconds:.3f} s, then {result.decode_tokens_per_second:.1f} tokens/s "
+        f"(warm-up {result.warm_up_seconds:.0f} s)"
+    )

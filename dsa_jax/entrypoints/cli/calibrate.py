@@ -1,0 +1,61 @@
+"""`dsa-jax calibrate`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from dsa_jax.common.files import read_text
+from dsa_jax.entrypoints.cli.flags import MODEL, EngineFlags, HostFlags, flag, with_flag_groups
+from dsa_jax.errors import RefusalError
+
+
+@with_flag_groups
+def calibrate(
+    *,
+    model: Annotated[str, MODEL],
+    output: Annotated[Path, flag("The plan to write, as JSON.", "--output", "-o")],
+    text_file: Annotated[
+        Path | None, flag("Text like your prompts. By default, Python's own.")
+    ] = None,
+    tokens: Annotated[
+        int | None, flag("How much of it to read. By default, a whole context.")
+    ] = None,
+    top_k: Annotated[int, flag("Tokens that a row attends to.")] = 2048,
+    candidate_blocks: Annotated[int, flag("Blocks that a source publishes.")] = 2048,
+    compress_ratio: Annotated[int, flag("Tokens that share an index key, 1 or 2.")] = 1,
+    query_tile: Annotated[int, flag("Prompt rows that share a selection, 16 or 1.")] = 16,
+    tile_top_k: Annotated[int | None, flag("Tokens that a tile attends to.")] = None,
+    dense_below: Annotated[int | None, flag("Rows before this position stay dense.")] = None,
+    engine: EngineFlags,
+    hosts: HostFlags,
+) -> None:
+    """Choose each layer's sparse role, report the plan's quality, and save it."""
+    from dsa_jax.entrypoints.llm import LLM
+    from dsa_jax.models.sparse_config import SparseConfig
+
+    if engine.sparse or engine.sparse_plan:
+        raise RefusalError("calibrate makes a plan and takes none: give budgets such as --top-k")
+    budgets = SparseConfig(
+        top_k=top_k,
+        candidate_blocks=candidate_blocks,
+        compress_ratio=compress_ratio,
+        query_tile=query_tile,
+        tile_top_k=tile_top_k,
+        dense_below=dense_below,
+    )
+    text = None if text_file is None else read_text(text_file)
+    output = output.expanduser()
+    if output.is_dir() or not os.access(output.parent, os.W_OK):
+        raise RefusalError(f"cannot write {output}: give a file in a folder that you can write to")
+    if output.exists():
+        try:
+            SparseConfig.load(output)
+        except ValueError:
+            raise RefusalError(
+                f"{output} exists and is not a plan: give another --output"
+            ) from None
+    first_process = hosts.join()
+    calibration = LLM(model, **engine.keywords())._calibrate(budgets, text, tokens)
+    if first_process:
+        print(calibration, flush=True)
+        calibration.plan.save(output)

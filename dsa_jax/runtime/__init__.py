@@ -1,0 +1,1 @@
+"""The device's side of an engine: its programs, its state and its memory."""

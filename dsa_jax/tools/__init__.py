@@ -1,0 +1,1 @@
+"""Jobs that use an engine: calibration and benchmarks."""

@@ -1,0 +1,86 @@
+"""Measurements that need a process of their own, and the GPU's memory to themselves."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from dsa_jax.errors import RefusalError
+
+_PEER_TOKENS = 12
+
+
+def _apart[T](function: Callable[..., T], *arguments: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def start(model: str, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """From a new process to the first token of a 1,024-token prompt, less the weights' loading."""
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("empty", "filled"):
+            began = time.time()
+            ended, loading = _apart(_first_token, model, keywords, cache)
+            row = {"first_token_seconds": ended - began - loading, "loading_seconds": loading}
+            yield {"compile_cache": state, **row}
+
+
+def _first_token(model: str, keywords: dict[str, Any], cache: str) -> tuple[float, float]:
+    os.environ |= {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_ENABLE_COMPILATION_CACHE": "true"}
+    import jax
+
+    from dsa_jax import LLM, SamplingParams
+
+    jax.config.update("jax_compilation_cache_dir", cache)
+    llm = LLM(model, **keywords)
+    # Two tokens, since a real request waits for its decode step to compile too.
+    prompt = [1] * min(1024, llm._requests.limits.max_model_len - 2)
+    llm.generate(prompt, SamplingParams(temperature=0, max_tokens=2, ignore_eos=True))
+    return time.time(), llm._load_seconds
+
+
+def peer(model: str, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """transformers' own model with SDPA and random weights, which do not change its speed."""
+    yield from _apart(_transformers, model, keywords)
+
+
+def _transformers(model: str, keywords: dict[str, Any]) -> list[dict[str, Any]]:
+    try:
+        import torch
+        import transformers
+    except ImportError:
+        raise RefusalError(
+            "--suite transformers needs the torch and transformers packages"
+        ) from None
+    from dsa_jax.tools.bench.workloads import prompt_lengths
+
+    config = transformers.AutoConfig.from_pretrained(model)
+    longest = keywords["max_model_len"] or min(config.max_position_embeddings, 32768)
+    dtype = getattr(torch, keywords["dtype"])
+
+    def run(length: int) -> dict[str, Any]:
+        ids, cache = torch.randint(config.vocab_size, (1, length)), None
+        times = [time.perf_counter()]
+        for _ in range(_PEER_TOKENS):
+            out = network(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            ids, cache = out.logits.argmax(-1), out.past_key_values
+            ids.item()  # Waits, as its `generate` does to look for a stop.
+            times.append(time.perf_counter())
+        return {
+            "attention": "transformers",
+            "prompt_tokens": length,
+            "requests": 1,
+            "first_token_seconds": times[1] - times[0],
+            "decode_tokens_per_second": (len(times) - 2) / (times[-1] - times[1]),
+        }
+
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.inference_mode():
+        network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        # Each length has its own warm-up, as ours do: a step is slow on a shape that is new.
+        return [[run(length) for _ in range(2)][1] for length in prompt_lengths(longest)]
+
+
+APART = {"start": start, "transformers": peer}

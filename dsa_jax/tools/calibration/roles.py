@@ -1,0 +1,118 @@
+"""From what layers miss of each other's attention to the cheapest plan that keeps the quality."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from dsa_jax.errors import RefusalError
+from dsa_jax.models.sparse_config import Role, SparseConfig
+from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE
+from dsa_jax.tools.calibration.text import FACTS
+from dsa_jax.tools.calibration.trials import Misses, Quality, Trials
+
+_LIMITS = (0.4, 0.25, 0.12)  # On a layer's risk. Each is tried only if the one before it fails.
+_DIFFUSE = 0.5  # A layer whose own selection misses more of its attention than this stays dense.
+_KL_FACTOR, _KL_MARGIN = 1.25, 0.005  # What a plan may add to the KL of one with sources alone.
+
+
+class Calibration(NamedTuple):
+    plan: SparseConfig
+    tokens: int
+    risks: Float[np.ndarray, "L L 2"]
+    limit: float
+    quality: Quality
+    sources_only: Quality
+    dense: Quality
+
+    def __str__(self) -> str:
+        roles = self.plan.layer_roles(len(self.risks))
+        lines = [
+            "Which earlier layers (across) would cover each layer (down) as its source:",
+            "# even with their selection, + with their candidates, . not",
+            f"{'':13}{''.join(str(i % 10) for i in range(len(roles) - 1))}",
+        ]
+        for layer, role in enumerate(roles):
+            marks = (".+#"[int(x)] for x in (self.risks[layer, :layer] <= self.limit).sum(1))
+            lines.append(f"{layer:3} {role:9}{''.join(marks)}".rstrip())
+        counts = ", ".join(f"{roles.count(role)} {role}" for role in dict.fromkeys(roles))
+        lines += ["", f"{f'On {self.tokens:,} tokens':20}KL to dense  Facts retrieved"]
+        trials = {
+            "dense": self.dense,
+            "sources alone": self.sources_only,
+            "this plan": self.quality,
+        }
+        for name, quality in trials.items():
+            lines.append(f"{name:20}{quality.kl:<13.4f}{quality.retrieved} of {FACTS}")
+        lines += ["", f"The plan: {counts}."]
+        if self.quality.retrieved < self.dense.retrieved:
+            lines.append(
+                "Warning: these budgets lose facts that dense attention finds. Raise top_k."
+            )
+        if not self.dense.retrieved:
+            lines.append("Warning: the dense model retrieved nothing, so retrieval is unchecked.")
+        return "\n".join(lines)
+
+
+def check_length(budgets: SparseConfig, tokens: int) -> None:
+    """Where the candidates hold most of the context, any plan would look good."""
+    # Raises if these budgets allow no consumer.
+    dataclasses.replace(budgets, roles=["source", "consumer"])
+    least = max(3 * budgets.candidate_blocks * BLOCK_SIZE * budgets.compress_ratio // 2, 512)
+    if tokens < least:
+        raise RefusalError(
+            f"calibration has {tokens:,} tokens, and candidate_blocks={budgets.candidate_blocks} "
+            f"needs {least:,}: give more text, raise max_model_len, or lower the budgets"
+        )
+
+
+def risks_of(misses: Misses) -> Float[np.ndarray, "L L 2"]:
+    """For each layer under each other: what its worst head misses, in its worst tenth of rows.
+
+    A mean would hide the one head that retrieves, and the few rows in which it does.
+    """
+    worst = np.sort(misses.under, axis=1)[:, -(misses.under.shape[1] // 10) :]
+    return worst.mean(1).max(1)
+
+
+def choose_roles(
+    risks: Float[np.ndarray, "L L 2"], dense: list[bool], limit: float
+) -> tuple[Role, ...]:
+    roles: list[Role] = []
+    source = latest = None
+    for layer, risk in enumerate(risks):
+        if dense[layer]:
+            roles.append("dense")
+        elif source is None or risk[source, 0] > limit:
+            roles.append("source")
+            source = latest = layer
+        elif risk[latest, 1] > limit:
+            roles.append("consumer")
+            latest = layer
+        else:
+            roles.append("reuse")
+    return tuple(roles)
+
+
+def calibrate(trials: Trials, budgets: SparseConfig, tokens: int) -> Calibration:
+    """Coverage proposes plans, cheapest first. A run of each decides."""
+    misses = trials.misses(budgets)
+    risks, diffuse = risks_of(misses), misses.own.mean((1, 2)) > _DIFFUSE
+    dense = [
+        role == "dense" or bool(x)
+        for role, x in zip(budgets.layer_roles(len(risks)), diffuse, strict=True)
+    ]
+    safe = dataclasses.replace(budgets, roles=choose_roles(risks, dense, -1))
+    floor, wanted = trials.quality(safe), trials.quality(None)
+    tried = {safe}
+    for limit in _LIMITS:
+        plan = dataclasses.replace(budgets, roles=choose_roles(risks, dense, limit))
+        if plan in tried:
+            continue
+        tried.add(plan)
+        quality = trials.quality(plan)
+        retrieves = quality.retrieved >= min(wanted.retrieved, floor.retrieved)
+        if retrieves and quality.kl <= _KL_FACTOR * floor.kl + _KL_MARGIN:
+            return Calibration(plan, tokens, risks, limit, quality, floor, wanted)
+    return Calibration(safe, tokens, risks, _LIMITS[-1], floor, floor, wanted)

@@ -1,0 +1,1 @@
+"""Draft models for speculative decoding: DFlash, and Domino on top of it."""

@@ -1,0 +1,122 @@
+"""Attention by a layer's role: dense, or over tokens that the model's own heads select."""
+
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.models.layers.cache import Rows
+from dsa_jax.models.sparse_config import KEEP_FIRST, KEEP_LAST, Role, SparseConfig
+from dsa_jax.pallas_kernels import paged_attention, select_consumer, select_source, tiles
+from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, cdiv
+from dsa_jax.pallas_kernels.heads import KVCache, Queries
+from dsa_jax.sharding.collectives import sum_tp
+
+
+class Sparsity(NamedTuple):
+    """How the rows of one step select. A step in which none does has None."""
+
+    config: SparseConfig
+    # "mixed" is "rows" in a step that also has rows below `dense_below`.
+    mode: Literal["rows", "mixed", "tiles"]
+
+
+class Selected(NamedTuple):
+    """What later layers take from earlier ones: arrays for rows, and `Blocks` for tiles."""
+
+    latest: Any = None  # For rows: the slots, and how many each has.
+    candidates: Any = None  # The latest source's.
+
+
+def attend(
+    queries: Queries,
+    cache: KVCache,
+    rows: Rows,
+    selected: Selected,
+    role: Role,
+    sparsity: Sparsity | None,
+) -> tuple[Float[Array, "R H D"], Selected]:
+    q, table, pages = queries.heads, rows.page_table, (cache.keys, cache.values)
+    if sparsity is None or role == "dense":
+        return paged_attention(q, *pages, table, rows.lengths, starts=rows.starts), selected
+    sparse, mode = sparsity
+    if mode == "tiles":
+        if role != "reuse":
+            selected = _select_for_tiles(queries, cache, rows, selected, role, sparse)
+        return tiles.tile_attention(q, *pages, selected.latest, sparse.compress_ratio), selected
+    dense_lengths = jnp.where(rows.lengths <= sparse.dense_length, rows.lengths, 0)
+    if role != "reuse":
+        lengths = rows.lengths - dense_lengths if mode == "mixed" else rows.lengths
+        selected = _select_for_rows(queries, cache, table, lengths, selected, role, sparse)
+    # A list of slots is a page table whose pages hold one key.
+    keys, values = (x.reshape(-1, 1, *x.shape[2:]) for x in pages)
+    out = paged_attention(q, keys, values, *selected.latest)
+    if mode == "mixed":
+        first_pages = table[:, : cdiv(sparse.dense_length, cache.keys.shape[1])]
+        out += paged_attention(q, *pages, first_pages, dense_lengths)
+    return out, selected
+
+
+def _index_keys(queries: Queries, cache: KVCache) -> Float[Array, "pages P G D"]:
+    if cache.index_keys is None:
+        return cache.keys
+    return cache.index_keys.view(queries.for_index.dtype)
+
+
+def selection_rules(sparse: SparseConfig) -> dict[str, Any]:
+    return {
+        "compress_ratio": sparse.compress_ratio,
+        "keep_first": KEEP_FIRST,
+        "keep_last": KEEP_LAST,
+    }
+
+
+def _select_for_rows(
+    queries: Queries,
+    cache: KVCache,
+    table: Int[Array, "S W"],
+    lengths: Int[Array, " R"],
+    selected: Selected,
+    role: Role,
+    sparse: SparseConfig,
+) -> Selected:
+    operands = queries.for_index, _index_keys(queries, cache), queries.weights, table
+    options = selection_rules(sparse)
+    options.update(k=sparse.top_k, key_scales=cache.index_scales, score="mass", sum_scores=sum_tp)
+    # The counts follow from the lengths, which saves each layer a pass over its slots.
+    counts = jnp.minimum(lengths, sparse.top_k - lengths % sparse.compress_ratio)
+    if role == "consumer":
+        found = select_consumer(*operands, selected.candidates, lengths, **options)
+        size = BLOCK_SIZE * sparse.compress_ratio
+        unpublished = jnp.maximum(cdiv(lengths, size) - sparse.candidate_blocks, 0)
+        return selected._replace(
+            latest=(found.slots, jnp.minimum(counts, lengths - size * unpublished))
+        )
+    num_blocks = sparse.candidate_blocks if sparse.has_consumers else None
+    found = select_source(*operands, lengths, num_blocks=num_blocks, **options)
+    return Selected((found.slots, counts), found.blocks)
+
+
+def _select_for_tiles(
+    queries: Queries,
+    cache: KVCache,
+    rows: Rows,
+    selected: Selected,
+    role: Role,
+    sparse: SparseConfig,
+) -> Selected:
+    q, weights, keys = *map(tiles.scoring_rows, queries[1:]), _index_keys(queries, cache)
+    ends, ratio = rows.lengths[tiles.TILE_ROWS - 1 :: tiles.TILE_ROWS], sparse.compress_ratio
+    among = selected.candidates
+    if role == "source":
+        among = tiles.Blocks.all_of(rows.page_table, keys.shape[1] // BLOCK_SIZE)
+    mass = sum_tp(tiles.tile_mass(q, keys, cache.index_scales, weights, among, ends, ratio))
+
+    def best(count: int) -> tiles.Blocks:
+        return tiles.best_blocks(mass, among, ends, count, **selection_rules(sparse))
+
+    selected = selected._replace(latest=best(sparse.tile_tokens // (BLOCK_SIZE * ratio)))
+    if role == "source" and sparse.has_consumers:
+        # At least the first block and the tile's own two.
+        selected = selected._replace(candidates=best(max(sparse.candidate_blocks, 3)))
+    return selected

@@ -1,0 +1,146 @@
+"""Finds a checkpoint's files, in a folder or on the Hugging Face hub.
+
+Files are fetched by name, as transformers does, because some mirrors of the hub serve a commit's
+files but cannot list them.
+"""
+
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils import tqdm
+
+from dsa_jax.errors import RefusalError
+from dsa_jax.models.loading import file_names
+
+_PARALLEL_DOWNLOADS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Location:
+    """A checkpoint whose small files are on disk. Its weights may still be on the hub."""
+
+    folder: Path
+    hub_id: str | None = None
+
+    def fetch_weights(self, progress: bool) -> None:
+        """Downloads the weight files that the checkpoint names, and no others."""
+        if self.hub_id is None:
+            return
+        # A snapshot folder is named after its commit, so the weights match the checked config.
+        commit = _Commit(self.hub_id, self.folder, progress)
+        # A cached file settles the layout without a question to the hub.
+        layouts = sorted(file_names.WEIGHT_LAYOUTS, key=lambda x: not (self.folder / x).exists())
+        for name in layouts:
+            if commit.fetch_if_present(name):
+                _in_parallel(commit.fetch, file_names.files_named_by(self.folder / name))
+                return
+        raise RefusalError(
+            f"{self.hub_id} has no {file_names.SAFETENSORS} or {file_names.SHARD_INDEX}, on the "
+            "hub or, when offline, in the cache. Pickle weights can run code and are never loaded"
+        )
+
+
+def locate(
+    model: str | os.PathLike[str], keyword: str = "model", revision: str | None = None
+) -> Location:
+    """Finds a folder, or fetches a hub model's small files.
+
+    The weights wait, so that a model can be refused before its long download. `keyword` names
+    the argument in errors.
+    """
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise RefusalError(f"{keyword} must be a hub id or a folder, not {model!r}")
+    folder = Path(model).expanduser()
+    if os.path.isdir(folder):
+        if revision is not None:
+            raise RefusalError(f"revision needs a hub id, and {folder} is a folder")
+        return Location(folder)
+    if os.path.exists(folder):
+        raise RefusalError(f"{folder} is a file: give the folder that holds config.json")
+    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
+        raise RefusalError(f"there is no folder {folder}, and a hub id looks like Qwen/Qwen3-8B")
+    config = _download(model, file_names.CONFIG, revision, progress=False)
+    if config is None:
+        raise RefusalError(f"{model} is no folder, and the hub has no {file_names.CONFIG} for it")
+    commit = _Commit(model, config.parent, progress=False)
+    _in_parallel(commit.fetch_if_present, file_names.SMALL_FILES)
+    return Location(config.parent, model)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Commit:
+    """One commit of a hub repository, and its snapshot folder in the hub's cache."""
+
+    hub_id: str
+    folder: Path
+    progress: bool
+
+    def fetch(self, name: str) -> None:
+        if _download(self.hub_id, name, self.folder.name, self.progress) is None:
+            raise RefusalError(f"{self.hub_id} lists the file {name}, but does not have it")
+
+    def fetch_if_present(self, name: str) -> bool:
+        """Returns False only if the file is known to be absent. A network fault raises."""
+        if (self.folder / name).exists():
+            return True
+        # The hub's library keeps the same marks, but only if the server's 404 names the commit.
+        absent = self.folder.parents[1] / ".no_exist" / self.folder.name / name
+        if absent.exists() or huggingface_hub.is_offline_mode():
+            return False
+        if _download(self.hub_id, name, self.folder.name, self.progress) is not None:
+            return True
+        if os.access(self.folder.parents[1], os.W_OK):
+            absent.parent.mkdir(parents=True, exist_ok=True)
+            absent.touch()
+        return False
+
+
+def _in_parallel(fetch: Callable[[str], object], names: Iterable[str]) -> None:
+    pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+    try:
+        list(pool.map(fetch, names))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # A failure does not wait for the rest.
+
+
+class _HiddenBar(tqdm):
+    __init__ = functools.partialmethod(tqdm.__init__, disable=True)
+
+
+def _download(hub_id: str, name: str, revision: str | None, progress: bool) -> Path | None:
+    """The file's path in the cache, or None if the hub answers that it has no such file."""
+    bar = None if progress else _HiddenBar
+    try:
+        return Path(
+            huggingface_hub.hf_hub_download(hub_id, name, revision=revision, tqdm_class=bar)
+        )
+    except errors.GatedRepoError:
+        raise RefusalError(
+            f"{hub_id} is gated: accept its terms on the hub, and set HF_TOKEN"
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise RefusalError(
+            f"{hub_id} is neither a folder nor a hub model that you can read: "
+            "check the name, or set HF_TOKEN"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise RefusalError(f"{hub_id} has no revision {revision!r}") from None
+    # The hub's other errors come from whichever HTTP library it is built on.
+    except Exception as error:
+        if _is_404(error) or _is_404(error.__cause__):  # The library wraps a mirror's bare 404.
+            return None
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise RefusalError(
+            f"{hub_id} is no folder, and downloading its {name} failed: {reason}"
+        ) from error
+
+
+def _is_404(error: BaseException | None) -> bool:
+    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
