@@ -1,0 +1,186 @@
+"""A completion's text as its tokens arrive, and the stop strings that end it."""
+
+from collections.abc import Iterable, Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from dsa_jax.text.stop_strings import StopScanner
+from dsa_jax.text.tokenizer import Tokenizer
+
+_REPLACEMENT = "\ufffd"  # What a decoder makes of bytes that are not a whole character.
+_CONTEXT_TOKENS = 4
+_MAX_PENDING_TOKENS = 32
+
+
+class Detokenizer:
+    """The text of one completion. It depends only on the ids, not on how they are batched.
+
+    Attributes:
+        text: The whole characters so far, without special tokens. It ends before a stop string.
+        stop_found: The stop string that ended the text. Later tokens are ignored.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str]
+    ) -> None:
+        self.text = ""
+        self.stop_found: str | None = None
+        self._special_tokens = tokenizer.special_tokens
+        self._stream = _TextStream(tokenizer, prompt_ids)
+        self._has_stops, self._finished = bool(stop), False
+        # A stop string can be in `text`, or in what the model wrote, special tokens and all.
+        self._in_text, self._in_written = StopScanner(stop), StopScanner(stop)
+        self._written_up_to = 0  # The characters of `text` that `_in_written` has seen.
+
+    @property
+    def stable_text(self) -> str:
+        """The start of `text` that no later token can take back, which a stream may show."""
+        if self._finished:
+            return self.text
+        held = self._in_text.held_from, self._in_written.held_from
+        return self.text[: min((place for place in held if place is not None), default=None)]
+
+    def extend(self, new_ids: Iterable[int]) -> None:
+        """Takes in the next tokens."""
+        for token_id in new_ids:
+            if self._finished:
+                return
+            if token_id not in self._special_tokens:
+                self._add_text(self._stream.step(token_id))
+            elif self._has_stops:
+                self._scan_special_token(self._special_tokens[token_id])
+
+    def finish(self) -> None:
+        """Ends the text. A partial character at its end becomes U+FFFD."""
+        if not self._finished:
+            self._add_text(self._stream.flush())
+            self._finished = True
+
+    def _add_text(self, piece: str) -> None:
+        start = len(self.text)
+        self.text += piece
+        if self._has_stops:
+            found = self._in_text.feed(piece, range(start, len(self.text)))
+            self._cut(self.text, found + self._scan_written(self.text))
+
+    def _scan_special_token(self, token: str) -> None:
+        # A partial character that the token interrupts was written before it.
+        text = self.text + self._stream.unfinished()
+        found = self._scan_written(text)
+        found += self._in_written.feed(token, [len(text)] * len(token))
+        self._cut(text, found)
+
+    def _scan_written(self, text: str) -> list[tuple[int, str]]:
+        start = self._written_up_to
+        self._written_up_to = max(start, len(text))
+        return self._in_written.feed(text[start:], range(start, len(text)))
+
+    def _cut(self, text: str, found: list[tuple[int, str]]) -> None:
+        """Ends `text` at the earliest of the stop strings found, if there are any."""
+        if found:
+            end, self.stop_found = min(found)
+            self.text, self._finished = text[:end], True
+
+
+def text_offsets(
+    tokenizer: Tokenizer, prompt_ids: Sequence[int], token_ids: Sequence[int]
+) -> list[int]:
+    """For each token, the index in the completion's text of the character that it starts in.
+
+    A special token takes no room. The text is that of all `token_ids`, not cut at a stop string.
+    """
+    stream, length = _TextStream(tokenizer, prompt_ids), 0
+    offsets: list[int | None] = []
+    for token_id in token_ids:
+        if token_id in tokenizer.special_tokens or not tokenizer.token_bytes(token_id):
+            offsets.append(None)
+        else:
+            offsets.append(length + stream.characters_before(token_id))
+            length += len(stream.step(token_id))
+    # A token without text stands where the next one does.
+    following = length + len(stream.flush())
+    filled = []
+    for offset in reversed(offsets):
+        following = following if offset is None else min(offset, following)
+        filled.append(following)
+    return filled[::-1]
+
+
+class _TextStream:
+    """A `DecodeStream` of tokens that are not special, which also shows what it holds back.
+
+    `DecodeStream` yields nothing while its text ends in a partial character, not even the whole
+    characters before that one, where a stop string may end.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        # Tokens are decoded after a few earlier ones, as some decoders drop a leading space.
+        self._restart(list(prompt_ids[-_CONTEXT_TOKENS:]))
+
+    def _restart(self, context: list[int]) -> None:
+        # `DecodeStream` would yield again a context that ends in a partial character.
+        is_whole = not self._tokenizer.decode(context).endswith(_REPLACEMENT)
+        self._context = context if is_whole else []
+        self._pending: list[int] = []  # Tokens for which the stream has yielded nothing.
+        self._shown = 0  # Characters of theirs that `step` has returned all the same.
+        self._stream = DecodeStream(ids=self._context, skip_special_tokens=True)
+
+    def step(self, token_id: int) -> str:
+        """The whole characters that a token adds."""
+        if self._tokenizer.backend.id_to_token(token_id) is None:
+            return ""
+        # Each step decodes all pending tokens again, so a long run of broken bytes is cut up.
+        if len(self._pending) >= _MAX_PENDING_TOKENS and self._starts_broken_text(token_id):
+            return self.flush() + self.step(token_id)
+        self._pending.append(token_id)
+        try:
+            chunk = self._stream.step(self._tokenizer.backend, token_id)
+        except Exception as error:  # The library raises nothing narrower.
+            if "Invalid prefix" not in str(error):
+                raise
+            # With byte fallback, one bad byte spoils the good ones before it, already shown.
+            return self.flush()
+        if chunk is None:
+            piece = self.unfinished().rstrip(_REPLACEMENT)
+            self._shown += len(piece)
+            return piece
+        piece = chunk[self._shown :]
+        self._context, self._pending, self._shown = self._pending, [], 0
+        return piece
+
+    def unfinished(self) -> str:
+        """The text that is held back, as it would read if no more tokens came."""
+        if not self._pending:
+            return ""
+        known = self._tokenizer.decode(self._context)
+        text = self._tokenizer.decode(self._context + self._pending)
+        new = (
+            text[len(known) :] if text.startswith(known) else self._tokenizer.decode(self._pending)
+        )
+        return new[self._shown :]
+
+    def flush(self) -> str:
+        """Gives up the text that is held back."""
+        text = self.unfinished()
+        self._restart(self._pending or self._context)
+        return text
+
+    def characters_before(self, token_id: int) -> int:
+        """How many characters that are held back end before this token starts."""
+        text = self._pending_bytes().decode(errors="replace")
+        return len(text) - len(text.rstrip(_REPLACEMENT)) - self._continues_character(token_id)
+
+    def _pending_bytes(self) -> bytes:
+        return b"".join(map(self._tokenizer.token_bytes, self._pending))
+
+    def _continues_character(self, token_id: int) -> bool:
+        """Whether the token's first byte belongs to a character that a pending token began."""
+        before, first = self._pending_bytes(), self._tokenizer.token_bytes(token_id)[:1]
+        return len((before + first).decode(errors="replace")) == len(
+            before.decode(errors="replace")
+        )
+
+    def _starts_broken_text(self, token_id: int) -> bool:
+        is_partial = self._tokenizer.decode([token_id]).endswith(_REPLACEMENT)
+        return is_partial and not self._continues_character(token_id)

@@ -1,0 +1,101 @@
+"""Text to tokens and back, and chat messages to tokens."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from dsa_jax.errors import RefusalError
+from dsa_jax.text.chat import ChatTemplate, Message
+from dsa_jax.text.control_tokens import ControlTokens
+from dsa_jax.text.loading import load_tokenizer, read_settings
+from dsa_jax.text.vocabulary import Vocabulary
+
+
+class Tokenizer:
+    """The tokenizer and chat template of the checkpoint in `folder`. Threads may share one.
+
+    Attributes:
+        backend: The `tokenizers` object that does the work. It must not be changed.
+        eos_id: The tokenizer's own end-of-sequence token, if its settings name one.
+        special_tokens: The text of each token that `decode` skips, by id.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        settings = read_settings(folder)
+        self._pretrained = load_tokenizer(folder, settings)
+        self.backend: tokenizers.Tokenizer = self._pretrained.backend_tokenizer
+        self.eos_id: int | None = self._pretrained.eos_token_id
+        added = self.backend.get_added_tokens_decoder()
+        self.special_tokens: dict[int, str] = {i: x.content for i, x in added.items() if x.special}
+        self._vocabulary = Vocabulary(self.backend)
+        self._template = ChatTemplate(folder, settings)
+
+    @property
+    def chat_template_digest(self) -> str:
+        """A hash that changes when the chat template does, and is fixed if there is none."""
+        return self._template.digest
+
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, max_model_len: int | None = None
+    ) -> list[int]:
+        """The ids of a text. A control token that is spelt out in it becomes that token.
+
+        Args:
+            add_special_tokens: Adds what the tokenizer puts around a text, such as BOS.
+            max_model_len: Refuses, without tokenizing it, a text that is far too long. The
+                caller must still check the number of ids that it gets.
+        """
+        self._check_text(text, max_model_len)
+        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        template_kwargs: Mapping[str, Any],
+        *,
+        max_model_len: int | None = None,
+    ) -> list[int]:
+        """The ids of a conversation's prompt. `max_model_len` is as in `encode`.
+
+        Only the template makes control tokens: one that is spelt out in `messages` or in
+        `template_kwargs` stays text.
+        """
+        controls = self._controls
+        prompt = self._template.render(messages, template_kwargs, controls)
+        self._check_text(controls.unescape(prompt), max_model_len)
+        return controls.encode(prompt)
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """The text of some ids. A partial character is U+FFFD, and an unknown id is nothing."""
+        return self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token's raw bytes, even for a control token or a part of a character.
+
+        Models pad their vocabulary, so an id can lie past the tokenizer's. It gives `b""`.
+        """
+        return self._vocabulary.token_bytes(token_id)
+
+    @functools.cached_property
+    def _controls(self) -> ControlTokens:
+        return ControlTokens(self.backend, self._template.own_text, self._pretrained.unk_token_id)
+
+    def _check_text(self, text: str, max_model_len: int | None) -> None:
+        try:
+            data = text.encode()
+        except UnicodeEncodeError as error:
+            raise RefusalError(
+                f"the text is not valid Unicode at character {error.start}"
+            ) from None
+        # The first bound reads the whole vocabulary, which a short text need not wait for.
+        if max_model_len is None or len(data) <= max_model_len:
+            return
+        if (fewest := self._vocabulary.fewest_tokens(data)) > max_model_len:
+            raise RefusalError(
+                f"the prompt has {len(text)} characters and so at least {fewest} tokens, which "
+                f"leaves no room for output within max_model_len={max_model_len}: shorten it, "
+                "or raise max_model_len"
+            )
