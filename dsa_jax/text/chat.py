@@ -62,12 +62,11 @@ class ChatTemplate:
         chat = [_template_message(i, x, source, controls) for i, x in enumerate(messages)]
         try:
             prompt = sandbox.render(source, chat, variables)
-            dropped = _dropped_message(source, chat, variables)
         except sandbox.TemplateError as error:
             roles = ", ".join(dict.fromkeys(repr(message["role"]) for message in chat))
             reason = controls.unescape(f"{error} (the conversation's roles are {roles})")
             raise RefusalError(f"the chat template of {self._folder} failed: {reason}") from None
-        if dropped is not None:
+        if (dropped := _dropped_message(source, chat, variables)) is not None:
             raise RefusalError(
                 f"the chat template of {self._folder} leaves out message {dropped}, which has "
                 f"the role {messages[dropped]['role']!r}: use a role that it knows"
@@ -200,13 +199,21 @@ def _dropped_message(
     It renders the conversation again with a label for each content, and looks for the labels.
     """
     # Every template knows the user, and some print a tool call in place of its message's content.
-    checked = [i for i, x in enumerate(chat) if x["role"] != "user" and not x.get("tool_calls")]
+    checked = [
+        index
+        for index, message in enumerate(chat)
+        if message["role"] != "user"
+        and not (message["role"] == "assistant" and message.get("tool_calls"))
+    ]
     if not checked:
         return None
     mark, labelled = unguessable_digits(), list(chat)
     for index in checked:
         labelled[index] = chat[index] | {"content": f"{mark}{index}."}
-    # Continuing a turn cuts the prompt short, possibly before a label.
-    prompt = sandbox.render(source, labelled, variables | {"continue_final_message": False})
+    try:
+        # Continuing a turn cuts the prompt short, possibly before a label.
+        prompt = sandbox.render(source, labelled, variables | {"continue_final_message": False})
+    except sandbox.TemplateError:
+        return None  # It took the real contents and rejects the labels, so it does read them.
     shown = set(re.findall(rf"{mark}([0-9]+)\.", prompt))
     return next((index for index in checked if str(index) not in shown), None)
