@@ -1,4 +1,8 @@
-"""Single-device operations for sparse attention, each in Mosaic GPU, Triton and plain JAX."""
+"""Single-device operations for sparse attention, each in Mosaic GPU, Triton and plain JAX.
+
+Each operation has a folder. Its `__init__.py` checks arguments and picks a back end, `contract.py`
+states what the back ends take and return, and `reference`, `mosaic` and `triton` implement that.
+"""
 
 from dsa_jax.pallas_kernels.attention import paged_attention, selected_attention
 from dsa_jax.pallas_kernels.common.arrays import quantize_fp8

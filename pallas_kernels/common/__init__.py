@@ -1,1 +1,1 @@
-"""What the operations share."""
+"""Argument checks, array helpers, back-end dispatch and launch code that operations share."""

@@ -2,7 +2,6 @@ import dataclasses
 
 import pytest
 
-from dsa_jax.pallas_kernels import mosaic
 from dsa_jax.pallas_kernels.common import dispatch
 from tests.cards import CARDS, H100, native, need_triton, on_gpu
 from tests.pallas_kernels import emulator
@@ -18,7 +17,7 @@ def implementation(request, monkeypatch, capsys):
     real = H100 if request.param == "mosaic" else CARDS["L40S"]
     card = dataclasses.replace(real, sm_count=4, interpreted=True)
     monkeypatch.setattr(dispatch, "default_card", lambda: card)
-    monkeypatch.setattr(mosaic, "top_k", emulator.top_k)
+    monkeypatch.setattr("dsa_jax.pallas_kernels.selection.mosaic.top_k", emulator.top_k)
     if request.param == "triton":
         need_triton()
         monkeypatch.setattr("jax_triton.triton_call", request.getfixturevalue("triton_call"))

@@ -1,4 +1,4 @@
-"""Runs `simt` programs on a CPU: a NumPy element for each thread, a Python thread for each block.
+"""Runs `simt` programs on a CPU: a NumPy element for each thread, a Python thread for each CTA.
 
 Threads move in lockstep, so this checks logic, bounds and alignment, but not barriers.
 """
@@ -10,10 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dsa_jax.pallas_kernels.mosaic.top_k_plan import plan_top_k
-from dsa_jax.pallas_kernels.mosaic.top_k_program import RowTopK
+from dsa_jax.pallas_kernels.selection.mosaic.plan import plan_top_k
+from dsa_jax.pallas_kernels.selection.mosaic.program import RowTopK
 
 POISON = 0x7EADBEEF
+SIGN_BIT = -(1 << 31)
+
+
+def count_distinct(x):
+    x = np.sort(x)
+    return len(x) - np.count_nonzero(x[1:] == x[:-1])
 
 
 class Block:
@@ -24,10 +30,11 @@ class Block:
         self.bytes_read = 0
 
     def word(self, x):
-        return np.broadcast_to(np.asarray(x, np.int32), self.thread.shape)
+        x = np.asarray(x, np.int32)
+        return x if x.ndim else x.repeat(len(self.thread))
 
     def select(self, flag, yes, no):
-        return np.where(flag, self.word(yes), self.word(no))
+        return self.word(np.where(flag, np.int32(yes), np.int32(no)))
 
     def minimum(self, a, b):
         return np.minimum(self.word(a), b)
@@ -36,11 +43,12 @@ class Block:
         return np.maximum(self.word(a), b)
 
     def unsigned_shift(self, x, bits):
-        assert np.all((bits >= 0) & (bits < 32))
-        return (x.astype(np.uint32) >> self.word(bits).astype(np.uint32)).astype(np.int32)
+        bits = self.word(bits).view(np.uint32)
+        assert bits.max() < 32
+        return (self.word(x).view(np.uint32) >> bits).view(np.int32)
 
     def unsigned_below(self, x, limit):
-        return x.astype(np.uint32) < self.word(limit).astype(np.uint32)
+        return self.word(x).view(np.uint32) < self.word(limit).view(np.uint32)
 
     def popcount(self, x):
         return np.bitwise_count(x.astype(np.uint32)).astype(np.int32)
@@ -50,17 +58,17 @@ class Block:
         x, y = (np.where(v < 0, -(v & 0x7FFFFFFF), v) for v in (a, b))
         return (x >= y) & (np.maximum(abs(x), abs(y)) <= 0x7F800000)
 
-    def low_bits(self, pointer):
+    def low_32_bits(self, pointer):
         return pointer.astype(np.int32)
 
     def advance(self, pointer, count, stride):
         return pointer + self.word(count).astype(np.int64) * stride
 
-    def read(self, pointer, size):
+    def load_global(self, pointer, size):
         memory, first, last = self.source
         assert np.all((pointer >= first) & (pointer + size <= last) & (pointer % size == 0))
-        self.bytes_read += size * len(np.unique(pointer))
-        data = memory[pointer[:, None] + np.arange(size)]
+        self.bytes_read += size * count_distinct(pointer)
+        data = memory[: len(memory) // size * size].reshape(-1, size).take(pointer // size, axis=0)
         return list((data.view(np.uint16).astype(np.int32) if size == 2 else data.view(np.int32)).T)
 
     def prefetch(self, pointer, size, when):
@@ -68,27 +76,27 @@ class Block:
         inside = (pointer >= first) & (pointer + size <= last) & (pointer % 16 == 0)
         assert np.all(inside[when])
 
-    def write(self, pointer, value, when):
+    def store_global(self, pointer, value, when):
         assert np.all(pointer[when] >= 0)
         self.target[pointer[when] // 4] = self.word(value)[when]
 
     def _cells(self, at, count=1, when=None, peer=None):
         when = np.ones(len(self.thread), bool) if when is None else when
         at = self.word(at)[when]
-        assert np.all((at >= 0) & (at % (4 * min(count, 4)) == 0))
-        return self.word(self.rank if peer is None else peer)[when], at // 4, when
+        assert not np.bitwise_or.reduce(at) & (SIGN_BIT | 4 * min(count, 4) - 1), "a bad address"
+        return self.word(self.rank if peer is None else peer)[when], at >> 2, when
 
-    def load(self, at, count=1, peer=None):
+    def load_shared(self, at, count=1, peer=None):
         block, cell, _ = self._cells(at, count, peer=peer)
         return [self.cluster[block, cell + i] for i in range(count)]
 
-    def store(self, at, words, when=None, peer=None):
+    def store_shared(self, at, words, when=None, peer=None):
         block, cell, when = self._cells(at, len(words), when, peer)
-        assert len(np.unique(cell)) == len(cell), "two threads store to one address"
+        assert count_distinct(cell) == len(cell), "two threads store to one address"
         for i, word in enumerate(words):
             self.cluster[block, cell + i] = self.word(word)[when]
 
-    def fetch_add(self, at, amount, when):
+    def atomic_add(self, at, amount, when):
         # Backwards, since hardware promises no order and a program must not need one.
         amount = np.where(when, amount, 0)[::-1]
         counter = self.cluster[self.rank, self._uniform(at) // 4 :]
@@ -96,13 +104,13 @@ class Block:
         counter[0] += amount.sum()
         return self.select(when, old[::-1], POISON)
 
-    def increment(self, at, when):
-        np.add.at(self.cluster[self.rank], self._cells(at, when=when)[1], 1)
+    def atomic_increment(self, at, when):
+        np.add.at(self.cluster[self.rank], self._cells(at, when=when)[1], np.int32(1))
 
-    def set_bits(self, at, bits, when):
+    def atomic_or(self, at, bits, when):
         np.bitwise_or.at(self.cluster[self.rank], self._cells(at, when=when)[1], bits[when])
 
-    def from_lane(self, x, lane):
+    def shuffle(self, x, lane):
         return x[(self.thread & ~31) + (lane & 31)]
 
     def warp_sum(self, x):
@@ -116,10 +124,10 @@ class Block:
         assert np.all(x == x[0]), "control flow must be uniform"
         return x[0]
 
-    def branch(self, flag, then, otherwise=lambda: None):
+    def if_else(self, flag, then, otherwise=lambda: None):
         (then if self._uniform(flag) else otherwise)()
 
-    def repeat(self, test, body, *state):
+    def while_loop(self, test, body, *state):
         state = tuple(map(self.word, state))
         while self._uniform(test(*state)):
             state = tuple(map(self.word, body(*state)))
@@ -149,9 +157,9 @@ def run_row(scores, row, start, end, k, plan):
         return out, sum(pool.map(run_block, range(plan.splits)))
 
 
-def top_k(scores, starts, ends, k, card):
-    """Stands in for `mosaic.top_k`."""
-    rows, width = scores.shape
+def top_k(args, card):
+    """Stands in for `selection.mosaic.top_k`."""
+    (rows, width), k = args.scores.shape, args.k
     plan = plan_top_k(card, rows, width, k)
 
     def on_host(scores, starts, ends):
@@ -161,4 +169,4 @@ def top_k(scores, starts, ends, k, card):
         return np.stack([run_row(scores, r, starts[r], ends[r], k, plan)[0] for r in range(rows)])
 
     result = jax.ShapeDtypeStruct((rows, k), jnp.int32)
-    return jax.pure_callback(on_host, result, scores, starts, ends)
+    return jax.pure_callback(on_host, result, args.scores, args.starts, args.ends)

@@ -83,8 +83,8 @@ def select_row(scores, length, k, ratio, blocks=None):
     )
 
 
-def tile_mass(judges, blocks, weights):
+def tile_mass(scoring_rows, blocks, weights):
     """For queries [J, H, D] and keys [B, 8, G, D]."""
-    keys = f64(blocks).repeat(judges.shape[1] // blocks.shape[2], axis=2)
-    logits = np.einsum("jhd,bihd->jhbi", f64(judges), keys).max(-1) * weights[..., None]
+    keys = f64(blocks).repeat(scoring_rows.shape[1] // blocks.shape[2], axis=2)
+    logits = np.einsum("jhd,bihd->jhbi", f64(scoring_rows), keys).max(-1) * weights[..., None]
     return np.exp(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)).sum((0, 1))

@@ -13,11 +13,12 @@ from tests.pallas_kernels.oracle import f64
     [(8, 2, 128, True, 1), (9, 3, 64, False, None), (2, 1, 256, True, 2), (0, 2, 64, True, None)],
 )
 def test_norms_rope_and_every_pool(implementation, heads, kv_heads, dim, norm, ratio):
+    """The gains are float32 beside bf16 heads. Rounding them to bf16 would miss the tolerance."""
     rng, slots = np.random.default_rng(0), np.array([18, 19, -1, 0, 31, 4, -1], np.int32)
     joined = rng.standard_normal((7, heads + 2 * kv_heads, dim)) * 10.0 ** rng.integers(
         -2, 2, (7, 1, 1)
     )
-    joined, gains = joined.astype(jnp.bfloat16), rng.uniform(0.5, 2, 2 * dim).astype(jnp.bfloat16)
+    joined, gains = joined.astype(jnp.bfloat16), rng.uniform(0.5, 2, 2 * dim).astype(np.float32)
     turns = np.exp(1j * rng.uniform(0, 7, (7, 1, dim // 2))).astype(np.complex64)
     pools = list(rng.standard_normal((2, 2, 16, kv_heads, dim)).astype(jnp.bfloat16))
     if ratio:

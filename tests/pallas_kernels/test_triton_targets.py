@@ -76,11 +76,11 @@ def calls(dim):
         cache = heads.KVCache(pool, pool, *(index if narrow == FP8 else ()))
         yield (
             lambda joined, gains, *rest: heads.prepare_heads(joined, gains, 1e-6, *rest),
-            bf16(32, 48, dim), bf16(2 * dim), (f32(32, 1, dim // 2),) * 2, cache, i32(32),
+            bf16(32, 48, dim), f32(2 * dim), (f32(32, 1, dim // 2),) * 2, cache, i32(32),
         )  # fmt: skip
 
 
-def lower_to_ptx(function, *arguments):
+def lower_to_ptx(calls):
     """Each kernel's name, shared memory and PTX, as jax-triton hands them to JAX's CUDA plugin."""
     plugin = mock.MagicMock()
     plugin.TritonKernelCall.return_value.to_proto.return_value = b""
@@ -89,7 +89,8 @@ def lower_to_ptx(function, *arguments):
         # Its cache must not keep what the mock returns.
         mock.patch("jax_triton.triton_lib.TritonFunction._kernel_cache", {}),
     ):
-        jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+        for function, *arguments in calls:
+            jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
     return [(x.args[0], *x.args[3:5]) for x in plugin.TritonKernel.call_args_list]
 
 
@@ -110,13 +111,13 @@ def assemble(ptx, capability, folder):
     ("name", "dim"),
     [*((name, 128) for name in CARDS), ("RTX 3090", 256), ("L40S", 256), ("B200", 256)],
 )
-def test_kernels_compile_and_fit(name, dim, assume_card, tmp_path):
+def test_kernels_compile_and_fit(name, dim, assume_card, tmp_path, monkeypatch):
     need_triton()
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")  # It only slows the compilers down.
     assume_card(card := CARDS[name])
     found = set()
-    for call in calls(dim):
-        for kernel, shared_memory, ptx in lower_to_ptx(*call):
-            assert shared_memory <= card.shared_memory, kernel
-            assert f"'{kernel}'" in assemble(ptx, card.capability, tmp_path)
-            found.add(kernel)
+    for kernel, shared_memory, ptx in lower_to_ptx(calls(dim)):
+        assert shared_memory <= card.shared_memory, kernel
+        assert f"'{kernel}'" in assemble(ptx, card.capability, tmp_path)
+        found.add(kernel)
     assert found == KERNELS or dim != 128

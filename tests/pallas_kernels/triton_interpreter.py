@@ -4,6 +4,7 @@ Triton picks the interpreter when it is imported, so that runs in a process of i
 """
 
 import contextlib
+import dataclasses
 import importlib
 import multiprocessing
 import os
@@ -63,6 +64,8 @@ def _start():
     floats = {tl.float32: "f4", tl.float16: "f2"}
     floats |= {tl.bfloat16: ml_dtypes.bfloat16, tl.float8e4nv: ml_dtypes.float8_e4m3fn}
     builder = inside.interpreter_builder
+    # It would repeat each integer operation in 64 bits, for an assertion that is switched off.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
     # Its own conversions do not round as a GPU does, and it multiplies bfloat16's bits as integers.
     def convert(data, source, target, rounding=None):

@@ -1,0 +1,64 @@
+"""Attention over a paged KV cache: to a range of positions, or to selected slots."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.pallas_kernels.attention.contract import AttentionArgs
+from dsa_jax.pallas_kernels.common import dispatch
+from dsa_jax.pallas_kernels.common.checks import Axes
+from dsa_jax.pallas_kernels.common.dispatch import Implementation
+
+
+def paged_attention(
+    q: Float[Array, "R H D"],
+    key_pages: Float[Array, "pages P G D"],
+    value_pages: Float[Array, "pages P G D"],
+    page_table: Int[Array, "S W"],
+    lengths: Int[Array, " R"],
+    *,
+    starts: Int[Array, " R"] | None = None,
+    implementation: Implementation | None = None,
+) -> Float[Array, "R H D"]:
+    """Attends each row to positions `[start, length)`. A row with none gives zeros.
+
+    `starts` defaults to 0. Each span of R / S adjacent rows shares a row of `page_table`. Values
+    must be finite in all pages, since a masked one may still be multiplied by zero.
+    """
+    axes = _check_qkv(q, key_pages, value_pages)
+    axes.check_page_table(page_table, lengths)
+    axes.check_intervals(starts, None)
+    obstacle = dispatch.head_obstacle(q.dtype, axes["head_dim"])
+    backend = dispatch.choose_backend(implementation, obstacle)
+    args = AttentionArgs(q, key_pages, value_pages, page_table, starts, lengths)
+    return dispatch.run(__name__, "paged_attention", args, backend)
+
+
+def selected_attention(
+    q: Float[Array, "R H D"],
+    key_pages: Float[Array, "pages P G D"],
+    value_pages: Float[Array, "pages P G D"],
+    slots: Int[Array, "R K"],
+    *,
+    implementation: Implementation | None = None,
+) -> Float[Array, "R H D"]:
+    """Attends each row to its own list of slots (`page * P + offset`), up to the first -1."""
+    axes = _check_qkv(q, key_pages, value_pages)
+    axes.check("slots", slots, "rows selected", jnp.int32)
+    width = axes["selected"]
+    lengths = jnp.where(slots < 0, jnp.arange(width, dtype=jnp.int32), width).min(1)
+    # A list of slots is a page table whose pages hold one key.
+    keys, values = (x.reshape(-1, 1, *x.shape[2:]) for x in (key_pages, value_pages))
+    return paged_attention(q, keys, values, slots, lengths, implementation=implementation)
+
+
+def _check_qkv(
+    q: Float[Array, "R H D"],
+    key_pages: Float[Array, "pages P G D"],
+    value_pages: Float[Array, "pages P G D"],
+) -> Axes:
+    axes = Axes()
+    axes.check("q", q, "rows heads head_dim", jnp.bfloat16, jnp.float32)
+    axes.check("key_pages", key_pages, "pages page_size kv_heads head_dim", q.dtype)
+    axes.check("value_pages", value_pages, "pages page_size kv_heads head_dim", q.dtype)
+    axes.check_multiple("key_pages", "heads", "kv_heads")
+    return axes

@@ -1,0 +1,21 @@
+"""What every back end of attention takes and returns."""
+
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.pallas_kernels.common.dispatch import contract
+
+
+@contract
+class AttentionArgs:
+    """The arguments of `paged_attention`, which returns `[R, H, D]` in the dtype of `q`.
+
+    A row attends to positions `[start, length)`, or gives zeros if there are none. Bounds and page
+    ids may be out of range: the back end clips them.
+    """
+
+    q: Float[Array, "R H D"]
+    key_pages: Float[Array, "pages P G D"]
+    value_pages: Float[Array, "pages P G D"]
+    page_table: Int[Array, "S W"]  # Each span of R / S adjacent rows shares a table row.
+    starts: Int[Array, " R"] | None  # None stands for 0.
+    lengths: Int[Array, " R"]

@@ -1,0 +1,142 @@
+"""The memory-bound attention kernel, for decoding, selected slots and sparse prefill.
+
+One warpgroup gathers keys and values slot by slot with `cp.async`, so any page size works. When
+there are too few queries to fill the GPU, each row's keys are split over CTAs (split-KV).
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.pallas_kernels.attention.contract import AttentionArgs
+from dsa_jax.pallas_kernels.attention.mosaic.packing import QueryPacking
+from dsa_jax.pallas_kernels.attention.mosaic.softmax import (
+    OnlineSoftmax,
+    mask_columns,
+    merge_splits,
+)
+from dsa_jax.pallas_kernels.common.arrays import cdiv
+from dsa_jax.pallas_kernels.common.dispatch import Card
+from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
+from dsa_jax.pallas_kernels.common.mosaic.launch import (
+    PER_ROW,
+    WGMMA_ROWS,
+    Ref,
+    iota,
+    launch,
+    matmul_nt,
+    operand_buffer,
+)
+
+_STAGES = 2
+_STEP_KEYS = 64
+_MAX_SPLITS = 64
+
+type _Step = Int[Array, ""] | int
+type _Carry = tuple[OnlineSoftmax, Int[Array, " 64"]]  # With the page ids for the next copy.
+
+
+def gathered_attention(
+    args: AttentionArgs, packing: QueryPacking, card: Card
+) -> Float[Array, "R*H D"]:
+    """Launches the kernel. `args.starts` and `args.lengths` must already be clipped."""
+    rows, heads, head_dim = args.q.shape
+    pages, page_size, kv_heads, _ = args.key_pages.shape
+    spans, table_width = args.page_table.shape
+    dtype = args.q.dtype
+    packs = cdiv(packing.pairs, WGMMA_ROWS)
+    # Many spans of several rows are a prompt's tiles. They read the same keys, and one KV head's
+    # fit in L2, so the grid finishes one KV head before it starts the next.
+    kv_head_major = packing.span_rows > 1 and spans * kv_heads > 4 * card.sm_count
+    max_splits = min(cdiv(table_width * page_size, 2 * _STEP_KEYS), _MAX_SPLITS)
+    splits = max(1, min(2 * card.sm_count // (spans * kv_heads * packs), max_splits))
+    ops = Intrinsics(card.interpreted)
+
+    def body(
+        q: Ref, keys: Ref, values: Ref, table: Ref, lengths: Ref, max_lengths: Ref,
+        window: list[Ref], out: Ref, lse: Ref, q_smem: Ref, key_smem: Ref, value_smem: Ref,
+    ) -> None:  # fmt: skip
+        split, work = lax.axis_index("split"), lax.axis_index("work")
+        kv_head, rest = lax.rem(work, kv_heads), lax.div(work, kv_heads)
+        if kv_head_major:
+            kv_head, rest = lax.div(work, spans * packs), lax.rem(work, spans * packs)
+        span, pack = lax.div(rest, packs), lax.rem(rest, packs)
+        row, q_index = packing.locate(span, kv_head, pack)
+        ops.async_gather_rows(q, q_index, q_smem)
+        end = ops.gather(lengths, row, PER_ROW)
+        start, span_start = None, 0
+        if window:
+            starts, min_starts = window
+            start, span_start = ops.gather(starts, row, PER_ROW), min_starts[span]
+
+        # This CTA covers positions [first, last), a whole number of steps.
+        span_keys = max_lengths[span] - span_start
+        keys_per_round = splits * _STEP_KEYS
+        split_keys = lax.div(span_keys + (keys_per_round - 1), keys_per_round) * _STEP_KEYS
+        first = span_start + split * split_keys
+        last = jnp.minimum(first + split_keys, max_lengths[span])
+
+        def positions(step: _Step) -> Int[Array, " 64"]:
+            return first + step * _STEP_KEYS + iota(_STEP_KEYS, PER_ROW)
+
+        def load_page_ids(step: _Step) -> Int[Array, " 64"]:
+            return ops.gather(table.at[span], lax.div(positions(step), page_size), PER_ROW)
+
+        def start_copy(step: _Step, page: Int[Array, " 64"]) -> None:
+            position = positions(step)
+            slot = jnp.clip(page, 0, pages - 1) * page_size + lax.rem(position, page_size)
+            kv_index = jnp.where(position < last, slot * kv_heads + kv_head, -1)
+            stage = lax.rem(step, _STAGES)
+            ops.async_gather_rows(keys, kv_index, key_smem.at[stage])
+            ops.async_gather_rows(values, kv_index, value_smem.at[stage])
+            ops.commit_group()
+
+        # Page ids are loaded a step before the copy that needs them, to hide their latency.
+        page_ids = [load_page_ids(step) for step in range(_STAGES)]
+        for step in range(_STAGES - 1):
+            start_copy(step, page_ids[step])
+
+        def attend(step: Int[Array, ""], carry: _Carry) -> _Carry:
+            softmax, page = carry
+            ops.wait_group(_STAGES - 2)
+            start_copy(step + _STAGES - 1, page)
+            page = load_page_ids(step + _STAGES)
+            stage = lax.rem(step, _STAGES)
+            qk = matmul_nt(q_smem, key_smem.at[stage])
+            offset = first + step * _STEP_KEYS
+            qk = mask_columns(qk, end - offset, None if start is None else start - offset)
+            softmax, probs = softmax.add_keys(qk)
+            return softmax.add_values(probs, value_smem.at[stage], ops), page
+
+        steps = lax.div(jnp.maximum(last - first, 0) + (_STEP_KEYS - 1), _STEP_KEYS)
+        softmax, _ = lax.fori_loop(0, steps, attend, (OnlineSoftmax.empty(head_dim), page_ids[-1]))
+        ops.wait_group(0)
+        ops.scatter_rows(out.at[split], q_index, softmax.output().astype(out.dtype))
+        log_sum = softmax.row_max + jnp.log2(jnp.maximum(softmax.row_sum, 1e-30))
+        ops.scatter(lse.at[split], q_index, log_sum)
+
+    partial_dtype = jnp.float32 if splits > 1 else dtype
+    kernel = launch(
+        body,
+        "dsa_gathered_attention",
+        card,
+        {"split": splits, "work": spans * packs * kv_heads},
+        out_type=[
+            jax.ShapeDtypeStruct((splits, rows * heads, head_dim), partial_dtype),
+            jax.ShapeDtypeStruct((splits, rows * heads), jnp.float32),
+        ],
+        scratch_types=[
+            operand_buffer((WGMMA_ROWS, head_dim), dtype),
+            operand_buffer((_STAGES, _STEP_KEYS, head_dim), dtype),
+            operand_buffer((_STAGES, _STEP_KEYS, head_dim), dtype),
+        ],
+    )
+    partials, lse = kernel(
+        *(x.reshape(-1, head_dim) for x in (args.q, args.key_pages, args.value_pages)),
+        args.page_table,
+        args.lengths,
+        args.lengths.reshape(spans, -1).max(1),
+        [] if args.starts is None else [args.starts, args.starts.reshape(spans, -1).min(1)],
+    )
+    return partials[0] if splits == 1 else merge_splits(partials, lse, dtype, card)

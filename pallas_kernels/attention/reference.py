@@ -1,0 +1,64 @@
+"""Paged attention in `jax.numpy`, as an online softmax in float32."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.pallas_kernels.attention.contract import AttentionArgs
+from dsa_jax.pallas_kernels.common.arrays import MIN_LOGIT, PRECISION, cdiv, map_chunks, pad_axis
+
+# These bound the logits that exist at a time.
+_KEYS_PER_STEP = 128
+_SPANS_PER_CHUNK = 64
+
+# The running maximum, sum and output. J counts the query heads of one KV head.
+type _State = tuple[Float[Array, "S T G J 1"], Float[Array, "S T G J 1"], Float[Array, "S T G J D"]]
+
+
+def paged_attention(args: AttentionArgs) -> Float[Array, "R H D"]:
+    _, page_size, kv_heads, head_dim = args.key_pages.shape
+    spans, table_width = args.page_table.shape
+    step_pages = cdiv(_KEYS_PER_STEP, page_size)
+    step_keys = step_pages * page_size
+
+    def attend(
+        q: Float[Array, "S T G J D"],
+        table: Int[Array, "S W"],
+        starts: Int[Array, "S T"] | None,
+        lengths: Int[Array, "S T"],
+    ) -> Float[Array, "S T G J D"]:
+        def step(i: Int[Array, ""], state: _State) -> _State:
+            row_max, row_sum, acc = state
+            pages = lax.dynamic_slice_in_dim(table, i * step_pages, step_pages, axis=1)
+            keys, values = (
+                jnp.take(x, pages, axis=0, mode="clip")
+                .reshape(len(q), step_keys, kv_heads, head_dim)
+                .astype(jnp.float32)
+                for x in (args.key_pages, args.value_pages)
+            )
+            logits = jnp.einsum("stgjd,sngd->stgjn", q, keys, precision=PRECISION)
+            positions = i * step_keys + jnp.arange(step_keys)
+            visible = positions < lengths[..., None, None, None]
+            if starts is not None:
+                visible &= positions >= starts[..., None, None, None]
+            logits = jnp.where(visible, logits, -jnp.inf)
+            new_max = jnp.maximum(row_max, logits.max(-1, keepdims=True))
+            rescale = jnp.exp(row_max - new_max)
+            probs = jnp.exp(logits - new_max)
+            update = jnp.einsum("stgjn,sngd->stgjd", probs, values, precision=PRECISION)
+            row_sum = row_sum * rescale + probs.sum(-1, keepdims=True)
+            return new_max, row_sum, acc * rescale + update
+
+        zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
+        initial = zeros + MIN_LOGIT, zeros, jnp.zeros_like(q)
+        _, row_sum, acc = lax.fori_loop(0, cdiv(lengths.max(), step_keys), step, initial)
+        return acc / jnp.maximum(row_sum, 1e-30)
+
+    scaled_q = args.q.astype(jnp.float32) * head_dim**-0.5
+    by_span = (
+        scaled_q.reshape(spans, len(args.q) // spans, kv_heads, -1, head_dim),
+        pad_axis(args.page_table, 1, cdiv(table_width, step_pages) * step_pages),
+        None if args.starts is None else args.starts.reshape(spans, -1),
+        jnp.clip(args.lengths, 0, table_width * page_size).reshape(spans, -1),
+    )
+    return map_chunks(attend, by_span, _SPANS_PER_CHUNK).reshape(args.q.shape).astype(args.q.dtype)

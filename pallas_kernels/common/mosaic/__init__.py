@@ -1,0 +1,1 @@
+"""Building blocks of the Mosaic GPU kernels, which run on Hopper only."""

@@ -1,0 +1,260 @@
+"""Gathers, scatters and `cp.async` copies, which Pallas lacks or cannot interpret.
+
+Each is a few PTX instructions on a GPU. Each also has a `jax.numpy` form for Pallas's interpreter,
+so that the kernels built on them can be checked without a GPU.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, vector
+from jaxtyping import Array, Float, Int, Shaped
+
+from dsa_jax.pallas_kernels.common.mosaic.launch import (
+    MATRIX,
+    PER_ROW,
+    Ref,
+    operand_transforms,
+    swizzle_bytes,
+)
+from dsa_jax.pallas_kernels.common.mosaic.simt import (
+    READ_ONLY_REF,
+    ThreadBlock,
+    Word,
+    address,
+    int_type,
+    ptx,
+)
+
+
+def _thread() -> Word:
+    return Word(utils.thread_idx())
+
+
+def _elements(register: Any) -> Iterator[Any]:
+    """The scalars in a register, which may hold a vector."""
+    if isinstance(register.type, ir.VectorType):
+        yield from (vector.extract(register, [], [i]) for i in range(register.type.shape[0]))
+    else:
+        yield register
+
+
+def _words(array: Any) -> list[Word]:
+    """This thread's elements of a 32-bit array, in register order."""
+    values = (x for register in array.registers.flat for x in _elements(register))
+    return [Word(utils.bitcast(x, int_type(32))) for x in values]
+
+
+def paired_rows(row: Any) -> Any:
+    """Renumbers wgmma's rows so that the two that a thread holds, r and r + 8, are adjacent."""
+    return (row & ~15) | ((row & 7) << 1) | ((row >> 3) & 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Intrinsics:
+    """The operations, as PTX or, if `interpreted`, in `jax.numpy`."""
+
+    interpreted: bool
+
+    def gather(self, ref: Ref, indices: Int[Array, "*S"], layout: Any) -> Shaped[Array, "*S"]:
+        """Loads `ref[indices]` from a flat global ref of 32-bit values. Indices are clipped."""
+        indices = jnp.clip(indices, 0, ref.shape[0] - 1)
+        if self.interpreted:
+            return ref[...][indices]
+        result = plgpu.ShapeDtypeStruct(indices.shape, ref.dtype, layout)
+
+        @plgpu.inline_mgpu(arg_types=(READ_ONLY_REF, layout), return_type=result)
+        def load(_: Any, source: Any, indices: Any) -> Any:
+            dtype, base = source.type.element_type, address(source)
+            registers = np.empty_like(indices.registers)
+            for at, register in np.ndenumerate(indices.registers):
+                pointers = (base + Word(i).to_int64() * 4 for i in _elements(register))
+                words = [ptx("ld.global.nc.b32 {}, [{}];", p, results=1)[0] for p in pointers]
+                values = [utils.bitcast(word.value, dtype) for word in words]
+                registers[at] = vector.from_elements(
+                    ir.VectorType.get([len(values)], dtype), values
+                )
+            signed = utils.is_signed(ref.dtype)
+            return mgpu.FragmentedArray(
+                _registers=registers, _layout=indices.layout, _is_signed=signed
+            )
+
+        return load(ref, plgpu.layout_cast(indices, layout))
+
+    def gather_rows(self, ref: Ref, rows: Int[Array, " 64"]) -> Shaped[Array, "64 D"]:
+        """Loads `ref[rows]` from a global ref of floats, as a matrix. Rows are clipped."""
+        rows = jnp.clip(rows, 0, ref.shape[0] - 1)
+        if self.interpreted:
+            return ref[...][rows]
+        size = ref.dtype.itemsize
+        result = plgpu.ShapeDtypeStruct((64, ref.shape[1]), ref.dtype, MATRIX)
+
+        @plgpu.inline_mgpu(arg_types=(READ_ONLY_REF, PER_ROW), return_type=result)
+        def load(_: Any, source: Any, rows: Any) -> Any:
+            # A thread holds two adjacent columns out of every 8, in two rows.
+            pair = ir.VectorType.get([2], source.type.element_type)
+            origin = utils.memref_ptr(source)
+            base = address(source) + ((_thread() & 3) * 2 * size).to_int64()
+            registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(result.shape), object)
+            for half, row in enumerate(_words(rows)):
+                start = base + row.to_int64() * (ref.shape[1] * size)
+                for i in range(ref.shape[1] // 8):
+                    at = llvm.inttoptr(origin.type, (start + 8 * size * i).value)
+                    registers.reshape(-1, 2)[i, half] = llvm.load(pair, at, alignment=2 * size)
+            return mgpu.FragmentedArray(
+                _registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None
+            )
+
+        return load(ref, plgpu.layout_cast(rows, PER_ROW))
+
+    def scatter(self, ref: Ref, indices: Int[Array, " 64"], values: Shaped[Array, " 64"]) -> None:
+        """Stores `ref[indices] = values` to a flat 32-bit ref. Negative indices are skipped."""
+        if self.interpreted:
+            return _interpreted_scatter(ref, indices, values)
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, PER_ROW))
+        def store(_: Any, target: Any, indices: Any, values: Any) -> None:
+            base = address(target)
+            for i, value in zip(_words(indices), _words(values), strict=True):
+                ptx("st.global.b32 [{}], {};", base + i.to_int64() * 4, value, when=i >= 0)
+
+        store(ref, plgpu.layout_cast(indices, PER_ROW), plgpu.layout_cast(values, PER_ROW))
+
+    def store_transposed(self, ref: Ref, values: Shaped[Array, "M N"]) -> None:
+        """Stores `ref[...] = values.T[:len(ref)]` to a global ref of 32-bit values."""
+        if self.interpreted:
+            ref[...] = values.T[: ref.shape[0]]
+            return
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MATRIX, MATRIX, MATRIX))
+        def store(_: Any, target: Any, *arrays: Any) -> None:
+            base = address(target)
+            stride, _ = target.type.get_strides_and_offset()[0]
+            for row, column, value in zip(*map(_words, arrays), strict=True):
+                at = base + (column.to_int64() * stride + row.to_int64()) * 4
+                ptx("st.global.b32 [{}], {};", at, value, when=column < ref.shape[0])
+
+        ids = (plgpu.broadcasted_iota(jnp.int32, values.shape, i, layout=MATRIX) for i in (0, 1))
+        store(ref, *ids, values)
+
+    def store_transposed_f16(self, ref: Ref, values: Shaped[Array, "64 N"]) -> None:
+        """Stores `ref[:, paired_rows(arange(64))] = values.T`, rounding float32 to float16."""
+        if self.interpreted:
+            ref[...] = values[jnp.argsort(paired_rows(jnp.arange(64)))].T.astype(jnp.float16)
+            return
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MATRIX))
+        def store(_: Any, target: Any, values: Any) -> None:
+            stride, _ = target.type.get_strides_and_offset()[0]
+            thread = _thread() & 127
+            base = address(target) + ((thread & 3) * (4 * stride) + (thread >> 2) * 4).to_int64()
+            # Of every 8 columns, a thread has two in its upper row and then two in its lower.
+            for i, (upper, lower) in enumerate(np.array(_words(values)).reshape(-1, 2, 2)):
+                for j in range(2):
+                    [pair] = ptx("cvt.rn.f16x2.f32 {}, {}, {};", lower[j], upper[j], results=1)
+                    ptx("st.global.b32 [{}], {};", base + (8 * i + j) * 2 * stride, pair)
+
+        store(ref, values)
+
+    def scatter_rows(
+        self, ref: Ref, rows: Int[Array, " 64"], values: Shaped[Array, "64 D"]
+    ) -> None:
+        """Stores `ref[rows] = values` to global or shared memory. Negative rows are skipped."""
+        if self.interpreted:
+            return _interpreted_scatter(ref, rows, values)
+        size = values.dtype.itemsize
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, MATRIX))
+        def store(_: Any, target: Any, rows: Any, values: Any) -> None:
+            # A thread holds two adjacent columns out of every 8, in two rows.
+            pairs = values.registers.reshape(-1, 2)
+            origin = utils.memref_ptr(target)
+            base = (
+                Word(llvm.ptrtoint(int_type(64), origin)) + ((_thread() & 3) * 2 * size).to_int64()
+            )
+            for half, row in enumerate(_words(rows)):
+                start = base + row.to_int64() * (ref.shape[1] * size)
+                with utils.when((row >= 0).value):
+                    for i, pair in enumerate(pairs[:, half]):
+                        at = llvm.inttoptr(origin.type, (start + 8 * size * i).value)
+                        llvm.store(pair, at, alignment=2 * size)
+
+        store(ref, plgpu.layout_cast(rows, PER_ROW), plgpu.layout_cast(values, MATRIX))
+
+    def async_gather_rows(self, ref: Ref, rows: Int[Array, " M"], buffer: Ref) -> None:
+        """Starts a `cp.async` of `ref[rows]` into an operand buffer. Negative rows become zeros."""
+        rows = jnp.minimum(rows, ref.shape[0] - 1)
+        if self.interpreted:
+            buffer[...] = jnp.where(rows[:, None] < 0, jnp.zeros((), ref.dtype), ref[...][rows])
+            return
+        row_bytes = ref.shape[1] * ref.dtype.itemsize
+        swizzle = swizzle_bytes(ref.shape[1], ref.dtype)
+        lanes = swizzle // 16  # This many lanes copy a row together, 16 bytes each.
+        target_type = plgpu.RefType(operand_transforms(ref.shape[1], ref.dtype))
+
+        @plgpu.inline_mgpu(arg_types=(READ_ONLY_REF, PER_ROW, target_type))
+        def copy(_: Any, source: Any, rows: Any, target: Any) -> None:
+            cta = ThreadBlock()
+            lane, warp = _thread() & 31, (_thread() >> 5) & 3
+            chunk = lane & (lanes - 1)
+            origin = address(source) + (16 * chunk).to_int64()
+            # Register i of lanes 4r to 4r + 3 names row r of the warp's i-th group of 8 rows.
+            for i, row_register in enumerate(_words(rows)):
+                group = address(target) + (64 * (i // 2) + 16 * warp + 8 * (i % 2)) * row_bytes
+                for first in range(0, 8, 32 // lanes):
+                    r = first + lane // lanes
+                    row = cta.shuffle(row_register, 4 * r)
+                    start = origin + cta.maximum(row, 0).to_int64() * row_bytes
+                    # The XOR is the swizzle that wgmma expects.
+                    to = group + r * swizzle + 16 * (chunk ^ (r // (8 // lanes)))
+                    size = cta.select(row >= 0, 16, 0)  # What is not read is filled with zeros.
+                    for offset in range(0, row_bytes, swizzle):
+                        code = "cp.async.cg.shared.global [{}], [{}], 16, {};"
+                        ptx(code, to + 8 * offset, start + offset, size)
+
+        copy(ref, plgpu.layout_cast(rows, PER_ROW), buffer)
+
+    def wgmma_accumulate(
+        self, total: Float[Array, "M N"], left: Float[Array, "M K"], right: Ref
+    ) -> Float[Array, "M N"]:
+        """Computes `total + left @ right`, accumulating in the registers of `total`."""
+        if self.interpreted:
+            total += jnp.dot(left, right[...], preferred_element_type=jnp.float32)
+            plgpu.commit_smem()  # That read was not wgmma's, so it needs a fence before a copy.
+            return total
+        return pl.run_state(lambda sums: plgpu.wgmma(sums, left, right))(plgpu.ACC.init(total))
+
+    def commit_group(self) -> None:
+        """Closes the `cp.async` copies started since the last call into one group."""
+        self._emit("cp.async.commit_group;")
+
+    def wait_group(self, pending: int) -> None:
+        """Waits until wgmma can read all but the latest `pending` groups. Syncs the warpgroup."""
+        self._emit(f"cp.async.wait_group {pending};")
+        plgpu.commit_smem()
+
+    def _emit(self, code: str) -> None:
+        def emit(_: Any) -> None:
+            ptx(code)
+
+        if not self.interpreted:
+            plgpu.inline_mgpu()(emit)()
+
+
+def _interpreted_scatter(
+    ref: Ref, indices: Int[Array, " N"], values: Shaped[Array, "N ..."]
+) -> None:
+    # One at a time: rewriting the whole ref would race with the other CTAs.
+    @pl.loop(0, len(indices))
+    def _(i: Int[Array, ""]) -> None:
+        @pl.when(indices[i] >= 0)
+        def _() -> None:
+            ref[indices[i]] = values[i]

@@ -1,0 +1,102 @@
+"""The gated delta rule in `jax.numpy`: a recurrent step for decoding, and a chunked form."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.pallas_kernels.common.arrays import PRECISION
+
+type State = Float[Array, "*B K V"]  # The matrix M.
+
+
+class Inputs(NamedTuple):
+    """A chunk of T rows."""
+
+    q: Float[Array, "*B T K"]
+    k: Float[Array, "*B T K"]
+    v: Float[Array, "*B T V"]
+    beta: Float[Array, "*B T"]
+    decay: Float[Array, "*B T"]  # The logarithm of the gate.
+
+
+class Chunk(NamedTuple):
+    """The part of a chunk's work that does not depend on the state, and so runs in parallel."""
+
+    k: Float[Array, "*B T K"]
+    decays: Float[Array, "*B T"]  # The cumulative sum of `Inputs.decay`.
+    # Times the state, these give T rows to subtract from the updates and T to add to the outputs.
+    readers: Float[Array, "*B 2*T K"]
+    updates: Float[Array, "*B T V"]  # As they would be from a zero state.
+    attention: Float[Array, "*B T T"]  # Maps the chunk's updates to its outputs.
+
+
+def one_row(state: State, row: Inputs) -> tuple[Float[Array, "*B 1 V"], State]:
+    """Computes one row's output and the next state. One read of the state serves q and k."""
+    q, k = row.q.swapaxes(-1, -2), row.k.swapaxes(-1, -2)
+    state = state * jnp.exp(row.decay)[..., None]
+    q_state, k_state = ((state * x).sum(-2, keepdims=True) for x in (q, k))
+    update = row.beta[..., None] * (row.v - k_state)
+    return q_state + (q * k).sum(-2, keepdims=True) * update, state + k * update
+
+
+def prepare(rows: Inputs, precision: lax.PrecisionLike) -> Chunk:
+    """Does the part of a chunk's work that needs no state, including the triangular solve."""
+    q, k, v, beta, decay = rows
+    size = decay.shape[-1]
+    causal = jnp.tri(size, dtype=bool)
+    decays = jnp.where(causal, decay[..., None, :], 0).sum(-1)
+    pair_decay = jnp.exp(jnp.where(causal, decays[..., None] - decays[..., None, :], -jnp.inf))
+    products = jnp.matmul(jnp.concatenate([k, q], -2), k.swapaxes(-1, -2), precision=precision)
+    kk, qk = products[..., :size, :], products[..., size:, :]
+    solver = _invert_unit_lower(beta[..., None] * kk * pair_decay) * beta[..., None, :]
+    state_decay = jnp.exp(decays)[..., None]
+    solved = jnp.matmul(solver, jnp.concatenate([k * state_decay, v], -1), precision=precision)
+    update_readers, updates = jnp.split(solved, [k.shape[-1]], axis=-1)
+    readers = jnp.concatenate([update_readers, q * state_decay], -2)
+    return Chunk(k, decays, readers, updates, qk * pair_decay)
+
+
+def read(
+    state: State, chunk: Chunk, precision: lax.PrecisionLike
+) -> tuple[Float[Array, "*B T V"], Float[Array, "*B T V"]]:
+    """Computes a chunk's outputs and its updates, given the state before it."""
+    from_state = jnp.matmul(chunk.readers, state, precision=precision)
+    corrections, outputs = jnp.split(from_state, 2, axis=-2)
+    updates = chunk.updates - corrections
+    return outputs + jnp.matmul(chunk.attention, updates, precision=precision), updates
+
+
+def fold(
+    state: State,
+    k: Float[Array, "*B T K"],
+    decays: Float[Array, "*B T"],
+    updates: Float[Array, "*B T V"],
+    count: Int[Array, "*#B"] | int,
+    precision: lax.PrecisionLike,
+) -> State:
+    """Advances the state past a chunk's first `count` rows, given the updates from `read`."""
+    rows = jnp.arange(decays.shape[-1])
+    count = jnp.asarray(count)[..., None]
+    total_decay = jnp.where(rows == count - 1, decays, 0).sum(-1, keepdims=True)
+    decayed_k = k * jnp.exp(jnp.where(rows < count, total_decay - decays, -jnp.inf))[..., None]
+    added = jnp.matmul(decayed_k.swapaxes(-1, -2), updates, precision=precision)
+    return state * jnp.exp(total_decay)[..., None] + added
+
+
+def _invert_unit_lower(a: Float[Array, "*B T T"]) -> Float[Array, "*B T T"]:
+    """Inverts `I + tril(a, -1)`, by merging diagonal submatrices that double in size.
+
+    The series I - a + a^2 ... would be shorter, but it cancels badly when keys repeat.
+    """
+    size = a.shape[-1]
+    row, column = jnp.indices((size, size))
+    inverse = jnp.eye(size) - jnp.where((row == column + 1) & (row % 2 == 1), a, 0)
+    width = 2
+    while width < size:
+        is_lower_left = (row // width == column // width + 1) & (row // width % 2 == 1)
+        step = jnp.matmul(jnp.where(is_lower_left, a, 0), inverse, precision=PRECISION)
+        inverse -= jnp.matmul(inverse, step, precision=PRECISION)
+        width *= 2
+    return inverse

@@ -1,0 +1,57 @@
+"""What lies between a layer's QKV projection and its attention: QK-norm, RoPE and the cache write.
+
+The kernels do all of it in one launch, where XLA needs up to a dozen.
+"""
+
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.pallas_kernels.common import dispatch
+from dsa_jax.pallas_kernels.common.dispatch import Implementation
+from dsa_jax.pallas_kernels.heads.cache import KVCache, put_slots
+from dsa_jax.pallas_kernels.heads.contract import Angles, HeadsArgs, Queries
+from dsa_jax.pallas_kernels.heads.reference import make_queries, norm_and_rope
+
+__all__ = [
+    "Angles",
+    "KVCache",
+    "Queries",
+    "as_queries",
+    "norm_and_rope",
+    "prepare_heads",
+    "put_slots",
+]
+
+
+def prepare_heads(
+    qkv: Float[Array, "R H+2*G D"],
+    gains: Float[Array, " 2*D"] | None,
+    eps: float,
+    angles: Angles,
+    cache: KVCache,
+    slots: Int[Array, " R"],
+    *,
+    implementation: Implementation | None = None,
+) -> tuple[Queries, KVCache]:
+    """Normalizes and rotates queries and keys, and writes keys and values to `slots` of the cache.
+
+    `qkv` holds each row's query, key and value heads in that order, and H may be 0. Its rows past
+    `len(slots)` are ignored, and a row with a negative slot writes nothing. `gains` holds the
+    queries' RMSNorm weights and then the keys', in float32 whatever the dtype of `qkv`, or is None
+    for no norm.
+    """
+    obstacle = dispatch.head_obstacle(qkv.dtype, cache.keys.shape[3])
+    backend = dispatch.choose_backend(implementation, obstacle)
+    quantize = cache.index_scales is not None
+    # A back end writes only FP8 index keys, one a slot. The mean of a pair needs the other half.
+    fuse_index = quantize and cache.index_keys.shape == cache.keys.shape  # type: ignore[union-attr]
+    pools = cache if fuse_index else KVCache(cache.keys, cache.values)
+    args = HeadsArgs(qkv, gains, angles, pools, slots, eps, quantize)
+    queries, pools = dispatch.run(__name__, "prepare_heads", args, backend)
+    if fuse_index:
+        return queries, pools
+    return queries, cache._replace(keys=pools.keys, values=pools.values).write_index(slots)
+
+
+def as_queries(q: Float[Array, "R H D"], cache: KVCache) -> Queries:
+    """Adds to already rotated queries the form that scores against this cache's index keys."""
+    return make_queries(q, quantize=cache.index_scales is not None)

@@ -1,0 +1,61 @@
+"""One attention layer's paged KV cache, and writes to it in `jax.numpy`."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Shaped
+
+from dsa_jax.pallas_kernels.common.arrays import quantize_fp8
+
+
+class KVCache(NamedTuple):
+    """A layer's page pools.
+
+    Layers that select also keep *index keys* for scoring, where those differ from the keys: in FP8,
+    or at `compress_ratio=2` as the mean of each pair of adjacent keys.
+    """
+
+    keys: Float[Array, "pages P G D"]
+    values: Float[Array, "pages P G D"]
+    # FP8 is stored as uint8, or a CPU would convert the whole pool at each write.
+    index_keys: Shaped[Array, "pages P/ratio G D"] | None = None
+    index_scales: Float[Array, "pages P/ratio G"] | None = None  # Only with FP8 index keys.
+
+    def write(
+        self, slots: Int[Array, " R"], keys: Float[Array, "R G D"], values: Float[Array, "R G D"]
+    ) -> "KVCache":
+        """Stores keys and values, and the index keys made from them. A negative slot is skipped."""
+        written = self._replace(
+            keys=put_slots(self.keys, slots, keys), values=put_slots(self.values, slots, values)
+        )
+        return written.write_index(slots)
+
+    def write_index(self, slots: Int[Array, " R"]) -> "KVCache":
+        """Makes the index keys for slots whose keys have just been written.
+
+        They are read back from the pages, so half of a pair needs no state between steps.
+        """
+        if self.index_keys is None:
+            return self
+        keys_by_slot = self.keys.reshape(-1, *self.keys.shape[2:])
+        keys = keys_by_slot[jnp.maximum(slots, 0)]
+        if self.index_keys.shape[1] < self.keys.shape[1]:
+            # The second key of a pair completes it.
+            keys = (keys_by_slot[jnp.maximum(slots - 1, 0)].astype(jnp.float32) + keys) / 2
+            slots = jnp.where(slots % 2 == 1, slots // 2, -1)
+        index_scales = self.index_scales
+        if index_scales is not None:
+            keys, scales = quantize_fp8(keys)
+            keys = keys.view(jnp.uint8)
+            index_scales = put_slots(index_scales, slots, scales)
+        index_keys = put_slots(self.index_keys, slots, keys.astype(self.index_keys.dtype))
+        return self._replace(index_keys=index_keys, index_scales=index_scales)
+
+
+def put_slots(
+    pages: Shaped[Array, "pages P *rest"], slots: Int[Array, " R"], rows: Shaped[Array, "R *rest"]
+) -> Shaped[Array, "pages P *rest"]:
+    """Writes each row to its slot of a page pool. A slot outside the pool is skipped."""
+    by_slot = pages.reshape(-1, *pages.shape[2:])
+    written = by_slot.at[slots].set(rows, mode="drop", wrap_negative_indices=False)
+    return written.reshape(pages.shape)

@@ -1,0 +1,40 @@
+"""What every back end of `prepare_heads` takes and returns."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.pallas_kernels.common.dispatch import contract
+from dsa_jax.pallas_kernels.heads.cache import KVCache
+
+type Angles = tuple[Float[Array, "R 1 D/2"], Float[Array, "R 1 D/2"]]  # RoPE's cosines and sines.
+
+
+class Queries(NamedTuple):
+    """A step's queries after the norm and RoPE, for attention and for index scoring."""
+
+    heads: Float[Array, "R H D"]
+    for_index: Float[Array, "R H D"]  # In the dtype of the index keys.
+    weights: Float[Array, "R H"]  # They turn `for_index . index_key` into an attention logit.
+
+    @staticmethod
+    def unquantized(q: Float[Array, "R H D"]) -> "Queries":
+        """Queries for index keys that have the dtype of `q`."""
+        return Queries(q, q, jnp.full(q.shape[:2], q.shape[2] ** -0.5, jnp.float32))
+
+
+@contract
+class HeadsArgs:
+    """The arguments of `prepare_heads`, which returns the `Queries` and the updated `KVCache`.
+
+    The public function describes the first five.
+    """
+
+    qkv: Float[Array, "R H+2*G D"]
+    gains: Float[Array, " 2*D"] | None
+    angles: Angles
+    cache: KVCache  # If it has index keys, they are FP8, with one for each slot.
+    slots: Int[Array, " R"]
+    eps: float
+    quantize: bool  # Whether `Queries.for_index` is FP8.

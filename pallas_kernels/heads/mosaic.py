@@ -1,0 +1,116 @@
+"""QK-norm, RoPE, FP8 quantization and the cache write on Hopper, in one launch.
+
+A CTA takes 64 consecutive head vectors, whether queries, keys or values. It holds them as two
+matrices, their low and their high channels, since RoPE pairs channel i with i + D/2. So every array
+is viewed as `[2 * vectors, D/2]`, with vector i in rows 2i and 2i + 1.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, Shaped
+
+from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv, fp8_scale
+from dsa_jax.pallas_kernels.common.dispatch import Card
+from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
+from dsa_jax.pallas_kernels.common.mosaic.launch import (
+    PER_ROW,
+    WGMMA_ROWS,
+    Ref,
+    drop_none,
+    iota,
+    launch,
+    per_row,
+)
+from dsa_jax.pallas_kernels.heads.cache import KVCache
+from dsa_jax.pallas_kernels.heads.contract import HeadsArgs, Queries
+
+
+def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
+    rows, dtype = len(args.slots), args.qkv.dtype
+    _, all_heads, head_dim = args.qkv.shape
+    pages, page_size, kv_heads, _ = args.cache.keys.shape
+    heads, half = all_heads - 2 * kv_heads, head_dim // 2
+    ops = Intrinsics(card.interpreted)
+    # As refs, the pools are updated in place.
+    pools = jax.tree.map(
+        lambda x: jax.new_ref(x.reshape(-1, half) if x.ndim == 4 else x.ravel()), args.cache
+    )
+
+    def body(refs: dict[str, Ref], q_out: Ref, *fp8_outs: Ref) -> None:
+        vector = lax.axis_index("work") * WGMMA_ROWS + iota(WGMMA_ROWS, PER_ROW)
+        row, head = lax.div(vector, all_heads), lax.rem(vector, all_heads)
+        is_query, is_value = head < heads, head >= heads + kv_heads
+        slot = ops.gather(refs["slots"], row, PER_ROW)
+
+        def load_halves(ref: Ref, index: Int[Array, " 64"]) -> list[Float[Array, "64 D/2"]]:
+            return [ops.gather_rows(ref, 2 * index + i).astype(jnp.float32) for i in range(2)]
+
+        def store_halves(
+            ref: Ref, index: Int[Array, " 64"], halves: list[Shaped[Array, "64 D/2"]]
+        ) -> None:
+            for i, values in enumerate(halves):
+                ops.scatter_rows(ref, 2 * index + i, values)
+
+        inputs = load_halves(refs["qkv"], vector)
+        low, high = inputs
+        cos, sin = (ops.gather_rows(refs[name], row) for name in ("cos", "sin"))
+        if "gains" in refs:
+            gains = load_halves(refs["gains"], jnp.where(is_query, 0, 1))
+            inv_rms = lax.rsqrt((low * low + high * high).sum(axis=1) * (1 / head_dim) + args.eps)
+            low, high = (x * per_row(inv_rms, x) * g for x, g in zip(inputs, gains, strict=True))
+        keep_input = per_row(head, low) >= heads + kv_heads  # Values get no norm and no RoPE.
+        rotated = low * cos - high * sin, high * cos + low * sin
+        halves = [
+            jnp.where(keep_input, x, y).astype(dtype) for x, y in zip(inputs, rotated, strict=True)
+        ]
+
+        # Each vector has an index in at most one destination, and -1 in the others.
+        q_index = jnp.where(is_query & (row < rows), row * heads + head, -1)
+        cached = (row < rows) & (head >= heads) & (slot >= 0) & (slot < pages * page_size)
+        is_key = cached & (head < heads + kv_heads)
+        key_index = jnp.where(is_key, slot * kv_heads + head - heads, -1)
+        value_index = jnp.where(cached & is_value, (slot - 1) * kv_heads + head - heads, -1)
+        store_halves(q_out, q_index, halves)
+        store_halves(pools.keys, key_index, halves)
+        store_halves(pools.values, value_index, halves)
+        if not args.quantize:
+            return
+
+        q_fp8_out, weights_out = fp8_outs
+        low, high = (x.astype(jnp.float32) for x in halves)
+        scale = fp8_scale(jnp.maximum(jnp.abs(low), jnp.abs(high)).max(axis=1))
+        # The scale is a power of two, so negating its exponent gives its exact inverse.
+        inverse_bits = 0x7F000000 - lax.bitcast_convert_type(scale, jnp.int32)
+        inverse = lax.bitcast_convert_type(inverse_bits, jnp.float32)
+        fp8_halves = [
+            lax.bitcast_convert_type((x * per_row(inverse, x)).astype(FP8), jnp.uint8)
+            for x in (low, high)
+        ]
+        store_halves(q_fp8_out, q_index, fp8_halves)
+        ops.scatter(weights_out, q_index, scale * head_dim**-0.5)
+        if pools.index_keys is not None:
+            store_halves(pools.index_keys, key_index, fp8_halves)
+            ops.scatter(pools.index_scales, key_index, scale)
+
+    q_vectors = max(rows * heads, 1)  # An output cannot be empty.
+    out_type = [jax.ShapeDtypeStruct((2 * q_vectors, half), dtype)]
+    if args.quantize:
+        out_type.append(jax.ShapeDtypeStruct((2 * q_vectors, half), jnp.uint8))
+        out_type.append(jax.ShapeDtypeStruct((q_vectors,), jnp.float32))
+    grid = {"work": cdiv(rows * all_heads, WGMMA_ROWS)}
+    kernel = launch(body, "dsa_prepare_heads", card, grid, out_type=out_type)
+    cos, sin = args.angles
+    operands = drop_none({"qkv": args.qkv, "gains": args.gains, "cos": cos, "sin": sin})
+    operands = {name: x.reshape(-1, half) for name, x in operands.items()}
+    q, *fp8_outs = kernel(operands | {"slots": args.slots})
+
+    def as_heads(x: Shaped[Array, "2*vectors D/2"]) -> Shaped[Array, "R H D"]:
+        return x[: 2 * rows * heads].reshape(rows, heads, head_dim)
+
+    cache = jax.tree.map(lambda ref, x: jax.freeze(ref).reshape(x.shape), pools, args.cache)
+    if not args.quantize:
+        return Queries.unquantized(as_heads(q)), cache
+    q_fp8, weights = fp8_outs
+    weights = weights[: rows * heads].reshape(rows, heads)
+    return Queries(as_heads(q), as_heads(q_fp8).view(FP8), weights), cache
