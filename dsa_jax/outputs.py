@@ -26,12 +26,12 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None
     finish_reason: FinishReason
     stop_reason: int | str | None  # The stop token or string that was met. None for EOS.
-    error: str | None = None  # Why a handoff failed.
+    error: str | None = None  # What went wrong, if `finish_reason` is "error".
 
 
 @dataclasses.dataclass
 class RequestMetrics:
-    # A draft's proposals that each round accepted, one completion after another.
+    # With a draft: how many proposals each round accepted, one completion after another.
     accepted: list[int] = dataclasses.field(default_factory=list)
 
 

@@ -8,6 +8,7 @@ from dsa_jax.common import checks
 from dsa_jax.errors import RefusalError
 
 MAX_LOGPROBS = 20
+MAX_COMPLETIONS = 16384
 
 
 @checks.strict_keywords
@@ -16,7 +17,7 @@ class SamplingParams:
     """Logits pass through the penalties, temperature, `min_p`, `top_k` and `top_p`, in that order.
 
     Attributes:
-        n: Completions of the prompt.
+        n: Completions of the prompt, at most 16,384.
         temperature: 0 is greedy.
         top_p: Keeps the fewest likeliest tokens whose probabilities reach this.
         top_k: Keeps this many tokens. 0 and -1 keep all.
@@ -25,7 +26,7 @@ class SamplingParams:
         frequency_penalty: Subtracted once for each time that it was generated.
         repetition_penalty: Divides positive logits, and multiplies negative ones, of the tokens in
             the prompt and the output.
-        seed: Makes sampling repeatable.
+        seed: Makes sampling repeatable. -1 means none, as in vLLM.
         max_tokens: None generates up to `max_model_len`.
         stop: Strings that end the output, and are left out of its text.
         stop_token_ids: Tokens that do so. They stay in `token_ids`.
@@ -51,7 +52,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
-        checks.integer("n", self.n)
+        checks.integer("n", self.n, 1, MAX_COMPLETIONS)
         checks.number("temperature", self.temperature, 0, 1e6)
         checks.number("top_p", self.top_p, 0, 1, above=True)
         checks.integer("top_k", self.top_k, -1)
@@ -60,8 +61,8 @@ class SamplingParams:
         checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
         checks.number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         checks.flag("ignore_eos", self.ignore_eos)
-        if self.seed is not None:
-            checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.seed is not None and checks.integer("seed", self.seed, -(2**63), 2**64 - 1) == -1:
+            object.__setattr__(self, "seed", None)
         if self.max_tokens is not None:
             checks.integer("max_tokens", self.max_tokens)
         for name in ("logprobs", "prompt_logprobs"):

@@ -1,1 +1,1 @@
-"""Configs, checkpoint loading, and the Flax NNX modules."""
+"""Model families, the Flax NNX layers that they are made of, and checkpoint loading."""

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from dsa_jax.common import checks
 from dsa_jax.common.files import read_json
@@ -16,17 +16,18 @@ from dsa_jax.pallas_kernels.tiles import TILE_ROWS
 
 Role = Literal["dense", "source", "consumer", "reuse"]
 
-KEEP_FIRST, KEEP_LAST = 8, 128  # Tokens that every row attends to.
-TAIL_ROWS = 128  # A prompt's last, which select for themselves.
-DENSE_BELOW = 24576  # With the default budgets on an H100. See docs/performance.md.
+KEEP_FIRST, KEEP_LAST = 8, 128  # The first and latest tokens, which every row attends to.
+TAIL_ROWS = 128  # A prompt's last rows select for themselves, and not in tiles.
+# Where sparse attention overtakes dense on an H100, with the default budgets.
+DENSE_BELOW = 24576
 
-_FORMAT, _VERSION = "dsa-jax sparse plan", 2
-# What a plan of an earlier version means by the fields that it leaves out.
-_EARLIER_DEFAULTS: dict[int, dict[str, Any]] = {1: {"query_tile": 1, "dense_below": 0}}
+_FORMAT = "dsa-jax sparse plan"
+_DEFAULT_BUDGETS = 2048, 4096, 2048  # Tokens for a row, tokens for a tile, and candidate blocks.
+_SAFE_DENSE_LAYERS = 2
 
 
 @checks.strict_keywords
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class SparseConfig:
     """How a model attends sparsely.
 
@@ -37,11 +38,14 @@ class SparseConfig:
         compress_ratio: Tokens that share an index key, 1 or 2.
         query_tile: Prompt rows that share a selection: 16, or 1 for none.
         tile_top_k: Tokens that such a tile attends to, a multiple of 16. None is twice `top_k`.
-        roles: One for each layer. None is the safe plan: two dense layers, then sources.
-        dense_below: Rows before this position, a multiple of 16, attend densely. None is where
-            sparse attention starts to be faster with the default budgets, and 0 with others.
+        roles: One for each layer. None is the safe plan: the first two attention layers are
+            dense, and the others are sources.
+        dense_below: Rows before this position, a multiple of 16, attend densely. None is 24,576
+            with the default budgets or larger ones, and 0 with smaller ones.
         calibrated_for: The fingerprint of the only model that may use this plan. None is any.
     """
+
+    _VERSION: ClassVar[int] = 3  # Of the plan file.
 
     top_k: int = 2048
     candidate_blocks: int = 2048
@@ -86,38 +90,66 @@ class SparseConfig:
                 f"fewer than top_k={self.top_k}: raise candidate_blocks"
             )
 
+    def __eq__(self, other: object) -> bool:
+        """A default equals the value that it stands for, so a plan equals its saved copy."""
+        return isinstance(other, SparseConfig) and self._resolved() == other._resolved()
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._resolved().values()))
+
     @property
     def has_consumers(self) -> bool:
         return "consumer" in (self.roles or ())
 
     @property
     def tile_tokens(self) -> int:
+        """`tile_top_k`, or its default."""
         return self.tile_top_k or round_up(2 * self.top_k, TILE_ROWS)
 
     @property
     def dense_length(self) -> int:
         """The longest context in which every row is dense."""
+        return max(self._dense_below(), self.top_k)
+
+    def _dense_below(self) -> int:
         if self.dense_below is not None:
-            return max(self.dense_below, self.top_k)
-        budgets = self.top_k, self.candidate_blocks, self.tile_tokens
-        return DENSE_BELOW if budgets == (2048, 2048, 4096) else self.top_k
+            return self.dense_below
+        return DENSE_BELOW if self._starts_late() else 0
+
+    def _starts_late(self) -> bool:
+        # A larger budget is slower, so it pays no earlier than the default does.
+        return (self.top_k, self.tile_tokens, self.candidate_blocks) >= _DEFAULT_BUDGETS
 
     def tail_start(self, prompt_len: int) -> int:
-        """The position from which a request's rows select for themselves, once they select."""
+        """The first position of a request at which rows select for themselves."""
         tail = (prompt_len - TAIL_ROWS) // TILE_ROWS * TILE_ROWS if self.query_tile > 1 else 0
         return max(tail, self.dense_length)
 
-    def layer_roles(self, layers: int) -> tuple[Role, ...]:
-        """The roles in a model of this many layers."""
+    def layer_roles(
+        self, layers: int, attention_layers: Sequence[int] | None = None
+    ) -> tuple[Role, ...]:
+        """Each layer's role. One outside `attention_layers` has no keys, and counts as dense."""
+        attending = range(layers) if attention_layers is None else attention_layers
         if self.roles is None:
-            return tuple("dense" if i < 2 else "source" for i in range(layers))
+            sources = self._safe_sources(attending)
+            return tuple("source" if i in sources else "dense" for i in range(layers))
         if len(self.roles) != layers:
             raise RefusalError(f"the sparse plan has {len(self.roles)} roles for {layers} layers")
-        return tuple(self.roles)
+        return tuple(role if i in attending else "dense" for i, role in enumerate(self.roles))
+
+    def _safe_sources(self, attention_layers: Sequence[int]) -> Sequence[int]:
+        return attention_layers[_SAFE_DENSE_LAYERS:]
+
+    def _resolved(self) -> dict[str, Any]:
+        """The fields, with each default filled in that does not depend on a model."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        tile_top_k = self.tile_tokens if self.query_tile > 1 else None
+        return fields | {"tile_top_k": tile_top_k, "dense_below": self._dense_below()}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the plan as JSON. A failed write leaves an existing file as it was."""
-        plan = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self)}
+        # Resolved, so that a later change of the defaults cannot change the plan.
+        plan = {"format": _FORMAT, "version": self._VERSION, **self._resolved()}
         target = Path(path).expanduser().resolve()
         partial = target.with_name(f".{target.name}.{os.getpid()}")
         try:
@@ -128,16 +160,33 @@ class SparseConfig:
             raise RefusalError(f"cannot write {path}: {error.strerror}") from None
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
+    def load(cls, path: str | os.PathLike[str]) -> "SparseConfig":
+        """Reads a plan of any version. It keeps the meaning that it had when it was written."""
         plan = read_json(Path(path).expanduser())
         try:
             if (kind := plan.pop("format", _FORMAT)) != _FORMAT:
                 raise RefusalError(f"the format is {kind!r}, not {_FORMAT!r}")
-            if (version := checks.integer("version", plan.pop("version", _VERSION))) > _VERSION:
+            # Plans were written by hand without a version when 2 was the newest.
+            version = checks.integer("version", plan.pop("version", 2))
+            if version > SparseConfig._VERSION:
                 raise RefusalError(f"version {version} needs a newer dsa-jax")
-            return cls(**_EARLIER_DEFAULTS.get(version, {}) | plan)
-        except ValueError as error:
+            if version == 1:
+                plan = {"query_tile": 1, "dense_below": 0} | plan
+            return cls(**plan) if version > 2 else Version2Plan(**plan)
+        except RefusalError as error:
             raise RefusalError(f"{path}: {error}") from None
+
+
+class Version2Plan(SparseConfig):
+    """A plan of version 1 or 2, whose None for `roles` and `dense_below` follows earlier rules."""
+
+    _VERSION = 2
+
+    def _starts_late(self) -> bool:
+        return (self.top_k, self.tile_tokens, self.candidate_blocks) == _DEFAULT_BUDGETS
+
+    def _safe_sources(self, attention_layers: Sequence[int]) -> Sequence[int]:
+        return [layer for layer in attention_layers if layer >= _SAFE_DENSE_LAYERS]
 
 
 def _check_roles(roles: Sequence[Role]) -> tuple[Role, ...]:

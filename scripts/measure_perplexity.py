@@ -11,10 +11,10 @@ from pathlib import Path
 
 from dsa_jax import LLM, SamplingParams, SparseConfig
 from dsa_jax.common.files import read_text
-from dsa_jax.models.config import load_config
 from dsa_jax.models.loading.hub import locate
+from dsa_jax.models.registry import load_config
 from dsa_jax.models.sparse_config import Role
-from dsa_jax.models.tokenizer import Tokenizer
+from dsa_jax.text.tokenizer import Tokenizer
 
 
 def perplexity(model: str, ids: list[int], dtype: str, sparse: SparseConfig | bool) -> float:
@@ -43,7 +43,7 @@ def main() -> int:
         parser.error(f"the text has only {len(ids)} tokens")
     every_fifth: list[Role] = [
         "dense" if i < 2 else "source" if i % 5 == 2 else "consumer"
-        for i in range(load_config(folder).layers)
+        for i in range(len(load_config(folder).layers))
     ]
     dense, worst = perplexity(args.model, ids, args.dtype, False), 0.0
     print(f"{'dense':<40} {dense:.3f}", flush=True)

@@ -8,8 +8,9 @@ import inspect
 import pydoc_data.topics
 import sys
 
-from dsa_jax import LLM, SparseConfig
-from dsa_jax.common.progress import Progress
+from dsa_jax.config import EngineConfig
+from dsa_jax.engine.builder import build_engine
+from dsa_jax.tools.calibration.run import calibrate
 from dsa_jax.tools.calibration.text import FACTS, plant_facts
 from dsa_jax.tools.calibration.trials import Trials
 
@@ -22,13 +23,17 @@ parser.add_argument("--dtype", default="float32")
 parser.add_argument("--limit", type=float, default=0.04)
 args = parser.parse_args()
 
-llm = LLM(args.model, dtype=args.dtype, max_model_len=args.tokens + 1, max_num_seqs=1)
-plan = llm.calibrate(SparseConfig(top_k=args.top_k, candidate_blocks=args.candidate_blocks))
-runner, worst = llm._engine.runner, 0.0
+engine = build_engine(
+    EngineConfig(model=args.model, dtype=args.dtype, max_model_len=args.tokens + 1, max_num_seqs=1)
+)
+budgets = {"top_k": args.top_k, "candidate_blocks": args.candidate_blocks}
+calibration = calibrate(engine, budgets, text=None, tokens=None)
+print(calibration)
+plan, tokenizer, worst = calibration.plan, engine.processor.require_tokenizer("this script"), 0.0
 texts = {"prose": pydoc_data.topics.topics["specialnames"], "code": inspect.getsource(argparse)}
 for name, text in texts.items():
-    passage = plant_facts(llm._requests.need_tokenizer("this"), text, args.tokens, seed=1)
-    trials = Trials(runner, Progress(True), passage)
+    passage = plant_facts(tokenizer, text, args.tokens, seed=1)
+    trials = Trials(engine.runner, engine.progress, passage)
     found, dense = trials.quality(plan), trials.quality(None)
     worst = max(worst, found.kl)
     print(

@@ -14,11 +14,11 @@ import jax
 import numpy as np
 
 from dsa_jax import LLM, SamplingParams
-from dsa_jax.entrypoints.cli.flags import parse_mesh
+from dsa_jax.config import parse_mesh
 
 TOKENS = 32768
 
-mesh = parse_mesh(sys.argv[1]) or {}
+mesh = parse_mesh(sys.argv[1], "the mesh")
 if (size := math.prod(mesh.values())) > 1:
     jax.config.update("jax_mock_gpu_topology", f"1x{size}x1")
     # XLA would wait for the mocked processes' share of the autotuning.

@@ -21,6 +21,7 @@ def on_ranks(mesh: Mesh, inputs: tuple[Any, ...], outputs: Any) -> Callable[...,
 
 
 def sum_tp(x: Shaped[Array, "..."]) -> Shaped[Array, "..."]:
+    """An all-reduce over `tp`."""
     return lax.psum(x, TP) if lax.axis_size(TP) > 1 else x
 
 
@@ -30,18 +31,18 @@ def gather_tp[T](tree: T, axis: int) -> T:
 
 
 def gather_cp[T](tree: T) -> T:
-    """The rows of a whole replica."""
+    """Joins the rows of all `cp` ranks, which are the rows of one replica."""
     return _gather(tree, CP, 0)
 
 
 def own_rows[T](tree: T) -> T:
-    """Undoes `gather_cp`."""
+    """Picks this rank's rows out of what `gather_cp` returned."""
     ranks, rank = lax.axis_size(CP), lax.axis_index(CP)
     return jax.tree.map(lambda x: x.reshape(ranks, -1, *x.shape[1:])[rank], tree)
 
 
 def gather_rows[T](tree: T) -> T:
-    """The rows of every replica, so that each process can read all of a step's results."""
+    """Joins the rows of every replica, so that each process can read all of a step's results."""
     return _gather(tree, ROW_AXES, 0)
 
 

@@ -6,7 +6,6 @@ Every process runs the same host code on the same requests, and so launches the 
 import hashlib
 import ipaddress
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Shaped
 
+from dsa_jax.common.warn import warn
 from dsa_jax.errors import RefusalError
 
 HEARTBEAT_SECONDS = 30  # After this much silence a process counts as dead, and the others end.
@@ -50,12 +50,12 @@ def init_distributed(
         raise RefusalError(f"cannot join the other processes: {error}{cure}") from None
     if joined() and jax.default_backend() == "cpu" and jax.config.jax_compilation_cache_dir:
         # With a filled cache, the first step hangs in its collectives.
-        warnings.warn("the compile cache is off: several CPU processes cannot use it", stacklevel=2)
+        warn("the compile cache is off: several CPU processes cannot use it")
         jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _bind_address(coordinator: Any) -> str | None:
-    """JAX listens on every interface. A coordinator on loopback must stay there."""
+    """Where to listen, or None for JAX's default of every interface. Loopback stays loopback."""
     if coordinator is None:
         return None
     host, _, port = str(coordinator).rpartition(":")
@@ -69,11 +69,12 @@ def _bind_address(coordinator: Any) -> str | None:
 
 
 def joined() -> bool:
+    """Whether this process is one of several."""
     return jax.distributed.is_initialized() and jax.process_count() > 1
 
 
 def from_all(value: int) -> list[int]:
-    """Each process's value, below 2^64, in process order."""
+    """Gathers one value below 2^64 from each process, in the order of their ids."""
     if not joined():
         return [value]
     halves = multihost_utils.process_allgather(np.array(divmod(value, 2**32), np.uint32))
@@ -81,7 +82,7 @@ def from_all(value: int) -> list[int]:
 
 
 def from_first(data: bytes) -> bytes:
-    """Process 0's bytes, in every process."""
+    """Broadcasts the bytes of process 0."""
     if not joined():
         return data
     size = from_all(len(data))[0]
@@ -94,7 +95,7 @@ def on_first[T](action: Callable[[], T]) -> T | None:
     result, refusal = None, ""
     try:
         result = action() if jax.process_index() == 0 else None
-    except ValueError as error:
+    except RefusalError as error:
         refusal = str(error)
     if refusal := from_first(refusal.encode(errors="replace")).decode():
         raise RefusalError(refusal)
@@ -102,14 +103,17 @@ def on_first[T](action: Callable[[], T]) -> T | None:
 
 
 def require_same(what: str, description: bytes) -> None:
-    """Processes that disagree would hang in a collective, or mix their answers."""
+    """Refuses unless all processes give the same description of `what`.
+
+    Processes that disagree would hang in a collective, or mix their answers.
+    """
     digests = from_all(int.from_bytes(hashlib.sha256(description).digest()[:8]))
     if others := [i for i, digest in enumerate(digests) if digest != digests[0]]:
         raise RefusalError(f"process {others[0]} was given other {what} than process 0")
 
 
 def place[T](tree: T, sharding: NamedSharding) -> T:
-    """Host arrays that every process holds whole, in a form that a program takes."""
+    """Makes program arguments of NumPy arrays that every process holds whole."""
     if sharding.is_fully_addressable:
         return tree
     return jax.tree.map(
@@ -118,7 +122,7 @@ def place[T](tree: T, sharding: NamedSharding) -> T:
 
 
 def fetch(x: Shaped[Array, "..."]) -> Shaped[np.ndarray, "..."]:
-    """All of a sharded array, in every process."""
+    """Copies all of a sharded array to the host of every process."""
     if x.is_fully_addressable:
         return np.asarray(x)
     return multihost_utils.process_allgather(x, tiled=True)

@@ -1,20 +1,27 @@
-"""The three axes, and which devices lie along them."""
+"""The mesh: data (`dp`), context (`cp`) and tensor (`tp`) parallelism, and their devices."""
 
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, PartitionSpec
 
+from dsa_jax.common import checks
 from dsa_jax.errors import RefusalError
 from dsa_jax.pallas_kernels.common.dispatch import default_device
 
 DP, CP, TP = "dp", "cp", "tp"
 ROW_AXES = DP, CP  # Ranks that differ along these hold different rows of a step.
 
+WHOLE = PartitionSpec()
+BY_REPLICA = PartitionSpec(DP)
+BY_RANK = PartitionSpec(ROW_AXES)
+CACHE = PartitionSpec(DP, None, TP)  # For `[entries, slots, heads, ...]`.
+LOGITS = PartitionSpec(ROW_AXES, TP)
+
 
 class MeshShape(NamedTuple):
-    """`tp` varies fastest, since it talks the most and neighbours have the fastest links."""
+    """The axes' sizes. `tp` is last: it talks the most, and neighbours have the best links."""
 
     dp: int = 1
     cp: int = 1
@@ -36,19 +43,19 @@ def mesh_obstacle(shape: MeshShape) -> str | None:
     if shape.size in sizes:
         return None
     found = f"JAX finds {most} ({device.device_kind})"
-    cure = ", or join more hosts" if shape.size > most else ""
+    advice = ", or join more hosts" if shape.size > most else ""
     if processes > 1:
         found += f" in {processes} processes, which must each give the same number"
     elif device.platform == "cpu":
-        cure = f", or set JAX_NUM_CPU_DEVICES={shape.size}"
+        advice = f", or set JAX_NUM_CPU_DEVICES={shape.size}"
     return (
         f"the mesh {shape} needs {shape.size} device{'s' * (shape.size > 1)}, and {found}: "
-        f"make dp * cp * tp {list_sizes(list(sizes))}{cure}"
+        f"make dp * cp * tp {checks.one_of(sizes)}{advice}"
     )
 
 
 def build_mesh(shape: MeshShape) -> Mesh:
-    """One device is JAX's default device. More are the first few of each process."""
+    """A mesh of JAX's default device, or of the first few devices of each process."""
     if obstacle := mesh_obstacle(shape):
         raise RefusalError(obstacle)
     devices, processes = [default_device()], jax.process_count()
@@ -64,8 +71,10 @@ def build_mesh(shape: MeshShape) -> Mesh:
     return _arrange(devices, shape)
 
 
-def build_meshes(decode: MeshShape, prefill: MeshShape) -> tuple[Mesh, Mesh]:
-    """Prefill takes the first devices that decoding leaves."""
+def build_meshes(decode: MeshShape, prefill: MeshShape | None = None) -> list[Mesh]:
+    """A decode mesh, and if asked for, a prefill mesh of the first devices that it leaves."""
+    if prefill is None:
+        return [build_mesh(decode)]
     if jax.process_count() > 1:
         raise RefusalError(
             "prefill_mesh needs all devices in one process: give each host its own run"
@@ -78,13 +87,8 @@ def build_meshes(decode: MeshShape, prefill: MeshShape) -> tuple[Mesh, Mesh]:
             f"the mesh {decode} and the prefill_mesh {prefill} need {decode.size + prefill.size} "
             f"devices, and JAX finds {len(found)}: their sizes must add up to no more"
         )
-    return first, _arrange(spare[: prefill.size], prefill)
+    return [first, _arrange(spare[: prefill.size], prefill)]
 
 
 def _arrange(devices: list[jax.Device], shape: MeshShape) -> Mesh:
     return Mesh(np.array(devices).reshape(shape), shape._fields, axis_types=(AxisType.Auto,) * 3)
-
-
-def list_sizes(sizes: list[int]) -> str:
-    *first, last = map(str, sizes)
-    return f"{', '.join(first)} or {last}" if first else last

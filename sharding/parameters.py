@@ -1,9 +1,10 @@
-"""How `tp` cuts a model's tensors, and how each device comes to hold its own cut alone."""
+"""How `tp` cuts a model's weights, and how each device loads only its own shard."""
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,78 +15,104 @@ from dsa_jax.pallas_kernels.common.arrays import cdiv, pad_axis
 from dsa_jax.sharding.mesh import TP
 
 type Index = tuple[slice, ...]
+type LogicalAxis = Literal["embed", "heads", "mlp", "vocab"] | None
+
+# The mesh axis that cuts each logical axis of a weight. With None, every rank holds all of it.
+MESH_AXES: dict[LogicalAxis, str | None] = {
+    "embed": None,
+    "heads": TP,
+    "mlp": TP,
+    "vocab": TP,
+    None: None,
+}
 
 
 class Tensor(NamedTuple):
-    """One of a checkpoint's."""
+    """A tensor of a checkpoint, or a run of its rows."""
 
     name: str
     shape: tuple[int, ...]
     head_dim: int | None = None  # A head is never cut. With too few heads, ranks repeat them.
-    rows: tuple[int, int] | None = None  # The first and the count, to take only these.
+    rows: range | None = None  # None is all of them.
 
     @property
-    def taken(self) -> tuple[int, ...]:
-        return (self.rows[1], *self.shape[1:]) if self.rows else self.shape
+    def used_shape(self) -> tuple[int, ...]:
+        return self.shape if self.rows is None else (len(self.rows), *self.shape[1:])
 
 
 @dataclasses.dataclass(frozen=True)
 class Parameter:
-    """An array on the mesh. A rank holds its cut of each tensor, joined along the first axis."""
+    """One array on the mesh, fused from some tensors of a checkpoint.
+
+    A rank holds its shard of each tensor, concatenated along the first axis.
+    """
 
     tensors: tuple[Tensor, ...]
-    axis: int | None  # The one that is cut. With None, every rank holds all.
-    ranks: int
-
-    def _width(self, tensor: Tensor) -> int:
-        assert self.axis is not None
-        unit = tensor.head_dim or 1
-        return cdiv(tensor.taken[self.axis] // unit, self.ranks) * unit
-
-    def cut(self, tensor: Tensor, rank: int) -> Index:
-        """A rank's part of a tensor. It falls short of the others' where padding is needed."""
-        index = [slice(0, size) for size in tensor.taken]
-        if self.axis is not None:
-            size, width = tensor.taken[self.axis], self._width(tensor)
-            start = rank * width
-            if tensor.head_dim:
-                start = rank * (size // tensor.head_dim) // self.ranks * tensor.head_dim
-            index[self.axis] = slice(min(start, size), min(start + width, size))
-        first = tensor.rows[0] if tensor.rows else 0
-        return slice(first + index[0].start, first + index[0].stop), *index[1:]
-
-    def _padded_shape(self, tensor: Tensor) -> tuple[int, ...]:
-        return tuple(
-            self._width(tensor) if i == self.axis else n for i, n in enumerate(tensor.taken)
-        )
-
-    @property
-    def local_shape(self) -> tuple[int, ...]:
-        shapes = list(map(self._padded_shape, self.tensors))
-        return sum(shape[0] for shape in shapes), *shapes[0][1:]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(
-            n * self.ranks if i == self.axis else n for i, n in enumerate(self.local_shape)
-        )
+    axes: tuple[LogicalAxis, ...]  # Trailing axes that are not cut can be left out.
+    dtype: Any
+    ranks: int  # The size of `tp`.
 
     @property
     def spec(self) -> PartitionSpec:
-        return PartitionSpec() if self.axis is None else PartitionSpec(*[None] * self.axis, TP)
+        return PartitionSpec(*(MESH_AXES[axis] for axis in self.axes))
+
+    @property
+    def cut_axis(self) -> int | None:
+        return next((i for i, axis in enumerate(self.axes) if MESH_AXES[axis] == TP), None)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        """The shape on one device."""
+        shapes = [self._shard_shape(tensor) for tensor in self.tensors]
+        return sum(shape[0] for shape in shapes), *shapes[0][1:]
+
+    @property
+    def local_bytes(self) -> int:
+        return math.prod(self.local_shape) * jnp.dtype(self.dtype).itemsize
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape over the whole mesh, with any padding and repeated heads."""
+        sizes = enumerate(self.local_shape)
+        return tuple(n * self.ranks if i == self.cut_axis else n for i, n in sizes)
+
+    def _shard_shape(self, tensor: Tensor) -> tuple[int, ...]:
+        shape, unit = list(tensor.used_shape), tensor.head_dim or 1
+        if self.cut_axis is not None:
+            shape[self.cut_axis] = cdiv(shape[self.cut_axis] // unit, self.ranks) * unit
+        return tuple(shape)
+
+    def shard_index(self, tensor: Tensor, rank: int) -> Index:
+        """A rank's part of a tensor. The last ranks' parts are short if padding is needed."""
+        index = [slice(0, size) for size in tensor.used_shape]
+        if (axis := self.cut_axis) is not None:
+            size, width = tensor.used_shape[axis], self._shard_shape(tensor)[axis]
+            start = rank * width
+            if tensor.head_dim:
+                heads = size // tensor.head_dim
+                start = rank * heads // self.ranks * tensor.head_dim
+            index[axis] = slice(min(start, size), min(start + width, size))
+        first_row = 0 if tensor.rows is None else tensor.rows.start
+        return slice(first_row + index[0].start, first_row + index[0].stop), *index[1:]
 
     def load(
-        self, mesh: Mesh, read: Callable[[Tensor, Index], Float[Array, "..."]]
+        self, mesh: Mesh, read: Callable[[Tensor, Index, Any], Float[Array, "..."]]
     ) -> Float[Array, "..."]:
-        """Reads each cut that this process needs, once. `read` puts it on the default device."""
-        holders = collections.defaultdict(list)
+        """Reads each shard that this process needs, once, and copies it to its devices.
+
+        `read(tensor, index, dtype)` must put its result on the default device.
+        """
+        devices_by_rank = collections.defaultdict(list)
         for i, device in enumerate(mesh.devices.flat):
             if device.process_index == jax.process_index():
-                holders[0 if self.axis is None else i % self.ranks].append(device)
+                devices_by_rank[0 if self.cut_axis is None else i % self.ranks].append(device)
         shards = []
-        for rank, devices in holders.items():
+        for rank, devices in devices_by_rank.items():
             with jax.default_device(devices[0]):
-                parts = [self._pad(t, read(t, self.cut(t, rank))) for t in self.tensors]
+                parts = [
+                    self._pad(tensor, read(tensor, self.shard_index(tensor, rank), self.dtype))
+                    for tensor in self.tensors
+                ]
                 shard = parts[0] if len(parts) == 1 else jnp.concatenate(parts)
             # Waiting frees the host's copy before the next is read.
             shards += jax.block_until_ready([jax.device_put(shard, d) for d in devices])
@@ -93,6 +120,7 @@ class Parameter:
         return jax.make_array_from_single_device_arrays(self.shape, sharding, shards)
 
     def _pad(self, tensor: Tensor, part: Float[Array, "..."]) -> Float[Array, "..."]:
-        if self.axis is None or part.shape == self._padded_shape(tensor):
+        shape = self._shard_shape(tensor)
+        if self.cut_axis is None or part.shape == shape:
             return part
-        return pad_axis(part, self.axis, self._width(tensor))
+        return pad_axis(part, self.cut_axis, shape[self.cut_axis])

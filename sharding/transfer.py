@@ -9,45 +9,45 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Shaped
 
-from dsa_jax.sharding.mesh import DP, TP
-
-HEADS = PartitionSpec(DP, None, TP)
+from dsa_jax.sharding.mesh import CACHE
 
 
 class Replica(NamedTuple):
     mesh: Mesh
-    number: int
+    number: int  # Along `dp`.
 
 
 def move_heads(
     x: Shaped[Array, "dp*L T G ..."], source: Replica, target: Replica, heads: int
 ) -> Shaped[Array, "dp*L T heads ..."]:
-    """One replica's part of `x` becomes another's. The target's other replicas get zeros.
+    """Copies one replica's part of `x` to another. The target's other replicas get zeros.
 
-    The two sides count different heads where one repeats them over its `tp` ranks.
+    `heads` differs from `G` where one of the meshes repeats heads over its `tp` ranks.
     """
-    held = {shard.device: shard.data for shard in x.addressable_shards}
-    senders, (dp, _, tp) = source.mesh.devices[source.number], target.mesh.devices.shape
-    local = held[senders[0, 0]].shape
-    shape, shards = (*local[:2], heads // tp, *local[3:]), []
+    data_on = {shard.device: shard.data for shard in x.addressable_shards}
+    senders = source.mesh.devices[source.number]  # [cp, tp]
+    dp, _, tp = target.mesh.devices.shape
+    layers, slots, heads_per_sender, *rest = data_on[senders[0, 0]].shape
+    heads_per_receiver = heads // tp
+    shards = []
     for (replica, cp_rank, tp_rank), device in np.ndenumerate(target.mesh.devices):
         if replica != target.number:
+            shape = layers, slots, heads_per_receiver, *rest
             shards.append(jnp.zeros(shape, x.dtype, device=device))
             continue
-        wanted = ((tp_rank * shape[2] + i) * x.shape[2] // heads for i in range(shape[2]))
+        own_heads = range(tp_rank * heads_per_receiver, (tp_rank + 1) * heads_per_receiver)
+        source_heads = (head * x.shape[2] // heads for head in own_heads)
         pieces = []
-        for sender, group in itertools.groupby(wanted, lambda head: head // local[2]):
-            own, data = (
-                [head % local[2] for head in group],
-                held[senders[cp_rank % len(senders), sender]],
-            )
-            piece = data if own == list(range(local[2])) else data[:, :, np.array(own)]
+        for sender, group in itertools.groupby(source_heads, lambda h: h // heads_per_sender):
+            piece = data_on[senders[cp_rank % len(senders), sender]]
+            local_heads = [head % heads_per_sender for head in group]
+            if local_heads != list(range(heads_per_sender)):
+                piece = piece[:, :, np.array(local_heads)]
             pieces.append(jax.device_put(piece, device))
         shards.append(pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces, axis=2))
-    whole = (dp * shape[0], shape[1], heads, *shape[3:])
     return jax.make_array_from_single_device_arrays(
-        whole, NamedSharding(target.mesh, HEADS), shards
+        (dp * layers, slots, heads, *rest), NamedSharding(target.mesh, CACHE), shards
     )

@@ -16,6 +16,14 @@ from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.sharding.collectives import gather_tp, sum_tp
 from dsa_jax.sharding.mesh import TP
 
+NO_TOKEN = -1  # Chosen from logits that hold NaN or overflow.
+
+
+def _best_of(x: Float[Array, "*B N"]) -> tuple[Float[Array, "*B 1"], Int[Array, "*B 1"]]:
+    """Each row's largest value and its index. NaN counts as the largest."""
+    index = x.argmax(-1, keepdims=True).astype(jnp.int32)
+    return jnp.take_along_axis(x, index, axis=-1), index
+
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
@@ -35,7 +43,7 @@ class Vocabulary:
                 f"{self.ranks} shards of {self.width} ids do not tile a vocabulary of {self.size}"
             )
 
-    def _first(self, width: int) -> Int[Array, ""]:
+    def _first_id(self, width: int) -> Int[Array, ""]:
         """This rank's first id. A shard of another shape would shift ids without any error."""
         if (lax.axis_size(TP), width) != (self.ranks, self.width):
             raise RefusalError(
@@ -45,30 +53,33 @@ class Vocabulary:
         return lax.axis_index(TP) * width if self.ranks > 1 else jnp.int32(0)
 
     def embed(self, table: Float[Array, "width E"], ids: Int[Array, " R"]) -> Float[Array, "R E"]:
-        local = ids - self._first(len(table))
+        """Looks `ids` up. Each rank adds the rows that it owns."""
+        local = ids - self._first_id(len(table))
         return sum_tp(table.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False))
 
     def argmax(self, logits: Float[Array, "*B width"]) -> Int[Array, "*B"]:
-        """Only each rank's best value and id move."""
-        first = self._first(logits.shape[-1])
+        """Each row's likeliest token, or `NO_TOKEN`. Only each rank's best value and id move."""
+        first = self._first_id(logits.shape[-1])
         if self.ranks * self.width > self.size:
             logits = jnp.where(first + jnp.arange(self.width) < self.size, logits, -jnp.inf)
-        best = first + logits.argmax(-1).astype(jnp.int32)
-        if self.ranks == 1:
-            return best
-        # As one array, to be one collective.
-        bits = lax.bitcast_convert_type(logits.max(-1).astype(jnp.float32), jnp.int32)
-        values, ids = gather_tp(jnp.stack([bits, best])[..., None], axis=-1)
-        winner = lax.bitcast_convert_type(values, jnp.float32).argmax(-1, keepdims=True)
-        return jnp.take_along_axis(ids, winner, axis=-1)[..., 0]
+        values, ids = _best_of(logits)
+        ids += first
+        if self.ranks > 1:
+            # As one array, to be one collective.
+            bits = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32)
+            bits, ids = gather_tp(jnp.stack([bits, ids]), axis=-1)
+            values, winner = _best_of(lax.bitcast_convert_type(bits, jnp.float32))
+            ids = jnp.take_along_axis(ids, winner, axis=-1)
+        return jnp.where(jnp.isfinite(values), ids, NO_TOKEN)[..., 0]
 
     def gather(self, logits: Float[Array, "*B width"]) -> Float[Array, "*B V"]:
-        self._first(logits.shape[-1])
+        """Every rank's logits, without the padding."""
+        self._first_id(logits.shape[-1])
         return gather_tp(logits, axis=-1)[..., : self.size]
 
-    def best(self, scores: Float[Array, "B width"], count: int) -> Int[Array, "B count"]:
+    def top_k(self, scores: Float[Array, "B width"], count: int) -> Int[Array, "B count"]:
         """The ids of the `count` highest scores, ascending. Only each rank's own best move."""
-        first = self._first(scores.shape[1])
+        first = self._first_id(scores.shape[1])
         owned = jnp.full(len(scores), jnp.clip(self.size - first, 0, self.width))
         local = top_k(scores, min(count, self.width), ends=owned)
         # NaN ranks below -inf, so a rank that owns too few ids adds none.
@@ -81,6 +92,6 @@ class Vocabulary:
         self, logits: Float[Array, "B T width"], ids: Int[Array, "B K"]
     ) -> Float[Array, "B T K"]:
         """The logits of these ids: each rank fills in those that it owns."""
-        local = (ids - self._first(logits.shape[2]))[:, None]
+        local = (ids - self._first_id(logits.shape[2]))[:, None]
         taken = jnp.take_along_axis(logits, local, axis=2, mode="clip")
         return sum_tp(jnp.where((local >= 0) & (local < self.width), taken, 0))

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import inspect
 import json
 import os
@@ -14,14 +15,17 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from dsa_jax import LLM, SamplingParams, SparseConfig
 from dsa_jax.common.progress import Progress
+from dsa_jax.config import EngineConfig
+from dsa_jax.engine import executor
 from dsa_jax.engine.batches import choose_bucket
 from dsa_jax.engine.scheduler import Step, Work
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.runtime.compilation import Programs
-from dsa_jax.runtime.runner_config import resolve_options
+from dsa_jax.runtime.runner_config import resolve
 from dsa_jax.runtime.weights import abstract_models
 from dsa_jax.sharding.mesh import build_mesh
 
@@ -69,6 +73,12 @@ def checkpoint(name):
     return Path(os.environ["DSA_JAX_TEST_CHECKPOINTS"]) / name
 
 
+def published(name):
+    if "DSA_JAX_TEST_PUBLISHED" not in os.environ:
+        pytest.skip("set DSA_JAX_TEST_PUBLISHED to a folder of published configs")
+    return Path(os.environ["DSA_JAX_TEST_PUBLISHED"]) / name
+
+
 def expected(name):
     return json.loads(checkpoint(f"{name}.expected.json").read_text())
 
@@ -92,13 +102,13 @@ def prompt_logprobs(result):
 
 
 def preemptions(llm):
-    return sum(scheduler.preemptions for scheduler in llm._engine.replicas.schedulers)
+    return sum(scheduler.preemptions for scheduler in llm._engine.scheduler.replicas)
 
 
 def assert_idle(llm):
-    assert not llm._engine.intake.queue
-    for scheduler in llm._engine.intake.schedulers + llm._engine.replicas.schedulers:
-        assert scheduler.pool.free == scheduler.limits.num_pages
+    assert not llm._engine.has_unfinished_requests and not llm._engine.intake.queue
+    for scheduler in llm._engine.intake.replicas + llm._engine.scheduler.replicas:
+        assert scheduler.pool.num_free == scheduler.limits.num_pages
         assert not scheduler.running and not scheduler.waiting
 
 
@@ -117,17 +127,17 @@ def rounds_of(llm, cases):
     """Each request's rounds, as the expected files hold them, and the results."""
     engine, proposals = llm._engine, collections.defaultdict(list)
 
-    def spy(launched, runner):
+    def spy(launched):
         if launched.emitted.proposals is not None:
             found = jax.device_get(launched.emitted.proposals).tolist()
-            for i, s in launched.placed.emitters.items():
+            for i, s in launched.placement.emitters.items():
                 if s.finish_reason is None:
                     anchor = {"anchor_position": len(s.token_ids) - 1, "proposals": found[i]}
                     proposals[tuple(s.token_ids[: s.prompt_len])].append(anchor)
-        type(engine)._collect(engine, launched, runner)
+        type(engine)._read(engine, launched)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine, "_collect", spy)
+        patch.setattr(engine, "_read", spy)
         results = llm.generate([case["prompt"] for case in cases], greedy())
     assert token_ids(results) == [case["greedy_ids"] for case in cases]
     assert_idle(llm)
@@ -138,6 +148,20 @@ def rounds_of(llm, cases):
         ]
         for r in results
     ]
+
+
+@contextlib.contextmanager
+def watching_launches(watch):
+    """Calls `watch(runner, step)` before each step is launched."""
+    launch = executor.launch
+
+    def spy(runner, step, upcoming_steps):
+        watch(runner, step)
+        return launch(runner, step, upcoming_steps)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(executor, "launch", spy)
+        yield
 
 
 def assert_same(results, wanted):
@@ -181,21 +205,27 @@ def changed_config(source, folder, **changes):
     return folder
 
 
+def changed_weights(source, folder, change):
+    """A copy of a checkpoint, after `change` has edited the dict of its tensors."""
+    tensors = safetensors.numpy.load_file(source / "model.safetensors")
+    change(tensors)
+    safetensors.numpy.save_file(tensors, changed_config(source, folder) / "model.safetensors")
+    return folder
+
+
 def abstract_programs(model, **keywords):
-    """An engine's programs and limits, with no weights and no cache."""
-    defaults = inspect.signature(LLM).parameters
-    names = inspect.signature(resolve_options).parameters.keys() - {"model"}
-    options = resolve_options(model, **{name: defaults[name].default for name in names} | keywords)
-    mesh = build_mesh(options.mesh)
-    return Programs(abstract_models(options, mesh), options, mesh, Progress(False)), options
+    """An engine's programs and config, with no weights and no cache."""
+    [config] = resolve(EngineConfig(model=model, **keywords))
+    mesh = build_mesh(config.mesh)
+    return Programs(abstract_models(config, mesh), config, mesh, Progress(False)), config
 
 
 def traced_step(model, kind, cached, extend=1, requests=1, rest=0, **keywords):
     """A "prefill" or "decode" step of equal requests, whose prompts have `rest` more tokens."""
-    programs, options = abstract_programs(model, **keywords)
-    sequence = Sequence([1] * (cached + extend + rest), greedy(), 0, 2**30, (), None)
-    step = Step(kind == "decode", [Work(sequence, cached, extend, True)] * requests)
-    return programs.trace_forward(choose_bucket(step, options))
+    programs, config = abstract_programs(model, **keywords)
+    sequence = Sequence([1] * (cached + extend + rest), greedy(), 2**30)
+    step = Step(kind == "decode", [Work(sequence, cached, cached + extend, True)] * requests)
+    return programs.trace(choose_bucket(step, config))
 
 
 def run_python(*arguments, cwd=ROOT, path=ROOT, env=None, **options):

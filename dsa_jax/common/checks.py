@@ -7,9 +7,12 @@ import inspect
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dsa_jax.errors import RefusalError
+
+if TYPE_CHECKING:
+    import pydantic
 
 
 def integer(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
@@ -72,6 +75,18 @@ def strict_keywords[T: type](cls: T) -> T:
 
     cls.__init__ = checked  # type: ignore[misc]
     return cls
+
+
+def refusal_of(errors: "pydantic.ValidationError") -> RefusalError:
+    """The first of pydantic's errors, as a refusal that names the field."""
+    first = errors.errors()[0]
+    if isinstance(own := first.get("ctx", {}).get("error"), RefusalError):
+        return own
+    name = ".".join(map(str, first["loc"]))
+    if first["type"] == "missing":
+        return RefusalError(f"{name} is missing")
+    rule = first["msg"].replace("Input should be", "must be")
+    return RefusalError(f"{name} {rule}, not {first['input']!r}")
 
 
 def one_of(choices: Iterable[object]) -> str:

@@ -1,1 +1,1 @@
-"""The scheduler on the host, and the jitted steps that it feeds."""
+"""The host's side of an engine: requests, scheduling, pages, and the loop that runs steps."""

@@ -1,131 +1,125 @@
-"""Lays a scheduled step out as the arrays that the mesh takes."""
+"""Lays a scheduled step out as the padded arrays that its program takes."""
 
 import collections
-import operator
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int, UInt
+from jaxtyping import Int
 
 from dsa_jax.engine.scheduler import Step, Work
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.models.layers.sparse_attention import Sparsity
+from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.pallas_kernels.common.arrays import cdiv
-from dsa_jax.runtime.limits import Limits
-from dsa_jax.runtime.runner_config import Options
-from dsa_jax.runtime.steps import Batch, Bucket
-from dsa_jax.sampling.sampler import Settings
-from dsa_jax.sampling_params import SamplingParams
-from dsa_jax.sharding.rows import Deal, deal
-
-_GREEDY = SamplingParams(temperature=0)
-_FLOATS = operator.attrgetter(*Settings._fields[:6])
+from dsa_jax.runtime.limits import Limits, Stage
+from dsa_jax.runtime.runner_config import RunnerConfig
+from dsa_jax.runtime.step_types import Batch, Bucket
+from dsa_jax.sharding.rows import Assignment, assign
 
 
-class Placed(NamedTuple):
-    """Where the host finds a step's results."""
+class Placement(NamedTuple):
+    """Where each sequence's results are in a step's outputs."""
 
     emitters: dict[int, Sequence]  # By index in `Emitted`.
-    scored_rows: list[tuple[Work, Int[np.ndarray, " extend_len"]]]  # For prompt logprobs.
+    # For work that needs prompt logprobs: its rows' indices in the hidden states.
+    prompt_rows: list[tuple[Work, Int[np.ndarray, " rows"]]]
 
 
-def choose_bucket(step: Step, options: Options) -> Bucket:
-    limits, work, rollout = options.limits, step.work, None
-    stage = (
-        "rows" if step.decode else limits.stage(work[0].cached_len, work[0].sequence.prompt_len)[0]
-    )
-    span_rows = limits.round_rows if step.decode else limits.span_rows(stage)
-    by_replica: collections.Counter[int] = collections.Counter()
-    for piece, count in zip(work, _span_counts(step, span_rows), strict=True):
-        by_replica[piece.sequence.replica] += count
-    busiest = cdiv(max(by_replica.values()), limits.mesh.cp)
-    if step.decode:
-        spans = emitters = limits.sequences(busiest)
-        rollout = options.draft.rollout(busiest) if options.draft else None
+def choose_bucket(step: Step, config: RunnerConfig) -> Bucket:
+    """The smallest of the compiled shapes that holds the step."""
+    limits, first = config.limits, step.work[0]
+    stage = "rows" if step.is_decode else limits.stage(first.start, first.sequence.prompt_len)[0]
+    span_rows = limits.round_rows if step.is_decode else limits.span_rows(stage)
+    spans_by_replica: collections.Counter[int] = collections.Counter()
+    for work, count in zip(step.work, _span_counts(step, span_rows), strict=True):
+        spans_by_replica[work.sequence.replica] += count
+    busiest = cdiv(max(spans_by_replica.values()), limits.mesh.cp)
+
+    rollout = None
+    if step.is_decode:
+        spans = emitters = limits.padded_batch_size(busiest)
+        rollout = config.draft.rollout(busiest) if config.draft else None
     else:
-        spans = limits.prefill_rows(busiest * span_rows) // span_rows
-        emitters = limits.sequences(1 if stage == "tiles" else spans)
-    sparse, sparsity, longest = options.sparse, None, max(piece.end for piece in work)
-    if sparse is not None and longest > sparse.dense_length:
-        mixed = min(piece.cached_len for piece in work) < sparse.dense_length > sparse.top_k
-        sparsity = Sparsity(sparse, "tiles" if stage == "tiles" else "mixed" if mixed else "rows")
-    width = limits.table_width(longest if sparsity else None)
-    return Bucket(spans, span_rows, width, emitters, sparsity, rollout)
+        spans = limits.padded_prefill_rows(busiest * span_rows) // span_rows
+        emitters = limits.padded_batch_size(1 if stage == "tiles" else spans)
+    longest = max(work.end for work in step.work)
+    sparsity = _sparsity(step, stage, longest, config.sparse)
+    table_width = limits.table_width(longest if sparsity else None)
+    return Bucket(spans, span_rows, table_width, emitters, sparsity, rollout)
+
+
+def _sparsity(
+    step: Step, stage: Stage, longest: int, sparse: SparseConfig | None
+) -> Sparsity | None:
+    if sparse is None or longest <= sparse.dense_length:
+        return None
+    if stage == "tiles":
+        return Sparsity(sparse, "tiles")
+    # Within top_k, a row's selection is its whole context, so it needs no dense attention.
+    has_dense_rows = min(work.start for work in step.work) < sparse.dense_length
+    mixed = has_dense_rows and sparse.dense_length > sparse.top_k
+    return Sparsity(sparse, "mixed" if mixed else "rows")
 
 
 def _span_counts(step: Step, span_rows: int) -> list[int]:
-    return [1 if step.decode else cdiv(piece.extend_len, span_rows) for piece in step.work]
+    if step.is_decode:
+        return [1] * len(step.work)
+    return [cdiv(work.end - work.start, span_rows) for work in step.work]
 
 
 def build_batch(
     step: Step, bucket: Bucket, limits: Limits
-) -> tuple[Int[np.ndarray, "ranks N"], Placed]:
-    work, size, span_rows = step.work, bucket.spans, bucket.span_rows
+) -> tuple[Int[np.ndarray, "ranks N"], Placement]:
+    """The packed `Batch` of every rank, and where its results will be."""
+    span_rows = bucket.span_rows
     counts = np.array(_span_counts(step, span_rows))
-    lasts, owner = counts.cumsum() - 1, np.arange(len(work)).repeat(counts)
-    dealt = _deal_spans(work, counts, limits)
+    work_of_span, last_spans = np.arange(len(counts)).repeat(counts), counts.cumsum() - 1
+    assignment = _assign_spans(step.work, counts, limits)
+    bounds = [(work.start, work.end, work.sequence.seat) for work in step.work]
+    starts, ends, seats = np.array(bounds, np.int32).T
 
-    table = np.zeros((len(work), bucket.table_width), np.int32)
+    # A decoding span takes its token and its position from its seat.
+    tokens = np.zeros((len(work_of_span), span_rows), np.int32)
+    span_starts = np.full(len(work_of_span), -1, np.int32)
+    prompt_rows = []
+    if not step.is_decode:
+        first_rows = assignment.indices(bucket.spans) * span_rows
+        for work, count, last in zip(step.work, counts, last_spans, strict=True):
+            spans, rows = slice(last + 1 - count, last + 1), work.end - work.start
+            tokens[spans].reshape(-1)[:rows] = work.sequence.token_ids[work.start : work.end]
+            span_starts[spans] = range(work.start, work.end, span_rows)
+            if work.sequence.needs_prompt_logprobs:
+                indices = first_rows[spans, None] + np.arange(span_rows)
+                prompt_rows.append((work, indices.ravel()[:rows]))
+    table = _page_table(step.work, bucket.table_width)
+    per_span = tokens, span_starts, ends[work_of_span], seats[work_of_span], table[work_of_span]
+    fields = [assignment.scatter(values, bucket.spans) for values in per_span]
+
+    emitting = np.flatnonzero([work.emits for work in step.work])
+    emit_rows = assignment.local_index[last_spans[emitting]] * span_rows
+    if not step.is_decode:
+        emit_rows += (ends - starts - 1)[emitting] % span_rows
+    emitters = assignment.subset(last_spans[emitting])
+    fields.append(emitters.scatter(emit_rows.astype(np.int32), bucket.emitters))
+    fields.append(emitters.scatter(seats[emitting], bucket.emitters, padding=limits.max_num_seqs))
+    places = zip(emitters.indices(bucket.emitters).tolist(), emitting, strict=True)
+    placement = Placement({index: step.work[i].sequence for index, i in places}, prompt_rows)
+    return Batch.pack(fields, assignment.ranks), placement
+
+
+def _page_table(work: list[Work], width: int) -> Int[np.ndarray, "work W"]:
+    table = np.zeros((len(work), width), np.int32)
     for row, piece in zip(table, work, strict=True):
-        pages = piece.sequence.pages[: len(row)]
+        pages = piece.sequence.pages[:width]
         row[: len(pages)] = pages
-    bounds = [(piece.cached_len, piece.end, piece.sequence.seat) for piece in work]
-    cached, ends, seats = np.array(bounds, np.int32).T
-    tokens, starts = np.zeros((len(owner), span_rows), np.int32), np.full(len(owner), -1, np.int32)
-    scored_rows, spans = [], dealt.indices(size)
-    for piece, count, last in () if step.decode else zip(work, counts, lasts, strict=True):
-        own, ids = slice(last + 1 - count, last + 1), piece.sequence.token_ids
-        tokens[own].reshape(-1)[: piece.extend_len] = ids[piece.cached_len : piece.end]
-        starts[own] = range(piece.cached_len, piece.end, span_rows)
-        if piece.sequence.owes_prompt_logprobs:
-            rows = spans[own, None] * span_rows + np.arange(span_rows)
-            scored_rows.append((piece, rows.ravel()[: piece.extend_len]))
-
-    emitting = np.flatnonzero([w.emits for w in work])
-    tail, emit_size = dealt.tail(lasts[emitting]), bucket.emitters
-    offsets = 0 if step.decode else (ends - cached - 1)[emitting] % span_rows
-    batch = [
-        dealt.spread(x, size) for x in (tokens, starts, ends[owner], seats[owner], table[owner])
-    ]
-    batch += [
-        tail.spread(
-            (dealt.place[lasts[emitting]] * span_rows + offsets).astype(np.int32), emit_size
-        ),
-        tail.spread(seats[emitting], emit_size, padding=limits.max_num_seqs),
-    ]
-    indices = tail.indices(emit_size).tolist()
-    emitters = {index: work[i].sequence for index, i in zip(indices, emitting, strict=True)}
-    return Batch.pack(batch, dealt.ranks), Placed(emitters, scored_rows)
+    return table
 
 
-def _deal_spans(work: list[Work], counts: Int[np.ndarray, " work"], limits: Limits) -> Deal:
-    """Over all (dp, cp) ranks. Work comes in the order of its replicas."""
-    mesh, replicas = limits.mesh, np.array([w.sequence.replica for w in work])
+def _assign_spans(work: list[Work], counts: Int[np.ndarray, " work"], limits: Limits) -> Assignment:
+    """Gives each span to one of the (dp, cp) ranks. Work comes in the order of its replicas."""
+    mesh, replicas = limits.mesh, np.array([piece.sequence.replica for piece in work])
     ranks = [
-        i * mesh.cp + deal(counts[replicas == i].tolist(), mesh.cp, limits.cp_layout).rank
+        i * mesh.cp + assign(counts[replicas == i].tolist(), mesh.cp, limits.cp_layout).rank
         for i in range(mesh.dp)
     ]
-    return Deal.to(np.concatenate(ranks), mesh.dp * mesh.cp)
-
-
-def build_settings(
-    emitters: Mapping[int, Sequence], size: int, vocab: int
-) -> UInt[np.ndarray, "B 10"]:
-    """As `Settings.unpack` reads them."""
-    words = np.zeros((size, 10), np.uint32)
-    floats = words[:, :6].view(np.float32)
-    floats[:], words[:, 6] = _FLOATS(_GREEDY), vocab
-    for i, sequence in emitters.items():
-        top_k = sequence.params.top_k if 0 < sequence.params.top_k < vocab else vocab
-        floats[i] = _FLOATS(sequence.params)
-        words[i, 6:] = top_k, *divmod(sequence.seed, 2**32), sequence.index
-    return words
-
-
-def build_counts(sequence: Sequence, vocab: int) -> Int[np.ndarray, " V"]:
-    """The sequence's tokens so far, as `sampler.sample` counts them."""
-    ids = np.array(sequence.token_ids)
-    counts = 2 * np.bincount(ids[sequence.prompt_len :], minlength=vocab)
-    counts[ids[: sequence.prompt_len]] |= 1
-    return counts.astype(np.int32)
+    return Assignment.of(np.concatenate(ranks), mesh.dp * mesh.cp)

@@ -1,153 +1,175 @@
-"""The loop that launches a step, and then reads the results of the one before it."""
+"""The engine: `add_request`, `abort` and `step`. Every front end is a loop around those."""
 
-import collections
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-import jax
-import numpy as np
-
-from dsa_jax.engine.replicas import Replicas
-from dsa_jax.engine.scheduler import Work
+from dsa_jax.common.progress import Progress
+from dsa_jax.config import EngineConfig
+from dsa_jax.engine import executor
+from dsa_jax.engine.data_parallel import DataParallelScheduler
+from dsa_jax.engine.executor import Launched
+from dsa_jax.engine.processor import Processor
+from dsa_jax.engine.request import Request
+from dsa_jax.engine.results import NOT_FINITE, ResultReader
 from dsa_jax.engine.sequence import Sequence
-from dsa_jax.models.tokenizer import Tokenizer
-from dsa_jax.outputs import Logprob, Logprobs
-from dsa_jax.runtime.runner import Launched, Runner
-from dsa_jax.runtime.steps import count_accepted
-from dsa_jax.sampling.sampler import Scored
-from dsa_jax.sharding import hosts
+from dsa_jax.runtime.device_memory import running_on
+from dsa_jax.runtime.runner import Runner
+
+
+class Loaded(NamedTuple):
+    """What loading found out about the target's weights."""
+
+    fingerprint: str
+    legacy_fingerprint: str
+    seconds: float
 
 
 class Engine:
-    def __init__(self, runner: Runner, tokenizer: Tokenizer | None) -> None:
-        self.runner, self.runners = runner, [runner]
+    """Runs requests on a mesh. `builder.build_engine` makes one. Any thread may call it.
+
+    Attributes:
+        settings: As the user gave them.
+        config: The settings as they were resolved for the mesh that decodes.
+        processor: Makes requests.
+        lock: Hold it to read a request that has not finished.
+    """
+
+    def __init__(
+        self,
+        settings: EngineConfig,
+        runners: list[Runner],
+        processor: Processor,
+        loaded: Loaded,
+        progress: Progress,
+    ) -> None:
+        self.settings, self.processor = settings, processor
+        self.loaded, self.progress = loaded, progress
+        self.runners, self.runner, self.config = runners, runners[0], runners[0].config
         self.lock = threading.RLock()
-        self.totals: collections.Counter[str] = collections.Counter()
-        self._tokenizer = tokenizer
-        self._live: dict[Sequence, None] = {}  # An ordered set.
-        self._abandoned: list[Sequence] = []
-        self._changing = self._state_lost = False
-        self._forget_steps()
+        self._reader = ResultReader(processor.tokenizer)
+        self.stats = self._reader.stats
+        self._live: dict[Sequence, Request] = {}  # In the order of their arrival.
+        self._updated: dict[Request, None] = {}
+        self._aborted: list[Request] = []
+        self._busy = self._needs_restart = self._cache_is_lost = False
+        self._reset_schedulers()
 
     @property
     def compile_seconds(self) -> float:
         return sum(runner.programs.seconds for runner in self.runners)
 
-    def _forget_steps(self) -> None:
-        self.intake = self.replicas = Replicas(self.runner.options.limits)
-        self._launched: Launched | None = None
+    @property
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._live)
 
-    def add(self, sequences: list[Sequence]) -> None:
-        with self._change():
-            self._live |= dict.fromkeys(sequences)
-            self.intake.queue.extend(sequences)
+    def add_request(self, request: Request) -> None:
+        def add() -> None:
+            self._live |= dict.fromkeys(request.sequences, request)
+            self.intake.queue.extend(request.sequences)
 
-    def abandon(self, sequences: list[Sequence]) -> None:
-        """Gives up the pages of those that have not finished."""
+        self._transact(add)
+
+    def abort(self, *requests: Request) -> None:
+        """Stops these requests and frees their pages. Finished ones are ignored."""
         with self.lock:
-            self._abandoned += sequences
+            self._aborted += requests
             # The garbage collector can close a stream in the middle of a step.
-            if not self._changing:
-                with self._change():
-                    pass
+            if not self._busy:
+                self._transact(lambda: None)
 
-    def step(self) -> None:
-        with self._change():
-            if self._state_lost:
+    def step(self) -> list[Request]:
+        """Launches a step, and reads the one before it, so that the device never waits.
+
+        Returns the requests that got tokens or finished.
+        """
+
+        def step() -> list[Request]:
+            if self._cache_is_lost:
                 for runner in self.runners:
-                    runner.reset()
-                self._state_lost = False
-            self._advance()
+                    runner.reset_cache()
+                self._cache_is_lost = False
+            self._launch_and_read()
+            updated, self._updated = self._updated, {}
+            return list(updated)
 
-    def _advance(self) -> None:
-        step = self.replicas.next_step()
-        launched = step and self.runner.launch(step, self.replicas.foresee)
-        earlier, self._launched = self._launched, launched
-        if earlier is not None:
-            self._collect(earlier, self.runner)
+        with self._on_device():
+            return self._transact(step)
 
-    @contextlib.contextmanager
-    def without_cache(self) -> Iterator[None]:
-        """Lends the cache's memory. The next step takes it back, and recomputes open streams."""
-        with self._change():
+    def without_cache[T](self, action: Callable[[], T]) -> T:
+        """Lends the cache's memory to `action`. Unfinished requests are then computed again."""
+
+        def lend() -> T:
             self._restart()
-            self.runner.free()
-            yield
+            self.runner.free_cache()
+            return action()
 
-    @contextlib.contextmanager
-    def _change(self) -> Iterator[None]:
-        """An error or Ctrl-C can strike anywhere, so it is never undone: all is rebuilt instead."""
+        with self._on_device():
+            return self._transact(lend)
+
+    def _on_device(self) -> contextlib.AbstractContextManager[None]:
+        return running_on(self.runner.mesh.local_devices[0], self.config.limits.num_pages)
+
+    def _transact[T](self, action: Callable[[], T]) -> T:
+        """Every change of the engine's state passes through here.
+
+        An exception, such as Ctrl-C, can strike anywhere, so nothing is undone. The next call
+        rebuilds the schedulers and the cache from the sequences' tokens.
+        """
         with self.lock:
             try:
-                self._changing = True
-                yield
-                abandoned, self._abandoned = self._abandoned, []
-                self._remove(abandoned)
-            except BaseException:
-                self._restart()
-                raise
+                self._busy = True
+                if self._needs_restart:
+                    self._restart()
+                self._needs_restart = True
+                result = action()
+                count = len(self._aborted)
+                self._remove(s for request in self._aborted[:count] for s in request.sequences)
+                del self._aborted[:count]
+                self._needs_restart = False
+                return result
             finally:
-                self._changing = False
+                self._busy = False
 
     def _restart(self) -> None:
-        self._state_lost = True
-        self._forget_steps()
-        self._live = {s: None for s in self._live if s.finish_reason is None}
-        for sequence in self._live:
-            sequence.leave_device()
-            sequence.in_flight = 0
+        """Forgets all that is on the device, and queues the unfinished sequences again."""
+        self._cache_is_lost = True
+        self._reset_schedulers()
+        for sequence, request in self._live.items():
+            if not sequence.finished:
+                sequence.recover()
+            if sequence.finished:
+                self._updated[request] = None
+        self._live = {s: request for s, request in self._live.items() if not s.finished}
         self.intake.queue.extend(self._live)
 
+    def _read(self, launched: Launched) -> None:
+        sequences = self._reader.read(launched, self._live)
+        self._updated.update((self._live[sequence], None) for sequence in sequences)
+        finished = [sequence for sequence in sequences if sequence.finished]
+        self._remove(finished)
+        # NaN in a page would spread to the sequence that gets the page next.
+        if any(sequence.error == NOT_FINITE for sequence in finished):
+            self._restart()
+
     def _remove(self, sequences: Iterable[Sequence]) -> None:
-        leaving = {s for s in sequences if s in self._live}
-        for sequence in leaving:
-            del self._live[sequence]
-        self._unschedule(leaving)
+        if leaving := {sequence for sequence in sequences if sequence in self._live}:
+            for sequence in leaving:
+                del self._live[sequence]
+            for scheduler in {self.intake, self.scheduler}:
+                scheduler.remove(leaving)
 
-    def _unschedule(self, sequences: set[Sequence]) -> None:
-        self.replicas.remove(sequences)
+    # An engine with a prefill mesh overrides these two.
 
-    def _collect(self, launched: Launched, runner: Runner) -> None:
-        emitted, placed = jax.device_get(launched.emitted), launched.placed
-        if launched.hidden is not None:
-            hidden = hosts.fetch(launched.hidden)
-            for piece, rows in placed.scored_rows:
-                self._score_prompt(piece, hidden[rows], runner)
-        tokens, accepted = emitted.tokens.tolist(), count_accepted(emitted).tolist()
-        for i, sequence in placed.emitters.items():
-            # One that stopped a step ago has been given a step too many.
-            if sequence not in self._live:
-                continue
-            sequence.in_flight -= 1
-            if emitted.proposals is not None:
-                sequence.accepted.append(accepted[i])
-                self.totals.update(rounds=1, accepted=accepted[i])
-            count = sequence.params.logprobs
-            for j, token in enumerate(tokens[i][: accepted[i] + 1]):
-                logprobs = None if count is None else self._logprobs(emitted.scored, (i, j), count)
-                sequence.append(token, logprobs)
-                self.totals["tokens"] += 1
-                if sequence.finish_reason is not None:
-                    break
-        self._remove(s for s in placed.emitters.values() if s.finish_reason is not None)
+    def _reset_schedulers(self) -> None:
+        """`intake` is the scheduler that new sequences go to, and `scheduler` decodes."""
+        self.intake = self.scheduler = DataParallelScheduler(self.config.limits)
+        self._launched: Launched | None = None
 
-    def _score_prompt(self, work: Work, hidden: np.ndarray, runner: Runner) -> None:
-        sequence = work.sequence
-        # The row at a position scores the next token.
-        first = len(sequence.prompt_logprobs) - 1
-        last = min(work.end, sequence.prompt_len - 1)
-        if first < last:
-            rows = hidden[first - work.cached_len : last - work.cached_len]
-            scored = runner.score_rows(rows, sequence.token_ids[first + 1 : last + 1])
-            count = sequence.params.prompt_logprobs or 0
-            sequence.prompt_logprobs += [self._logprobs(scored, i, count) for i in range(len(rows))]
-
-    def _logprobs(self, scored: Scored, row: int | tuple[int, int], count: int) -> Logprobs:
-        chosen, *others = zip(scored.ids[row].tolist(), scored.logprobs[row].tolist(), strict=True)
-        likeliest = sorted(others, key=lambda pair: -pair[1])[:count]
-        ranked = [(chosen, int(scored.rank[row])), *((x, i + 1) for i, x in enumerate(likeliest))]
-        return {token: Logprob(value, rank, self._spell(token)) for (token, value), rank in ranked}
-
-    def _spell(self, token: int) -> str | None:
-        return self._tokenizer.decode([token], controls=True) if self._tokenizer else None
+    def _launch_and_read(self) -> None:
+        previous, self._launched = self._launched, None
+        if step := self.scheduler.schedule():
+            self._launched = executor.launch(self.runner, step, self.scheduler.upcoming_steps)
+        if previous is not None:
+            self._read(previous)

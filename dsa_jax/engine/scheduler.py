@@ -1,4 +1,4 @@
-"""Decides a replica's work: continuous batching, chunked prefill, prefix reuse and preemption.
+"""Decides a replica's work: continuous batching, chunked prefill, prefix caching and preemption.
 
 It runs one step ahead of the results. That is safe because the device runs steps in order: a page
 may be shared as soon as its write is scheduled, and reused as soon as its last reader is.
@@ -7,30 +7,26 @@ may be shared as soon as its write is scheduled, and reused as soon as its last 
 import collections
 from typing import NamedTuple
 
-from dsa_jax.engine.pages import PagePool, page_key
-from dsa_jax.engine.sequence import Sequence
+from dsa_jax.engine.pages import PagePool, page_hash
+from dsa_jax.engine.sequence import NO_SEAT, Sequence
 from dsa_jax.pallas_kernels.common.arrays import round_up
 from dsa_jax.runtime.limits import Limits, Stage
 
 
 class Work(NamedTuple):
-    """Positions `[cached_len, end)` of a sequence.
+    """The positions `[start, end)` of a sequence, to compute in one step.
 
     Only the device knows where a draft's round starts. Its rows lie somewhere within these.
     """
 
     sequence: Sequence
-    cached_len: int
-    extend_len: int
-    emits: bool  # It reaches the sequence's end, and so yields a token.
-
-    @property
-    def end(self) -> int:
-        return self.cached_len + self.extend_len
+    start: int
+    end: int
+    emits: bool  # It reaches the sequence's newest token, and so yields the next.
 
 
 class Step(NamedTuple):
-    decode: bool
+    is_decode: bool
     work: list[Work]
 
 
@@ -41,132 +37,158 @@ class Scheduler:
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []  # Oldest first.
         self.preemptions = 0
-        self._seats = list(range(limits.max_num_seqs))
+        self._free_seats = list(range(limits.max_num_seqs))
 
     def remove(self, sequences: set[Sequence]) -> None:
-        if any(s.seat < 0 for s in sequences):
+        """Forgets those of these sequences that it has, and frees their pages."""
+        if any(sequence.seat == NO_SEAT for sequence in sequences):
             self.waiting = collections.deque(s for s in self.waiting if s not in sequences)
         for sequence in [s for s in self.running if s in sequences]:
-            self._unseat(sequence)
+            self._evict(sequence)
+
+    # Prefill
 
     def next_stage(self) -> Stage | None:
-        """Of the next rows to prefill, if any can be."""
-        # Only the newest can have been cut short by the end of a step.
-        if (self.running and not self.running[-1].decoding) or self._admit():
-            return self.limits.stage(self.running[-1].cached_len, self.running[-1].prompt_len)[0]
-        return None
+        """The attention stage of the next prefill rows, or None if no request can be admitted."""
+        # Only the newest sequence can have been cut short by the end of a step.
+        unfinished = bool(self.running) and not self.running[-1].decoding
+        if not unfinished and not self._admit():
+            return None
+        newest = self.running[-1]
+        return self.limits.stage(newest.cached_len, newest.prompt_len)[0]
 
-    def prefill(self, stage: Stage) -> list[Work]:
-        work, rows = [], self.limits.step_rows
-        while rows and self.next_stage() == stage:
+    def schedule_prefill(self, stage: Stage) -> list[Work]:
+        """Fills a step with rows of one stage, oldest request first."""
+        work, budget = [], self.limits.step_rows
+        while budget and self.next_stage() == stage:
             sequence = self.running[-1]
-            end = min(
-                sequence.length, self.limits.stage(sequence.cached_len, sequence.prompt_len)[1]
-            )
-            work.append(self._extend(sequence, min(int(end) - sequence.cached_len, rows)))
-            rows -= round_up(work[-1].extend_len, self.limits.span_rows(stage))
+            start = sequence.cached_len
+            _, stage_end = self.limits.stage(start, sequence.prompt_len)
+            end = int(min(sequence.length, stage_end, start + budget))
+            work.append(Work(sequence, start, end, emits=end == sequence.length))
+            self._advance(sequence, end)
+            budget -= round_up(end - start, self.limits.span_rows(stage))
         return work
 
-    def cached_pages(self, sequence: Sequence) -> list[int]:
-        # A row must be computed to give logits: the last always, and those still to be scored.
-        owed = len(sequence.prompt_logprobs) if sequence.owes_prompt_logprobs else sequence.length
-        count = (owed - 1) // self.limits.page_size
-        return self.pool.find(self._keys(sequence, count)[:count])
-
     def _admit(self) -> bool:
-        if not self.waiting or not self._seats:
+        """Seats the first waiting sequence, if there is room for all of its tokens."""
+        # One that was preempted waits until its last step is read, since its prefill needs that.
+        if not self.waiting or not self._free_seats or self.waiting[0].in_flight:
             return False
-        sequence, size = self.waiting[0], self.limits.page_size
-        assert not sequence.in_flight
-        found = self.cached_pages(sequence)
-        pages = self.pool.acquire(found, self.limits.pages_for(sequence.length) - len(found))
+        sequence = self.waiting[0]
+        cached = self.cached_pages(sequence)
+        pages = self.pool.acquire(cached, self.limits.pages_for(sequence.length) - len(cached))
         if pages is None:
             return False
-        sequence.pages, sequence.seat = pages, self._seats.pop()
-        sequence.cached_len, sequence.published_pages = len(found) * size, len(found)
-        if sequence.reused_len is None:
-            sequence.reused_len = sequence.cached_len
+        sequence.pages, sequence.seat = pages, self._free_seats.pop()
+        sequence.cached_len = len(cached) * self.limits.page_size
+        sequence.published_pages = len(cached)
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.cached_len
         self.running.append(self.waiting.popleft())
         return True
 
-    def has_room(self, sequence: Sequence) -> bool:
-        """For one that was prefilled elsewhere, and its first step."""
-        return bool(self._seats) and self._first_pages(sequence) <= self.pool.free
+    # Decoding
 
-    def take_room(self, sequence: Sequence) -> tuple[int, list[int]]:
-        pages = self.pool.acquire([], self._first_pages(sequence))
-        assert pages is not None
-        return self._seats.pop(), pages
-
-    def _first_pages(self, sequence: Sequence) -> int:
-        return self.limits.pages_for(self.limits.reach(sequence.length + 1))
-
-    def give_back(self, seat: int, pages: list[int]) -> None:
-        self.pool.release(pages)
-        self._seats.append(seat)
-
-    def resume(self, sequence: Sequence, seat: int, pages: list[int]) -> None:
-        sequence.seat, sequence.pages, sequence.decoding = seat, pages, True
-        sequence.cached_len = sequence.length - 1
-        self.running.append(sequence)
-
-    def decode(self) -> list[Work]:
+    def schedule_decode(self) -> list[Work]:
+        """A token, or a draft's round, for every running sequence that pages can be found for."""
         work, rows = [], self.limits.round_rows
         for sequence in list(self.running):
-            # Each unread step emits from 1 to `rows` tokens.
-            longest = len(sequence.token_ids) + sequence.in_flight * rows
-            end = min(longest - 1 + rows, self.limits.reach(sequence.max_len))
+            # Each unread step gives it from 1 to `rows` tokens.
+            start = sequence.length - 1
+            latest_start = len(sequence.token_ids) + sequence.in_flight * rows - 1
+            end = min(latest_start + rows, self.limits.cached_positions(sequence.max_len))
             if sequence.length < sequence.max_len and self._reserve(sequence, end):
-                sequence.cached_len = start = sequence.length - 1
-                work.append(self._extend(sequence, 1)._replace(extend_len=end - start))
+                work.append(Work(sequence, start, end, emits=True))
+                self._advance(sequence, start + 1)
         return work
 
     def _reserve(self, sequence: Sequence, positions: int) -> bool:
-        """Finds pages at the cost of the newest sequences. False if this was one of them."""
+        """Finds pages by preempting the newest sequences. False if this one had to go."""
         while sequence.decoding:
-            missing = max(self.limits.pages_for(positions) - len(sequence.pages), 0)
+            missing = self.limits.pages_for(positions) - len(sequence.pages)
+            if missing <= 0:
+                return True
             if (pages := self.pool.acquire([], missing)) is not None:
                 sequence.pages += pages
                 return True
             self.waiting.appendleft(self.running[-1])
-            self._unseat(self.running[-1])
+            self._evict(self.running[-1])
             self.preemptions += 1
         return False
 
-    def _extend(self, sequence: Sequence, count: int) -> Work:
-        work = Work(
-            sequence, sequence.cached_len, count, sequence.cached_len + count == sequence.length
-        )
-        sequence.cached_len += count
-        if work.emits:
+    def _advance(self, sequence: Sequence, cached_len: int) -> None:
+        """Records that a step will compute the sequence up to this position."""
+        sequence.cached_len = cached_len
+        if cached_len == sequence.length:
             sequence.in_flight += 1
             sequence.decoding = True
         assert sequence.cached_len <= sequence.length <= sequence.max_len
         self._publish(sequence)
-        return work
 
-    def _publish(self, sequence: Sequence) -> None:
-        full = min(sequence.cached_len, len(sequence.token_ids)) // self.limits.page_size
-        keys = self._keys(sequence, full) if self.limits.enable_prefix_caching else []
-        for i in range(sequence.published_pages, min(full, len(keys))):
-            self.pool.publish(sequence.pages[i], keys[i])
-        sequence.published_pages = full
-
-    def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
-        """The keys of at least `count` first pages, or none without prefix caching."""
-        keys, size = sequence.page_keys, self.limits.page_size
-        while self.limits.enable_prefix_caching and len(keys) < count:
-            tokens = sequence.token_ids[len(keys) * size : (len(keys) + 1) * size]
-            # From its tail on, a request's keys and values depend on where the tail starts.
-            tail = sparse.tail_start(sequence.prompt_len) if (sparse := self.limits.sparse) else 0
-            marks = [tail] if (len(keys) + 1) * size > tail else []
-            keys.append(page_key(keys[-1] if keys else b"", tokens + marks))
-        return keys
-
-    def _unseat(self, sequence: Sequence) -> None:
+    def _evict(self, sequence: Sequence) -> None:
         if sequence.decoding:  # Its last round may have accepted more than was sure.
             sequence.cached_len = max(sequence.cached_len, len(sequence.token_ids) - 1)
         self._publish(sequence)
         self.running.remove(sequence)
-        self.give_back(sequence.seat, sequence.pages)
+        self.release(sequence.seat, sequence.pages)
         sequence.leave_device()
+
+    # The prefix cache
+
+    def cached_pages(self, sequence: Sequence) -> list[int]:
+        """The first pages of a waiting sequence that need not be computed again."""
+        if not self.limits.enable_prefix_caching:
+            return []
+        # Only a computed row gives logits: the last row always needs them, as do prompt logprobs.
+        first_needed = sequence.length - 1
+        if sequence.needs_prompt_logprobs:
+            first_needed = len(sequence.prompt_logprobs) - 1
+        count = min(first_needed, len(sequence.token_ids)) // self.limits.page_size
+        return self.pool.find(self._hashes(sequence, count)[:count])
+
+    def _publish(self, sequence: Sequence) -> None:
+        """Offers the sequence's newly filled pages to the prefix cache."""
+        full = min(sequence.cached_len, len(sequence.token_ids)) // self.limits.page_size
+        if self.limits.enable_prefix_caching and full > sequence.published_pages:
+            hashes = self._hashes(sequence, full)
+            for i in range(sequence.published_pages, full):
+                self.pool.publish(sequence.pages[i], hashes[i])
+            sequence.published_pages = full
+
+    def _hashes(self, sequence: Sequence, count: int) -> list[bytes]:
+        """The hashes of at least its first `count` pages."""
+        hashes, size, sparse = sequence.page_hashes, self.limits.page_size, self.limits.sparse
+        tail_start = sparse.tail_start(sequence.prompt_len) if sparse else 0
+        while len(hashes) < count:
+            start, end = len(hashes) * size, (len(hashes) + 1) * size
+            content = sequence.token_ids[start:end]
+            if end > tail_start:  # From there on, keys and values depend on where the tail starts.
+                content.append(tail_start)
+            hashes.append(page_hash(hashes[-1] if hashes else b"", content))
+        return hashes
+
+    # Sequences that another mesh has prefilled
+
+    def has_room(self, sequence: Sequence) -> bool:
+        """Whether there is a seat, and pages for the sequence and its first decode step."""
+        return bool(self._free_seats) and self._pages_to_resume(sequence) <= self.pool.num_free
+
+    def take_room(self, sequence: Sequence) -> tuple[int, list[int]]:
+        """The seat and pages that `has_room` found. Pass them to `resume` or `release`."""
+        pages = self.pool.acquire([], self._pages_to_resume(sequence))
+        assert pages is not None
+        return self._free_seats.pop(), pages
+
+    def resume(self, sequence: Sequence, seat: int, pages: list[int]) -> None:
+        """Starts decoding a sequence whose cache has been copied into this seat and these pages."""
+        sequence.seat, sequence.pages, sequence.decoding = seat, pages, True
+        sequence.cached_len = sequence.length - 1
+        self.running.append(sequence)
+
+    def release(self, seat: int, pages: list[int]) -> None:
+        self.pool.release(pages)
+        self._free_seats.append(seat)
+
+    def _pages_to_resume(self, sequence: Sequence) -> int:
+        return self.limits.pages_for(self.limits.cached_positions(sequence.length + 1))

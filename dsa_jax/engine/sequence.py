@@ -4,95 +4,160 @@ import copy
 import secrets
 from collections.abc import Collection
 
-from dsa_jax.engine.text import Text
-from dsa_jax.models.tokenizer import Tokenizer
 from dsa_jax.outputs import CompletionOutput, FinishReason, Logprobs
+from dsa_jax.sampling import settings
 from dsa_jax.sampling_params import SamplingParams
+from dsa_jax.text.detokenizer import Detokenizer
+from dsa_jax.text.tokenizer import Tokenizer
+
+NO_SEAT = -1
 
 
 class Sequence:
-    """Always `cached_len <= length <= max_len`."""
+    """Always `cached_len <= length <= max_len`.
+
+    Attributes:
+        token_ids: The prompt, and the output that the host has read.
+        max_len: It ends when it has this many tokens, with its prompt.
+        stream: Which random numbers it draws.
+        in_flight: Launched steps that will give it tokens, and that the host has not read.
+        accepted: How many of a draft's proposals each round accepted.
+        num_cached_tokens: Prompt tokens that the prefix cache had when it was first admitted.
+        page_hashes: Of its first pages, as far as they have been needed.
+        replica: The `dp` replica that it was given to.
+        seat: Its index in that replica's per-sequence arrays.
+        pages: The pages that it holds there, in order.
+        cached_len: Positions whose keys are written, or will be by a launched step.
+        published_pages: How many of its pages the prefix cache has been told of.
+        decoding: Its prefill has been launched to the end.
+    """
 
     def __init__(
         self,
         prompt: list[int],
         params: SamplingParams,
-        index: int,
         max_len: int,
-        eos_ids: Collection[int],
-        tokenizer: Tokenizer | None,
+        index: int = 0,
+        eos_ids: Collection[int] = (),
+        tokenizer: Tokenizer | None = None,
     ) -> None:
-        self.params, self.index, self.max_len = params, index, max_len
+        self.params, self.max_len, self.index = params, max_len, index
         self.token_ids, self.prompt_len = list(prompt), len(prompt)
-        self.seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
-        self.text = Text(tokenizer.decode if tokenizer else lambda _: "", prompt, params.stop or ())
+        seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
+        self.stream = settings.Stream(seed, index)
+        # Worked out once, since every step asks.
+        self.has_penalties = settings.has_penalties(params)
+        self.needs_sampler = settings.needs_sampler(params)
+        self.needs_search = settings.needs_search(params)
+
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs | None] = [None]
+        self.accepted: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
         self.error: str | None = None
-        self.reused_len: int | None = None  # From the prefix cache, when first admitted.
-        self.page_keys: list[bytes] = []
-        self.in_flight = 0  # Steps that will emit for it, and that the host has not read.
-        self.accepted: list[int] = []  # Proposals, in each round.
-        self.replica = 0
         self._eos_ids = () if params.ignore_eos else eos_ids
+        self._tokenizer = tokenizer
+        self._detokenizer: Detokenizer | None = None
+        self._detokenized_len = self.prompt_len
+
+        self.num_cached_tokens: int | None = None
+        self.page_hashes: list[bytes] = []
+        self.in_flight = self.replica = 0
         self.leave_device()
 
+    def leave_device(self) -> None:
+        self.seat = NO_SEAT
+        self.pages: list[int] = []
+        self.cached_len = self.published_pages = 0
+        self.decoding = False
+
     def __deepcopy__(self, memo: dict[int, object]) -> "Sequence":
-        """A twin to try scheduling on, as if the steps on their way had been read."""
+        """A copy to try scheduling on, as if the launched steps had been read."""
         twin = copy.copy(self)
         twin.token_ids, twin.in_flight = self.token_ids + [0] * self.in_flight, 0
-        twin.pages, twin.page_keys = list(self.pages), list(self.page_keys)
+        twin.pages, twin.page_hashes = list(self.pages), list(self.page_hashes)
         return twin
 
-    def leave_device(self) -> None:
-        self.seat = -1  # Its row in the device's per-sequence arrays.
-        self.pages: list[int] = []
-        self.cached_len = 0  # Positions whose keys are written, or will be by a step on its way.
-        self.published_pages = 0
-        self.decoding = False
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
     @property
     def length(self) -> int:
-        """The tokens that it is sure to have once every step on its way is read."""
+        """The tokens that it is sure to have once every launched step is read."""
         return len(self.token_ids) + self.in_flight
 
     @property
-    def owes_prompt_logprobs(self) -> bool:
+    def needs_prompt_logprobs(self) -> bool:
+        """Whether some are still missing. A request's first sequence finds them for all."""
         wanted = self.params.prompt_logprobs is not None and self.index == 0
         return wanted and len(self.prompt_logprobs) < self.prompt_len
 
-    @property
-    def penalised(self) -> bool:
-        p = self.params
-        return bool(p.presence_penalty or p.frequency_penalty or p.repetition_penalty != 1)
-
-    def append(self, token: int, logprobs: Logprobs | None) -> None:
-        self.token_ids.append(token)
+    def append(self, token: int, logprobs: Logprobs | None = None) -> None:
+        """Adds an output token, and finishes if that meets a condition to stop."""
         if logprobs is not None:
             self.logprobs.append(logprobs)
-        stop_token = token in (self.params.stop_token_ids or ())
-        if stop_token or token in self._eos_ids:
-            self.text.update(self.token_ids[:-1], final=True)
-            self.finish_reason, self.stop_reason = "stop", token if stop_token else None
-        elif len(self.token_ids) >= self.max_len:
-            self.text.update(self.token_ids, final=True)
-            self.finish_reason = "length"
-        elif self.params.stop:
-            self.text.update(self.token_ids)
-        if self.text.stop_found is not None:
-            self.finish_reason, self.stop_reason = "stop", self.text.stop_found
+        self.token_ids.append(token)
+        self._check_stop()
 
     def fail(self, error: str) -> None:
-        self.text.update(self.token_ids, final=True)
-        self.finish_reason, self.error = "error", error
+        self.error = error
+        self._finish("error", None, len(self.token_ids))
+
+    def recover(self) -> None:
+        """Takes it off the device after an exception, which may have cut `append` short."""
+        self.leave_device()
+        self.in_flight = 0
+        self._detokenizer, self._detokenized_len = None, self.prompt_len
+        del self.logprobs[len(self.token_ids) - self.prompt_len :]
+        if len(self.token_ids) > self.prompt_len:
+            self._check_stop()
+
+    def _check_stop(self) -> None:
+        length, token = len(self.token_ids), self.token_ids[-1]
+        if token in (self.params.stop_token_ids or ()):
+            self._finish("stop", token, length - 1)
+        elif token in self._eos_ids:
+            self._finish("stop", None, length - 1)
+        elif length >= self.max_len:
+            self._finish("length", None, length)
+        elif self.params.stop and self._detokenize(length).stop_found is not None:
+            self._finish("stop", None, length)
+
+    def _finish(self, reason: FinishReason, stop_reason: int | str | None, text_len: int) -> None:
+        """The tokens from `text_len` on are left out of the text."""
+        if self._tokenizer is not None:
+            text = self._detokenize(text_len)
+            text.finish()
+            if text.stop_found is not None and reason != "error":
+                reason, stop_reason = "stop", text.stop_found
+        self.stop_reason = stop_reason
+        self.finish_reason = reason  # Last, so that a finished sequence is always whole.
+
+    def _detokenize(self, length: int) -> Detokenizer:
+        """Brings the text up to this many tokens. Without stop strings, that waits until asked."""
+        assert self._tokenizer is not None
+        if self._detokenizer is None:
+            prompt = self.token_ids[: self.prompt_len]
+            self._detokenizer = Detokenizer(self._tokenizer, prompt, self.params.stop or ())
+        self._detokenizer.extend(self.token_ids[self._detokenized_len : length])
+        self._detokenized_len = length
+        return self._detokenizer
+
+    def text(self) -> str:
+        """The output so far. Until the end, it holds back what a later token could change."""
+        if self._tokenizer is None:
+            return ""
+        if self.finished and self._detokenizer is not None:
+            return self._detokenizer.text
+        return self._detokenize(len(self.token_ids)).stable_text
 
     def output(self) -> CompletionOutput:
         assert self.finish_reason is not None
         return CompletionOutput(
             index=self.index,
-            text=self.text.value,
+            text=self.text(),
             token_ids=self.token_ids[self.prompt_len :],
             logprobs=None if self.params.logprobs is None else self.logprobs,
             finish_reason=self.finish_reason,

@@ -1,43 +1,47 @@
 """Which implementation runs each of an engine's operations."""
 
 import functools
-import warnings
 
-from dsa_jax.models.layers.cache import index_dtype
+from dsa_jax.common.warn import warn
+from dsa_jax.models.layers.attention import index_dtype
 from dsa_jax.pallas_kernels import tiles
 from dsa_jax.pallas_kernels.common import dispatch
 from dsa_jax.pallas_kernels.scoring import scoring_obstacle
-from dsa_jax.runtime.runner_config import Options
+from dsa_jax.runtime.runner_config import RunnerConfig
 
-_ALWAYS, _WHEN_SPARSE = ("top-k", "attention", "norms and RoPE"), ("scoring", "tile scoring")
+_ON_HEADS = "attention", "norms and RoPE"
+_WHEN_SPARSE = "scoring", "tile scoring"
 
-
-def _obstacles(options: Options | None) -> dict[str, str | None]:
-    """For each operation that the engine uses, why no kernel takes this model, if none does."""
-    if options is None:
-        return dict.fromkeys(_ALWAYS + _WHEN_SPARSE)
-    config, found = options.config, dict[str, str | None].fromkeys(_ALWAYS)
-    for body in [config, *([options.draft.config.body] if options.draft else [])]:
-        if obstacle := dispatch.head_obstacle(options.dtype, body.head_dim):
-            found |= dict.fromkeys(_ALWAYS[1:], obstacle)
-    if options.sparse:
-        dtype, heads = index_dtype(options.dtype), config.heads // options.mesh.tp
-        found["scoring"] = scoring_obstacle(dtype, heads, config.head_dim)
-        if options.sparse.query_tile > 1:
-            queries = tiles.SCORING_ROWS * config.heads // max(config.kv_heads, options.mesh.tp)
-            found["tile scoring"] = tiles.mass_obstacle(dtype, queries, config.head_dim)
-    return found
+_warn_once = functools.cache(warn)
 
 
-def describe(options: Options | None) -> dict[str, str]:
-    """Each operation's implementation. Raises if the one that was asked for cannot run them all."""
-    asked, found = options.implementation if options else None, {}
-    for operation, obstacle in _obstacles(options).items():
-        backend = dispatch.choose_backend(asked, obstacle)
-        found[operation] = dispatch.LABELS[backend.name if backend else "xla"]
-        if obstacle and not asked and dispatch.choose_backend(None):
-            found[operation] += f" (not a kernel: {obstacle})"
-    return found
+def _obstacles(config: RunnerConfig | None) -> dict[str, str | None]:
+    """Maps each operation in use to the reason why no kernel can run it, or to None."""
+    obstacles: dict[str, str | None] = dict.fromkeys(("top-k", *_ON_HEADS))
+    if config is None:
+        return obstacles | dict.fromkeys(_WHEN_SPARSE)
+    for body in config.bodies.values():
+        if obstacle := dispatch.head_obstacle(config.dtype, body.attention.head_dim):
+            obstacles |= dict.fromkeys(_ON_HEADS, obstacle)
+    if config.sparse:
+        spec, dtype, tp = config.model.attention, index_dtype(config.dtype), config.mesh.tp
+        obstacles["scoring"] = scoring_obstacle(dtype, spec.num_heads // tp, spec.head_dim)
+        if config.sparse.query_tile > 1:
+            queries = tiles.SCORING_ROWS * spec.num_heads // max(spec.num_kv_heads, tp)
+            obstacles["tile scoring"] = tiles.mass_obstacle(dtype, queries, spec.head_dim)
+    return obstacles
+
+
+def describe(config: RunnerConfig | None) -> dict[str, str]:
+    """Each operation's implementation. Refuses a requested one that cannot run them all."""
+    requested = config.implementation if config else None
+    labels = {}
+    for operation, obstacle in _obstacles(config).items():
+        backend = dispatch.choose_backend(requested, obstacle)
+        labels[operation] = dispatch.LABELS[backend.name if backend else "xla"]
+        if obstacle and not requested and dispatch.choose_backend(None):
+            labels[operation] += f" (not a kernel: {obstacle})"
+    return labels
 
 
 def install_hint() -> str | None:
@@ -49,13 +53,8 @@ def install_hint() -> str | None:
     return f"{kind} runs plain XLA, which is slow, since {dispatch.missing_triton()}"
 
 
-def check_backends(options: Options) -> None:
-    for side in options.sides:
-        describe(side)
-    if options.implementation is None and (hint := install_hint()):
+def check_backends(config: RunnerConfig) -> None:
+    """Refuses an implementation that cannot run, and warns of a faster one that is missing."""
+    describe(config)
+    if config.implementation is None and (hint := install_hint()):
         _warn_once(hint)
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=5)

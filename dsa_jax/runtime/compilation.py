@@ -1,118 +1,149 @@
-"""Compiles each bucket's steps ahead of their first use, from shapes alone."""
+"""Compiles a runner's programs from shapes alone, several at a time."""
 
 import contextlib
-import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dsa_jax.common.progress import Progress
 from dsa_jax.pallas_kernels.common.dispatch import requested
 from dsa_jax.runtime import steps
-from dsa_jax.runtime.runner_config import Options
-from dsa_jax.runtime.steps import BY_RANK, BY_REPLICA, LOGITS, PAGES, WHOLE, Bucket, GraphDef
+from dsa_jax.runtime.device_memory import free_bytes
+from dsa_jax.runtime.runner_config import RunnerConfig
+from dsa_jax.runtime.step_types import Bucket, GraphDef, Seats
 from dsa_jax.runtime.weights import Models
+from dsa_jax.sampling.settings import PACKED_WORDS
 from dsa_jax.sharding import hosts
-from dsa_jax.sharding.memory import free_bytes
-
-SCORED_ROWS = 128  # Prompt rows whose logits exist at a time.
+from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, CACHE, LOGITS, WHOLE
 
 
-def runs(bucket: Bucket, search: bool) -> tuple[int, int, bool]:
-    """The key of a bucket's `resample`."""
-    return bucket.emitters, bucket.span_rows if bucket.rollout else 1, search
+class SamplerBucket(NamedTuple):
+    """All that a sampler's program depends on. Steps of several shapes share one."""
+
+    emitters: int
+    rows: int  # For each emitter.
+    search: bool  # See `settings.needs_search`.
+
+    @staticmethod
+    def after(bucket: Bucket, search: bool) -> "SamplerBucket":
+        return SamplerBucket(bucket.emitters, bucket.span_rows if bucket.rollout else 1, search)
 
 
-class Programs(dict[Hashable, Any]):
-    def __init__(self, models: Models, options: Options, mesh: Mesh, progress: Progress) -> None:
-        self.seconds = 0.0  # Spent compiling.
-        self._options, self._mesh, self._progress = options, mesh, progress
-        self._vocabulary = models.target.lexicon.vocabulary
+type ProgramKey = Bucket | SamplerBucket | Literal["prompt_logprobs", "set_counts"]
+
+
+class Programs:
+    """The compiled programs of one mesh, and the shapes of the state that they share.
+
+    Attributes:
+        compiled: The programs so far, by their keys.
+        seconds: The time spent compiling them.
+    """
+
+    def __init__(
+        self, models: Models, config: RunnerConfig, mesh: Mesh, progress: Progress
+    ) -> None:
+        self.compiled: dict[ProgramKey, Any] = {}
+        self.seconds = 0.0
+        self._config, self._mesh, self._progress = config, mesh, progress
+        self._vocabulary = models.target.lm_head.vocabulary
         self._graphdef, self.weights = GraphDef.split(models, mesh)
-        self._lexicon, self.lexicon_weights = GraphDef.split(models.target.lexicon, mesh)
-        limits, seats = options.limits, options.mesh.dp * options.limits.max_num_seqs
-        self.state = (
-            self._on_mesh(options.cache_shapes(options.mesh.dp * limits.num_pages, seats), PAGES),
-            steps.Seats._make([self._array(BY_REPLICA, jnp.int32, seats)] * 2),
-            self._array(BY_REPLICA, jnp.int32, seats, options.config.vocab),
-        )
+        self._head_graphdef, self.head_weights = GraphDef.split(models.target.lm_head, mesh)
 
-    def _array(self, spec: PartitionSpec, dtype: Any, *shape: int) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self._mesh, spec))
+        replicas, limits = config.mesh.dp, config.limits
+        seats = replicas * limits.max_num_seqs
+        caches = config.cache_shapes(replicas * limits.num_pages, seats)
+        self.cache_shapes = jax.tree.map(lambda x: self._array(CACHE, x.dtype, *x.shape), caches)
+        self.seat_shapes = Seats._make([self._array(BY_REPLICA, jnp.int32, seats)] * 2)
+        self.count_shape = self._array(BY_REPLICA, jnp.int32, seats, config.model.vocab_size)
 
-    def _on_mesh(self, tree: Any, spec: PartitionSpec) -> Any:
-        return jax.tree.map(lambda x: self._array(spec, x.dtype, *x.shape), tree)
+    def compile(self, keys: Iterable[ProgramKey]) -> None:
+        """Compiles those of these programs that are missing."""
+        start = time.perf_counter()
+        missing = [key for key in dict.fromkeys(keys) if key not in self.compiled]
+        autotuning = threading.Semaphore(self.autotuning_slots())
 
-    def compile(self, buckets: Iterable[Bucket]) -> None:
-        """Compiles these at once, with all that any sampling setting can add to them."""
-        lowerings: dict[Hashable, Callable[[], Any]] = {}
-        for bucket in buckets:
-            lowerings[bucket] = functools.partial(self._lower_forward, bucket)
-            for key in (runs(bucket, search) for search in (False, True)):
-                lowerings[key] = functools.partial(self._lower_resample, *key)
-        lowerings |= {"score": self._lower_score, "counts": self._lower_counts}
-        start, missing = time.perf_counter(), [name for name in lowerings if name not in self]
-        tuning = threading.Semaphore(self._tuning_slots())
-
-        def build(name: Hashable, lowered: Any) -> Any:
-            with (
-                tuning if isinstance(name, Bucket) or name == "score" else contextlib.nullcontext()
-            ):
+        def build(key: ProgramKey, lowered: Any) -> Any:
+            has_matmuls = isinstance(key, Bucket) or key == "prompt_logprobs"
+            with autotuning if has_matmuls else contextlib.nullcontext():
                 return lowered.compile()
 
         # Several processes share their autotuning, and so must compile in one order.
         pool = ThreadPoolExecutor(1 if hosts.joined() else None)
-        kernels = requested(self._options.implementation)
-        with self._progress.task("Compiling", len(missing)) as report, pool, kernels:
-            compiling = {name: pool.submit(build, name, lowerings[name]()) for name in missing}
-            for done, _ in enumerate(as_completed(compiling.values()), 1):
+        with self._progress.task("Compiling", len(missing)) as report, pool:
+            futures = {key: pool.submit(build, key, self.trace(key).lower()) for key in missing}
+            for done, _ in enumerate(as_completed(futures.values()), 1):
                 report(done)
-        self.update({name: future.result() for name, future in compiling.items()})
+        self.compiled.update({key: future.result() for key, future in futures.items()})
         self.seconds += time.perf_counter() - start
 
-    def _tuning_slots(self) -> int:
+    def autotuning_slots(self) -> int:
         """How many programs with matmuls can compile at once: XLA times each on new operands."""
-        shards = (x.sharding.shard_shape(x.shape) for x in self.weights)
-        each = 3 * max(map(math.prod, shards)) * self._options.dtype.itemsize
+        largest = max(math.prod(x.sharding.shard_shape(x.shape)) for x in self.weights)
+        each = 3 * largest * self._config.dtype.itemsize
         return max(min(map(free_bytes, self._mesh.local_devices)) // each, 1)
 
-    def trace_forward(self, bucket: Bucket) -> Any:
-        caches, seats, _ = self.state
-        ranks = self._options.mesh.dp * self._options.mesh.cp
-        packed = self._array(BY_RANK, jnp.int32, ranks, sum(map(math.prod, bucket.shapes)))
-        arguments = self.weights, caches, seats, packed
-        with requested(self._options.implementation):
-            return steps.forward.trace(*arguments, graphdef=self._graphdef, bucket=bucket)
+    def trace(self, key: ProgramKey) -> jax.stages.Traced:
+        with requested(self._config.implementation):
+            if isinstance(key, Bucket):
+                return self._trace_forward(key)
+            if isinstance(key, SamplerBucket):
+                return self._trace_sampler(key)
+            if key == "prompt_logprobs":
+                return self._trace_prompt_logprobs()
+            return self._trace_set_counts()
 
-    def _lower_forward(self, bucket: Bucket) -> Any:
-        return self.trace_forward(bucket).lower()
+    def _array(self, spec: PartitionSpec, dtype: Any, *shape: int) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self._mesh, spec))
 
-    def _lower_resample(self, emitters: int, rows: int, search: bool) -> Any:
-        _, seats, counts = self.state
-        size = self._options.mesh.dp * self._options.mesh.cp * emitters
-        vocabulary, per_run = self._vocabulary, self._array(BY_RANK, jnp.int32, size)
-        logits = self._array(LOGITS, jnp.float32, size * rows, vocabulary.ranks * vocabulary.width)
-        proposals = self._array(WHOLE, jnp.int32, size, rows - 1) if rows > 1 else None
-        settings = self._array(BY_RANK, jnp.uint32, size, 10)
-        return steps.resample.lower(
-            seats, counts, logits, per_run, proposals, per_run, settings,
-            mesh=self._mesh, vocabulary=vocabulary, search=search,
-        )  # fmt: skip
+    @property
+    def _row_ranks(self) -> int:
+        return self._config.mesh.dp * self._config.mesh.cp
 
-    def _lower_score(self) -> Any:
-        hidden = self._array(WHOLE, self._options.dtype, SCORED_ROWS, self._options.config.hidden)
-        tokens = self._array(WHOLE, np.int32, SCORED_ROWS)
-        return steps.score_rows.lower(self.lexicon_weights, hidden, tokens, graphdef=self._lexicon)
+    def _trace_forward(self, bucket: Bucket) -> jax.stages.Traced:
+        words = sum(map(math.prod, bucket.batch_shapes))
+        return steps.forward.trace(
+            self.weights,
+            self.cache_shapes,
+            self.seat_shapes,
+            self._array(BY_RANK, jnp.int32, self._row_ranks, words),
+            graphdef=self._graphdef,
+            bucket=bucket,
+            page_size=self._config.limits.page_size,
+        )
 
-    def _lower_counts(self) -> Any:
-        seat = self._array(BY_REPLICA, jnp.int32, self._options.mesh.dp)
+    def _trace_sampler(self, bucket: SamplerBucket) -> jax.stages.Traced:
+        size, rows, vocabulary = self._row_ranks * bucket.emitters, bucket.rows, self._vocabulary
+        per_sequence = self._array(BY_RANK, jnp.int32, size)
+        return steps.sample.trace(
+            self.seat_shapes,
+            self.count_shape,
+            self._array(LOGITS, jnp.float32, size * rows, vocabulary.ranks * vocabulary.width),
+            per_sequence,
+            self._array(WHOLE, jnp.int32, size, rows - 1) if rows > 1 else None,
+            per_sequence,
+            self._array(BY_RANK, jnp.uint32, size, PACKED_WORDS),
+            mesh=self._mesh,
+            vocabulary=vocabulary,
+            search=bucket.search,
+        )
+
+    def _trace_prompt_logprobs(self) -> jax.stages.Traced:
+        rows, config = steps.PROMPT_LOGPROB_CHUNK_ROWS, self._config
+        hidden = self._array(WHOLE, config.dtype, rows, config.model.hidden_size)
+        tokens = self._array(WHOLE, jnp.int32, rows)
+        return steps.prompt_logprobs.trace(
+            self.head_weights, hidden, tokens, graphdef=self._head_graphdef
+        )
+
+    def _trace_set_counts(self) -> jax.stages.Traced:
+        seat = self._array(BY_REPLICA, jnp.int32, self._config.mesh.dp)
         row = self._array(WHOLE, jnp.int32, self._vocabulary.size)
-        return steps.set_counts.lower(self.state[2], seat, row, mesh=self._mesh)
+        return steps.set_counts.trace(self.count_shape, seat, row, mesh=self._mesh)

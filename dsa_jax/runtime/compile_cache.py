@@ -1,12 +1,12 @@
 """Keeps compiled programs on disk between runs."""
 
 import os
-import warnings
 from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from dsa_jax.common.warn import warn
 from dsa_jax.sharding import hosts
 
 
@@ -21,10 +21,9 @@ def enable_compile_cache() -> None:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
-        warnings.warn(
+        warn(
             f"compiled programs will not be kept: cannot make {folder} ({error.strerror}). "
-            "Set JAX_COMPILATION_CACHE_DIR.",
-            stacklevel=2,
+            "Set JAX_COMPILATION_CACHE_DIR."
         )
         return
     compilation_cache.set_cache_dir(str(folder))

@@ -11,23 +11,26 @@ from dsa_jax.sharding.rows import Layout
 
 # A prefill pads each request to whole spans. 32 rows of 4 heads fill the attention kernel.
 SPAN_ROWS = 32
-TRANSFER_CHUNK_TOKENS = 1024  # That a handoff moves at a time.
-_TILED_SPAN_ROWS = 128  # The judges of 8 tiles then share each read of the index keys.
+_TILED_SPAN_ROWS = 128  # The scoring rows of 8 tiles then share each read of the index keys.
+TRANSFER_CHUNK_TOKENS = 1024
 
-# A prompt's rows pass through these in turn. A prefill step holds only one.
+# How a prompt's rows attend: densely at first, then in tiles that share a selection, and at its end
+# each with a selection of its own. A prefill step holds rows of only one stage.
 type Stage = Literal["dense", "tiles", "rows"]
+STAGES: tuple[Stage, ...] = "dense", "tiles", "rows"
 
 _PREFILL_ROWS = (128, 256, 512, 1024, 2048, 4096, 8192, 16384)
-_SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 
 
-def _bucket(size: int, buckets: tuple[int, ...], limit: int) -> int:
-    return min((b for b in buckets if size <= b < limit), default=limit)
+def _pad(size: int, sizes: tuple[int, ...], limit: int) -> int:
+    """The first of `sizes` that holds `size`, but no more than `limit`."""
+    return min((padded for padded in sizes if size <= padded < limit), default=limit)
 
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """Pages and sequences are a replica's, and rows a `cp` rank's."""
+    """Pages and sequences are counted for one replica, and rows for one `cp` rank."""
 
     max_model_len: int
     page_size: int
@@ -35,53 +38,63 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     enable_prefix_caching: bool
-    min_batch: int = 1  # Sequences that a step is padded to.
+    min_batch: int = 1  # A step is padded to at least this many sequences.
     mesh: MeshShape = MeshShape()  # noqa: RUF009
     cp_layout: Layout = "interleave"
-    round_rows: int = 1  # Of a sequence in a decode step: a draft's block, and the most it emits.
+    round_rows: int = 1  # A sequence's rows in a decode step: 1, or a draft's block.
     sparse: SparseConfig | None = None
 
     @property
     def step_rows(self) -> int:
-        """Most rows that a replica prefills in a step."""
+        """The most rows that a replica prefills in a step."""
         return self.max_num_batched_tokens * self.mesh.cp
 
-    def reach(self, max_len: int) -> int:
-        """The positions that a sequence can write. Its last round may run past its end."""
+    def cached_positions(self, max_len: int) -> int:
+        """The positions that a sequence of up to `max_len` tokens can write to the cache.
+
+        Its last token is never written, but a draft's last round may run past its end.
+        """
         return max_len - 2 + self.round_rows
 
-    def pages_for(self, tokens: int) -> int:
-        return cdiv(tokens, self.page_size)
+    def pages_for(self, positions: int) -> int:
+        return cdiv(positions, self.page_size)
 
     def stage(self, position: int, prompt_len: int) -> tuple[Stage, float]:
-        """How the row at a position attends, and the position at which that changes."""
-        if (sparse := self.sparse) is None:
+        """The stage of the prefill row at a position, and the position at which it ends."""
+        sparse = self.sparse
+        if sparse is None:
             return "dense", math.inf
-        # Within top_k, all stages give the same, and a cut would only add steps.
-        if position < sparse.dense_length > sparse.top_k:
+        # Within top_k, all stages give the same result, and a cut would only add steps.
+        has_dense_stage = sparse.dense_length > sparse.top_k
+        if has_dense_stage and position < sparse.dense_length:
             return "dense", sparse.dense_length
-        tail = sparse.tail_start(prompt_len)
-        return ("tiles", tail) if position < tail > sparse.dense_length else ("rows", math.inf)
+        tail_start = sparse.tail_start(prompt_len)
+        has_tiles = tail_start > sparse.dense_length
+        if has_tiles and position < tail_start:
+            return "tiles", tail_start
+        return "rows", math.inf
 
     def span_rows(self, stage: Stage) -> int:
-        return (
-            math.gcd(_TILED_SPAN_ROWS, self.max_num_batched_tokens)
-            if stage == "tiles"
-            else SPAN_ROWS
-        )
+        if stage == "tiles":
+            return math.gcd(_TILED_SPAN_ROWS, self.max_num_batched_tokens)
+        return SPAN_ROWS
 
-    def prefill_rows(self, rows: int) -> int:
-        return _bucket(rows, _PREFILL_ROWS, self.max_num_batched_tokens)
+    def padded_prefill_rows(self, rows: int) -> int:
+        return _pad(rows, _PREFILL_ROWS, self.max_num_batched_tokens)
 
-    def sequences(self, count: int) -> int:
-        return max(_bucket(count, _SEQUENCES, self.max_num_seqs), self.min_batch)
+    def padded_batch_size(self, sequences: int) -> int:
+        return max(_pad(sequences, _BATCH_SIZES, self.max_num_seqs), self.min_batch)
 
-    def table_width(self, selected_from: int | None) -> int:
-        """Dense attention costs the same at any width. Selection does not, so it has buckets."""
-        widest = self.pages_for(self.reach(self.max_model_len))
-        if selected_from is None or self.sparse is None:
+    def table_width(self, sparse_context: int | None) -> int:
+        """The pages in a row of the page table. `sparse_context` is None for a dense step.
+
+        Dense attention costs the same at any width. Selection does not, so it has several.
+        """
+        widest = self.pages_for(self.cached_positions(self.max_model_len))
+        if sparse_context is None or self.sparse is None:
             return widest
         narrowest = self.pages_for(max(4 * self.sparse.top_k, 2 * self.sparse.dense_length))
-        # A bucket near the widest is not worth a program.
-        widths = tuple(w for i in range(10) if 4 * (w := narrowest * 4**i) <= 3 * widest)
-        return _bucket(self.pages_for(selected_from), widths, widest)
+        widths = (narrowest * 4**i for i in range(10))
+        # A width near the widest is not worth a program.
+        useful = tuple(width for width in widths if width <= 0.75 * widest)
+        return _pad(self.pages_for(sparse_context), useful, widest)

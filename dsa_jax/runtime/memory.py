@@ -1,126 +1,147 @@
-"""What a model needs of each device's memory, worked out before anything is loaded."""
+"""Chooses the number of pages, and any sizes that the user left open, so that an engine fits."""
 
-import dataclasses
-import math
-import warnings
-from collections.abc import Sequence
-from typing import Any
-
-import jax
+from collections.abc import Collection, Iterator, Sequence
 
 from dsa_jax.errors import RefusalError
-from dsa_jax.pallas_kernels.indexer import MEMORY_BUDGET
-from dsa_jax.runtime.compilation import SCORED_ROWS
-from dsa_jax.runtime.limits import TRANSFER_CHUNK_TOKENS
-from dsa_jax.runtime.runner_config import Options
-from dsa_jax.runtime.steps import SAMPLED_ROWS
-from dsa_jax.runtime.weights import parameters
-from dsa_jax.sharding import hosts
-from dsa_jax.sharding.gaps import GAP_BYTES
-from dsa_jax.sharding.memory import format_bytes, free_bytes, more_memory_hint
+from dsa_jax.runtime.allocator_gaps import GAP_BYTES
+from dsa_jax.runtime.device_memory import LARGE_SHARE, SHARE_VARIABLE, DeviceMemory, format_bytes
+from dsa_jax.runtime.footprint import footprint
+from dsa_jax.runtime.limits import SPAN_ROWS, Limits
+from dsa_jax.runtime.runner_config import RunnerConfig
+
+SIZES = "num_pages", "max_model_len", "max_num_seqs", "max_num_batched_tokens"
 
 _HOST_CACHE_BYTES = 1 << 30  # A CPU's memory is everyone's, so its cache stays modest.
+# Batches shrink to the first of these before they shrink further.
+_MODEST = {"max_num_seqs": 16, "max_num_batched_tokens": 1024}
+_SMALLEST = {"max_num_seqs": 1, "max_num_batched_tokens": 128}
+_SHORTEST_CONTEXT = 1024
+_LARGER_SHARE = f"set {SHARE_VARIABLE}={LARGE_SHARE} before JAX starts"
 
 
-@dataclasses.dataclass(frozen=True)
-class Footprint:
-    """In bytes, on one device."""
+def fit_memory(
+    configs: Sequence[RunnerConfig], memories: Sequence[DeviceMemory], given: Collection[str]
+) -> list[RunnerConfig]:
+    """Each mesh's config with its number of pages, and with smaller sizes if it needs them.
 
-    weights: int
-    page: int  # Over all layers.
-    workspace: int  # An upper estimate of a step's temporaries.
-    states: int  # DeltaNet's, for all seats.
-
-    def pages_within(self, size: int) -> int:
-        return max((size - self.weights - self.workspace - self.states) // self.page, 0)
-
-
-def footprint(options: Options, split: bool = False) -> Footprint:
-    config, limits, mesh, sparse = options.config, options.limits, options.mesh, options.sparse
-    itemsize, run_rows = options.dtype.itemsize, limits.max_num_seqs * limits.round_rows
-    sizes = [math.prod(p.local_shape) for part in parameters(options) for p in part]
-    weights = sum(sizes)
-    rows = max(limits.max_num_batched_tokens, run_rows)
-    widths = 4 * config.mlp // mesh.tp + 8 * max(config.hidden, config.heads * config.head_dim)
-    widths += 2 * mesh.cp * config.kv_heads * config.head_dim
-    sampled = max(limits.max_num_seqs, min(run_rows, SAMPLED_ROWS), SCORED_ROWS)
-    # To compile a step, XLA times each matmul on a copy of its weight.
-    workspace = 8 * 4 * sampled * config.vocab + max(sizes) * itemsize
-    if draft := options.draft:
-        widths += 2 * len(draft.config.taps) * config.hidden
-        # The draft's logits, and the target's of this round and the last.
-        workspace += (
-            3
-            * 4
-            * run_rows
-            * config.vocab
-            // (mesh.tp if draft.path != "gather" and draft.pool_size else 1)
-        )
-        if domino := draft.config.domino:
-            weights += 3 * domino.state * (config.vocab - config.hidden)
-    if sparse is not None:
-        workspace += 4 * min(MEMORY_BUDGET, 4 * rows * limits.max_model_len)
-        workspace += 4 * rows * (4 * sparse.top_k + 2 * sparse.candidate_blocks)
-    page, state = (cache_bytes(options.cache_shapes(*n)) // mesh.tp for n in ((1, 0), (0, 1)))
-    if delta := config.delta:
-        # A layer's chunks in float32, and a decode step's copies of its states.
-        widths += (
-            12 * delta.value_heads * (delta.key_dim + delta.value_dim) * 2 // itemsize // mesh.tp
-        )
-        workspace += 3 * limits.max_num_seqs * state // max(len(delta.layers), 1)
-    if split:  # A parcel as it is packed, moved and joined.
-        workspace += 3 * (page * TRANSFER_CHUNK_TOKENS // limits.page_size + state)
-    workspace += rows * widths * itemsize
-    return Footprint(itemsize * weights, page, workspace, state * limits.max_num_seqs)
-
-
-def cache_bytes(shapes: Any) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
-
-
-def fit_memory(options: Options, devices: Sequence[jax.Device], split: bool) -> Options:
-    """With its number of pages, and with fewer seats if their states would crowd the pages out."""
-    free, wanted = _free(devices), options.limits.max_num_seqs
-    while (needs := footprint(options, split)).states and options.limits.max_num_seqs > 1:
-        limits, fit = options.limits, needs.pages_within(free)
-        longest = limits.pages_for(limits.reach(limits.max_model_len) + 1)
-        if fit >= (limits.num_pages or max(longest, needs.states // needs.page)):
-            break
-        options = options.with_limits(max_num_seqs=limits.max_num_seqs // 2)
-    pages = choose_pages(needs, options, devices)
-    if (seats := options.limits.max_num_seqs) < wanted:
-        warnings.warn(f"max_num_seqs is {seats}: more DeltaNet states would not fit", stacklevel=4)
-    return options.with_limits(num_pages=pages)
-
-
-def _free(devices: Sequence[jax.Device]) -> int:
-    sharing = len(devices) if devices[0].platform == "cpu" else 1
-    return min(hosts.from_all(min(map(free_bytes, devices)) // sharing))
-
-
-def choose_pages(needs: Footprint, options: Options, devices: Sequence[jax.Device]) -> int:
-    """A replica's pages: those asked for if they fit, and by default all that are free and of use.
-
-    `devices` are this process's share of the mesh.
+    `given` names the settings that the user chose. Those do not change, except that a model with
+    a state for each sequence may get a lower `max_num_seqs`.
     """
-    limits, device = options.limits, devices[0]
-    free = _free(devices)
-    wanted, longest = limits.num_pages, limits.pages_for(limits.reach(limits.max_model_len) + 1)
-    fit = needs.pages_within(free)
-    if fit < (wanted or longest):
-        setting = f"num_pages={wanted}" if wanted else f"max_model_len={limits.max_model_len}"
-        tokens = fit * limits.page_size - (limits.round_rows - 1)
-        lower = f"num_pages to {fit}" if wanted else f"max_model_len to {tokens}"
-        cure = f"Lower {lower}" if fit else "Use a smaller model"
-        raise RefusalError(
-            f"the model does not fit in memory: {device.device_kind} has {format_bytes(free)} "
-            f"free, and it needs {format_bytes(needs.weights)} for weights, "
-            f"{format_bytes(needs.workspace + needs.states)} to work in and "
-            f"{format_bytes((wanted or longest) * needs.page)} of cache for {setting}. "
-            f"{cure}, or raise the mesh's tp.{more_memory_hint(device)}"
-        )
-    if device.platform == "cpu":
-        fit = min(fit, max(longest, _HOST_CACHE_BYTES // len(devices) // needs.page))
+    fitted = []
+    for config, memory in zip(configs, memories, strict=True):
+        if (smaller := _shrink(config, memory.free, given)) is None:
+            raise RefusalError(_refusal(config, memory, given))
+        fitted.append(smaller)
+    length = min(config.limits.max_model_len for config in fitted)
+    return [
+        _with_pages(config.with_limits(max_model_len=length), memory)
+        for config, memory in zip(fitted, memories, strict=True)
+    ]
+
+
+def describe_shrinking(wanted: Limits, fitted: Limits, memory: DeviceMemory) -> str | None:
+    """A warning about the sizes that `fit_memory` lowered, or None if it lowered none."""
+    changes = [
+        f"{name} is {getattr(fitted, name):,} (not {getattr(wanted, name):,})"
+        for name in SIZES
+        if getattr(fitted, name) < getattr(wanted, name)
+    ]
+    if not changes:
+        return None
+    advice = f". For more room, {_LARGER_SHARE}" if memory.unclaimed else ""
+    return f"to fit in {format_bytes(memory.free)}, {', '.join(changes)}{advice}"
+
+
+def _pages_needed(limits: Limits) -> int:
+    """Those that the user asked for, or else enough for one sequence of the full length."""
+    return limits.num_pages or limits.pages_for(limits.cached_positions(limits.max_model_len) + 1)
+
+
+def _shrink(config: RunnerConfig, free: int, given: Collection[str]) -> RunnerConfig | None:
+    """The largest sizes that fit, or None. A shorter context is the last resort."""
+    open_sizes = [name for name in _MODEST if name not in given]
+    if config.has_state and "max_num_seqs" in given:
+        open_sizes.append("max_num_seqs")
+    to_modest = list(_halvings(config, open_sizes, _MODEST))
+    from_modest = list(_halvings(to_modest[-1], open_sizes, _SMALLEST))
+
+    for candidate in to_modest:
+        needs, limits = footprint(candidate), candidate.limits
+        # Seats are of no use if their states leave too few pages for their sequences.
+        fair_share = 0 if limits.num_pages else needs.states // needs.page
+        if needs.pages_within(free) >= max(_pages_needed(limits), fair_share):
+            return candidate
+    for candidate in from_modest:
+        if footprint(candidate).pages_within(free) >= _pages_needed(candidate.limits):
+            return candidate
+    if "max_model_len" not in given and not config.limits.num_pages:
+        for candidate in from_modest:
+            if (length := _longest_context(candidate, free)) >= _SHORTEST_CONTEXT:
+                return candidate.with_limits(max_model_len=length)
+    return None
+
+
+def _halvings(
+    config: RunnerConfig, names: list[str], floors: dict[str, int]
+) -> Iterator[RunnerConfig]:
+    """`config`, and then ever smaller ones. Each halves the size that saves the most memory."""
+    while True:
+        yield config
+        halved = [
+            config.with_limits(**{name: max(getattr(config.limits, name) // 2, floors[name])})
+            for name in names
+            if getattr(config.limits, name) > floors[name]
+        ]
+        if not halved:
+            return
+        config = min(halved, key=lambda candidate: footprint(candidate).fixed)
+        rows = config.limits.max_num_batched_tokens
+        config = config.with_limits(max_num_batched_tokens=rows - rows % SPAN_ROWS)
+
+
+def _longest_context(config: RunnerConfig, free: int) -> int:
+    limits = config.limits
+    return footprint(config).pages_within(free) * limits.page_size - (limits.round_rows - 1)
+
+
+def _with_pages(config: RunnerConfig, memory: DeviceMemory) -> RunnerConfig:
+    """By default, a replica gets all the pages that are free and that its sequences could use."""
+    limits, needs = config.limits, footprint(config)
+    if limits.num_pages:
+        return config
+    if memory.host_devices:
+        modest = _HOST_CACHE_BYTES // memory.host_devices // needs.page
+        spare = min(needs.pages_within(memory.free), modest)
     else:
-        fit = max(longest, needs.pages_within(free - GAP_BYTES))
-    return wanted or min(fit, longest * limits.max_num_seqs)
+        spare = needs.pages_within(memory.free - GAP_BYTES)
+    longest = _pages_needed(limits)
+    return config.with_limits(num_pages=max(longest, min(spare, longest * limits.max_num_seqs)))
+
+
+def _refusal(config: RunnerConfig, memory: DeviceMemory, given: Collection[str]) -> str:
+    needs, limits = footprint(config), config.limits
+    setting = "num_pages" if limits.num_pages else "max_model_len"
+    cache = format_bytes(_pages_needed(limits) * needs.page)
+    return (
+        f"the model does not fit in memory: {memory.name} has {format_bytes(memory.free)} free, "
+        f"and it needs {format_bytes(needs.weights)} for weights, up to "
+        f"{format_bytes(needs.workspace + needs.states)} to work in and {cache} of cache for "
+        f"{setting}={getattr(limits, setting)}. To make it fit, "
+        f"{next(_cures(config, memory, given), 'use a smaller model')}"
+    )
+
+
+def _cures(config: RunnerConfig, memory: DeviceMemory, given: Collection[str]) -> Iterator[str]:
+    """Single changes that would make the model fit, with the least drastic first."""
+    if memory.unclaimed and _shrink(config, memory.free + memory.unclaimed, given):
+        yield _LARGER_SHARE
+    for name in reversed(SIZES):
+        others = [setting for setting in given if setting != name]
+        trial = config.with_limits(num_pages=0) if name == "num_pages" else config
+        if name in given and (fitted := _shrink(trial, memory.free, others)):
+            pages = footprint(fitted).pages_within(memory.free)
+            value = pages if name == "num_pages" else getattr(fitted.limits, name)
+            yield f"lower {name} to {value}"
+    for tp in config.valid_tp_sizes():
+        if _shrink(config.with_limits(mesh=config.mesh._replace(tp=tp)), memory.free, given):
+            yield f"spread it over more devices with tp={tp}"

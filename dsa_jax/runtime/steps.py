@@ -1,126 +1,101 @@
-"""The programs that run on the mesh, and the state that they hand on.
+"""The programs that run on the mesh: the forward pass, and the sampler that may follow it."""
 
-Each (dp, cp) rank has its own spans of a batch. Replicas have their own pages and seats, and the
-`cp` ranks of one replica keep equal copies of those.
-"""
-
-import dataclasses
 import functools
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, UInt
 
-from dsa_jax.models.drafts.domino import Rollout
-from dsa_jax.models.layers.cache import Rows, paged
-from dsa_jax.models.layers.sparse_attention import Sparsity
+from dsa_jax.models.layers.cache import LayerCache
+from dsa_jax.models.layers.rows import Rows
 from dsa_jax.pallas_kernels.common.arrays import map_chunks
-from dsa_jax.pallas_kernels.heads import KVCache
-from dsa_jax.sampling import sampler
+from dsa_jax.runtime.step_types import Batch, Bucket, Emitted, ForwardOutput, GraphDef, Seats
+from dsa_jax.sampling import penalties, sampler
+from dsa_jax.sampling.logprobs import TopLogprobs, top_logprobs
+from dsa_jax.sampling.settings import Settings
 from dsa_jax.sharding.collectives import gather_cp, gather_rows, on_ranks
-from dsa_jax.sharding.mesh import DP, ROW_AXES, TP
+from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, CACHE, LOGITS, WHOLE
 from dsa_jax.sharding.vocabulary import Vocabulary
 
-SAMPLED_ROWS = 256  # That the sampler holds whole logits for at a time.
-
-WHOLE, BY_REPLICA, BY_RANK = PartitionSpec(), PartitionSpec(DP), PartitionSpec(ROW_AXES)
-PAGES, LOGITS = PartitionSpec(DP, None, TP), PartitionSpec(ROW_AXES, TP)
-
-
-@dataclasses.dataclass(frozen=True)
-class GraphDef:
-    """Modules without their arrays, since flattening them at each call is slow."""
-
-    structure: Any
-    specs: tuple[PartitionSpec, ...]
-    mesh: Mesh
-
-    @staticmethod
-    def split(modules: Any, mesh: Mesh) -> tuple["GraphDef", tuple[Array, ...]]:
-        weights, structure = jax.tree.flatten(modules)
-        return GraphDef(structure, tuple(x.sharding.spec for x in weights), mesh), tuple(weights)
-
-    def join(self, weights: tuple[Array, ...]) -> Any:
-        return jax.tree.unflatten(self.structure, weights)
+# Logits over the whole vocabulary exist for this many rows at a time.
+SAMPLER_CHUNK_ROWS = 256
+PROMPT_LOGPROB_CHUNK_ROWS = 128
 
 
-class Seats(NamedTuple):
-    """What the device knows of each running sequence, so that it need not wait for the host."""
+@functools.partial(
+    jax.jit,
+    static_argnames=("graphdef", "bucket", "page_size"),
+    donate_argnames=("caches", "seats"),
+)
+def forward(
+    weights: tuple[Array, ...],
+    caches: list[LayerCache],
+    seats: Seats,
+    packed: Int[Array, "ranks N"],
+    *,
+    graphdef: GraphDef,
+    bucket: Bucket,
+    page_size: int,
+) -> tuple[list[LayerCache], Seats, ForwardOutput]:
+    """A prefill step, a decode step, or a draft's whole round, with greedy choices.
 
-    lengths: Int[Array, " seats"]  # Positions in the cache.
-    last_tokens: Int[Array, " seats"]  # The token at that position, not yet consumed.
+    `caches` holds the target's layers and then the draft's.
+    """
+    output_specs = ForwardOutput._make([WHOLE, LOGITS, BY_RANK, BY_RANK, BY_RANK])
 
+    @on_ranks(
+        graphdef.mesh,
+        (graphdef.specs, CACHE, BY_REPLICA, BY_RANK),
+        (CACHE, BY_REPLICA, output_specs),
+    )
+    def rank(
+        weights: tuple[Array, ...], caches: list[LayerCache], seats: Seats, packed: Array
+    ) -> tuple[list[LayerCache], Seats, ForwardOutput]:
+        model, draft = graphdef.merge(weights)
+        caches, draft_caches = caches[: len(model.blocks)], caches[len(model.blocks) :]
+        batch = Batch.unpack(packed, bucket)
+        tokens, rows = _inputs(batch, seats, page_size)
 
-class Bucket(NamedTuple):
-    """All that a step's program depends on. Sizes are one rank's."""
+        is_round, proposals = bucket.rollout is not None, None
+        if is_round:
+            proposals, draft_caches = draft.propose(
+                tokens[:, 0], rows, draft_caches, model, bucket.rollout
+            )
+            tokens = tokens.at[:, 1:].set(proposals)
+        outputs, caches = model(tokens.ravel(), rows, caches, bucket.sparsity, verifying=is_round)
+        if draft is not None:
+            draft_caches = draft.append_context(outputs, rows, draft_caches)
 
-    spans: int
-    span_rows: int
-    table_width: int
-    emitters: int
-    sparsity: Sparsity | None
-    rollout: Rollout | None
+        hidden, lengths = outputs[-1], rows.lengths[batch.emit_rows]
+        logits = model.lm_head(hidden if is_round else hidden[batch.emit_rows])
+        chosen = model.lm_head.vocabulary.argmax(logits).reshape(bucket.emitters, -1)
+        emitted = Emitted(chosen, proposals)
+        seats = _commit(seats, batch.emit_seats, lengths, emitted)
+        output = ForwardOutput(gather_rows(emitted), logits, lengths, batch.emit_seats, hidden)
+        return caches + draft_caches, seats, output
 
-    @property
-    def shapes(self) -> list[tuple[int, ...]]:
-        """Of a `Batch`."""
-        spans, emitters = (self.spans,), (self.emitters,)
-        return [(*spans, self.span_rows), *[spans] * 3, (*spans, self.table_width), *[emitters] * 2]
-
-
-class Batch(NamedTuple):
-    tokens: Int[Array, "S T"]
-    starts: Int[Array, " S"]  # -1: the position and the first token come from the seat.
-    ends: Int[Array, " S"]  # Rows from this position on are padding.
-    seats: Int[Array, " S"]
-    page_table: Int[Array, "S W"]
-    emit_rows: Int[Array, " B"]  # In a round, each span's first, and all its rows follow.
-    emit_seats: Int[Array, " B"]  # Padding is out of range, and so writes nothing.
-
-    @staticmethod
-    def pack(fields: list[np.ndarray], ranks: int) -> Int[np.ndarray, "ranks N"]:
-        """One array, since each transfer costs the host about 0.1 ms."""
-        return np.concatenate([x.reshape(ranks, -1) for x in fields], axis=1, dtype=np.int32)
-
-    @staticmethod
-    def unpack(packed: Int[Array, "1 N"], bucket: Bucket) -> "Batch":
-        parts = jnp.split(packed[0], np.cumsum([math.prod(x) for x in bucket.shapes[:-1]]))
-        return Batch._make(map(jnp.reshape, parts, bucket.shapes))
-
-
-class Emitted(NamedTuple):
-    """What the host reads. T is 1 except in a round."""
-
-    tokens: Int[Array, "B T"]  # The target's choice after each row.
-    proposals: Int[Array, "B T-1"] | None = None
-    scored: sampler.Scored | None = None  # [B, T, ...], if some request was not plainly greedy.
-
-
-class Forwarded(NamedTuple):
-    emitted: Emitted  # Greedy.
-    logits: Float[Array, "B*T V/tp"]
-    lengths: Int[Array, " B"]  # Positions in the cache up to each emit row.
-    emit_seats: Int[Array, " B"]
-    hidden: Float[Array, "R E"]
+    return rank(weights, caches, seats, packed)
 
 
-def count_accepted(emitted: Emitted) -> Int[Array, " B"]:
-    """The longest run of proposals that equals the target's choices. It takes NumPy arrays too."""
-    tokens, proposals = emitted.tokens, emitted.proposals
-    if proposals is None:
-        return 0 * tokens[:, 0]
-    return (tokens[:, :-1] == proposals).cumprod(1).sum(1)
+def _inputs(batch: Batch, seats: Seats, page_size: int) -> tuple[Int[Array, "S T"], Rows]:
+    """The batch's tokens and rows. A decoding span goes on from where its seat stands."""
+    decoding = batch.starts < 0
+    starts = jnp.where(decoding, seats.lengths[batch.seats], batch.starts)
+    first_tokens = jnp.where(decoding, seats.last_tokens[batch.seats], batch.tokens[:, 0])
+    rows = Rows.of_spans(starts, batch.ends, batch.page_table, batch.tokens.shape[1], page_size)
+    return batch.tokens.at[:, 0].set(first_tokens), rows._replace(seats=batch.seats)
 
 
 def _commit(
     seats: Seats, emit_seats: Int[Array, " B"], lengths: Int[Array, " B"], emitted: Emitted
 ) -> Seats:
-    """Rejected rows stay in the pages, unseen beyond the length until they are overwritten."""
-    accepted = count_accepted(emitted)
+    """Advances each seat past its accepted tokens.
+
+    Rejected rows stay in the pages, unseen beyond the length until they are overwritten.
+    """
+    accepted = emitted.count_accepted()
     last = jnp.take_along_axis(emitted.tokens, accepted[:, None], axis=1)[:, 0]
     at, lengths, last = gather_cp(jnp.stack([emit_seats, lengths + accepted, last], axis=1)).T
     return Seats(
@@ -130,101 +105,40 @@ def _commit(
 
 
 @functools.partial(
-    jax.jit,
-    static_argnames=("graphdef", "bucket"),
-    donate_argnames=("caches", "seats"),
-)
-def forward(
-    weights: tuple[Array, ...],
-    caches: list[KVCache],
-    seats: Seats,
-    packed: Int[Array, "ranks N"],
-    *,
-    graphdef: GraphDef,
-    bucket: Bucket,
-) -> tuple[list[KVCache], Seats, Forwarded]:
-    """Prefill, a decode step, or with a rollout a whole round: draft, verify and commit.
-
-    The draft's caches follow the target's.
-    """
-    outputs = PAGES, BY_REPLICA, Forwarded._make([WHOLE, LOGITS, BY_RANK, BY_RANK, BY_RANK])
-
-    @on_ranks(graphdef.mesh, (graphdef.specs, PAGES, BY_REPLICA, BY_RANK), outputs)
-    def rank(
-        weights: tuple[Array, ...], caches: list[KVCache], seats: Seats, packed: Array
-    ) -> tuple[list[KVCache], Seats, Forwarded]:
-        model, draft = graphdef.join(weights)
-        batch, rollout = Batch.unpack(packed, bucket), bucket.rollout
-        caches, draft_caches = caches[: len(model.layers)], caches[len(model.layers) :]
-        resumed = batch.starts < 0
-        starts = jnp.where(resumed, seats.lengths[batch.seats], batch.starts)
-        first = jnp.where(resumed, seats.last_tokens[batch.seats], batch.tokens[:, 0])
-        span_rows, page_size = batch.tokens.shape[1], paged(caches)[0].keys.shape[1]
-        rows = Rows.of_spans(starts, batch.ends, batch.page_table, span_rows, page_size)
-        rows = rows._replace(seats=batch.seats)
-        tokens, proposals = batch.tokens.at[:, 0].set(first), None
-        if rollout is not None:
-            proposals, draft_caches = draft.propose(
-                first, rows, draft_caches, model.lexicon, rollout
-            )
-            tokens = tokens.at[:, 1:].set(proposals)
-        outputs, caches = model(tokens.ravel(), rows, caches, bucket.sparsity, rollout is not None)
-        if draft is not None:
-            draft_caches = draft.append_context(outputs, rows, draft_caches)
-
-        hidden, lengths = outputs[-1], rows.lengths[batch.emit_rows]
-        logits = model.lexicon.logits(hidden[batch.emit_rows] if rollout is None else hidden)
-        emitted = Emitted(
-            model.lexicon.vocabulary.argmax(logits).reshape(len(lengths), -1), proposals
-        )
-        seats = _commit(seats, batch.emit_seats, lengths, emitted)
-        return (
-            caches + draft_caches,
-            seats,
-            Forwarded(gather_rows(emitted), logits, lengths, batch.emit_seats, hidden),
-        )
-
-    return rank(weights, caches, seats, packed)
-
-
-@functools.partial(
     jax.jit, static_argnames=("mesh", "vocabulary", "search"), donate_argnames=("seats", "counts")
 )
-def resample(
+def sample(
     seats: Seats,
     counts: Int[Array, "seats V"],
     logits: Float[Array, "B*T V"],
     lengths: Int[Array, " B"],
     proposals: Int[Array, "B T-1"] | None,
     emit_seats: Int[Array, " B"],
-    settings: UInt[Array, "B 10"],
+    settings: UInt[Array, "B words"],
     *,
     mesh: Mesh,
     vocabulary: Vocabulary,
     search: bool,
 ) -> tuple[Seats, Int[Array, "seats V"], Emitted]:
-    """Replaces a step's greedy choices. A branch inside `forward` would make the host wait."""
-    inputs = BY_REPLICA, BY_REPLICA, LOGITS, BY_RANK
+    """Replaces a step's greedy choices with sampled ones, and reports their logprobs.
 
-    @on_ranks(mesh, inputs, (BY_REPLICA, BY_REPLICA, WHOLE))
-    def rank(seats: Seats, counts: Array, logits: Array, requests: tuple) -> tuple:
-        def choose(logits: Array, lengths: Array, proposals: Any, at: Array, settings: Any) -> Any:
-            return sampler.sample_runs(
-                vocabulary.gather(logits),
-                counts[at],
-                lengths,
-                proposals,
-                sampler.Settings.unpack(settings),
-                search,
-            )
+    It is a program of its own because a branch inside `forward` would make the host wait.
+    """
 
-        lengths, proposals, emit_seats, _ = requests
-        runs = logits.reshape(len(lengths), -1, logits.shape[1])
-        scored = map_chunks(choose, (runs, *requests), SAMPLED_ROWS // runs.shape[1])
-        emitted = Emitted(scored.ids[..., 0], proposals, scored)
-        kept = jnp.arange(runs.shape[1]) <= count_accepted(emitted)[:, None]
+    @on_ranks(mesh, (BY_REPLICA, BY_REPLICA, LOGITS, BY_RANK), (BY_REPLICA, BY_REPLICA, WHOLE))
+    def rank(seats: Seats, counts: Array, logits: Array, per_sequence: tuple) -> tuple:
+        def choose(logits: Array, lengths: Array, proposals: Any, at: Array, words: Array) -> Any:
+            whole, settings = vocabulary.gather(logits), Settings.unpack(words)
+            return sampler.sample_rounds(whole, counts[at], lengths, proposals, settings, search)
+
+        lengths, proposals, emit_seats, _ = per_sequence
+        logits = logits.reshape(len(lengths), -1, logits.shape[1])
+        rows = logits.shape[1]
+        logprobs = map_chunks(choose, (logits, *per_sequence), SAMPLER_CHUNK_ROWS // rows)
+        emitted = Emitted(logprobs.ids[..., 0], proposals, logprobs)
+        kept = jnp.arange(rows) <= emitted.count_accepted()[:, None]
         at, tokens, kept = gather_cp((emit_seats[:, None], emitted.tokens, kept))
-        counts = counts.at[at, tokens].add(2 * kept, mode="drop")
+        counts = counts.at[at, tokens].add(penalties.GENERATED * kept, mode="drop")
         return _commit(seats, emit_seats, lengths, emitted), counts, gather_rows(emitted)
 
     return rank(seats, counts, logits, (lengths, proposals, emit_seats, settings))
@@ -234,7 +148,7 @@ def resample(
 def set_counts(
     counts: Int[Array, "seats V"], seat: Int[Array, " dp"], row: Int[Array, " V"], *, mesh: Mesh
 ) -> Int[Array, "seats V"]:
-    """`seat` is out of range for all replicas but one."""
+    """Writes one sequence's token counts. `seat` is out of range for all replicas but its own."""
 
     @on_ranks(mesh, (BY_REPLICA, BY_REPLICA, WHOLE), BY_REPLICA)
     def rank(counts: Array, seat: Array, row: Array) -> Array:
@@ -244,18 +158,18 @@ def set_counts(
 
 
 @functools.partial(jax.jit, static_argnames="graphdef")
-def score_rows(
+def prompt_logprobs(
     weights: tuple[Array, ...],
     hidden: Float[Array, "R E"],
-    tokens: Int[Array, " R"],
+    next_tokens: Int[Array, " R"],
     *,
     graphdef: GraphDef,
-) -> sampler.Scored:
-    """`graphdef` is the lexicon's."""
+) -> TopLogprobs:
+    """The logprob of the token after each row. `weights` and `graphdef` are the LM head's."""
 
     @on_ranks(graphdef.mesh, (graphdef.specs, WHOLE, WHOLE), WHOLE)
-    def rank(weights: tuple[Array, ...], hidden: Array, tokens: Array) -> sampler.Scored:
-        lexicon = graphdef.join(weights)
-        return sampler.score(lexicon.vocabulary.gather(lexicon.logits(hidden)), tokens)
+    def rank(weights: tuple[Array, ...], hidden: Array, next_tokens: Array) -> TopLogprobs:
+        lm_head = graphdef.merge(weights)
+        return top_logprobs(lm_head.vocabulary.gather(lm_head(hidden)), next_tokens)
 
-    return rank(weights, hidden, tokens)
+    return rank(weights, hidden, next_tokens)

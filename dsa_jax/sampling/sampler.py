@@ -1,47 +1,15 @@
-"""From logits to tokens and logprobs. Every setting is an array, so none needs a new program."""
-
-from typing import NamedTuple
+"""Chooses tokens from logits. Every rule on logits is applied in `sample`, in its order."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt
 
-from dsa_jax.pallas_kernels import top_k
-from dsa_jax.pallas_kernels.selection import ordered_keys, threshold_key
-from dsa_jax.sampling_params import MAX_LOGPROBS, SamplingParams
-
-SHORTLIST = 128
-
-
-class Settings(NamedTuple):
-    temperature: Float[Array, " B"]
-    top_p: Float[Array, " B"]
-    min_p: Float[Array, " B"]
-    presence_penalty: Float[Array, " B"]
-    frequency_penalty: Float[Array, " B"]
-    repetition_penalty: Float[Array, " B"]
-    top_k: Int[Array, " B"]  # From 1 to V.
-    streams: UInt[Array, "B 3"]  # The seed's two halves, and which of the n completions this is.
-
-    @staticmethod
-    def unpack(words: UInt[Array, "B 10"]) -> "Settings":
-        floats = words[:, :6].view(jnp.float32).T
-        return Settings._make([*floats, words[:, 6].astype(jnp.int32), words[:, 7:]])
-
-
-class Scored(NamedTuple):
-    """A token, and then the likeliest tokens in no order."""
-
-    ids: Int[Array, "B 1+K"]
-    logprobs: Float[Array, "B 1+K"]
-    rank: Int[Array, " B"]  # Of the first.
-
-
-def needs_search(params: SamplingParams) -> bool:
-    """Whether its cut can lie beyond the shortlist. A search takes 32 passes over the logits."""
-    cut = params.top_k > SHORTLIST if params.top_k > 0 else params.top_p < 1
-    return cut and params.temperature > 0
+from dsa_jax.sampling import penalties
+from dsa_jax.sampling.logprobs import TopLogprobs, top_logprobs
+from dsa_jax.sampling.settings import Settings
+from dsa_jax.sampling.truncation import kept_tokens
+from dsa_jax.sharding.vocabulary import NO_TOKEN
 
 
 def sample(
@@ -51,68 +19,43 @@ def sample(
     settings: Settings,
     search: bool,
 ) -> Int[Array, " B"]:
-    """`counts` is twice the times that a token was generated, plus one if it is in the prompt."""
-    repetition, generated = settings.repetition_penalty[:, None], counts >> 1
-    logits *= jnp.where(counts > 0, jnp.where(logits > 0, 1 / repetition, repetition), 1)
-    logits -= settings.frequency_penalty[:, None] * generated
-    logits -= settings.presence_penalty[:, None] * (generated > 0)
-
-    greedy = settings.temperature == 0
-    scaled = logits - logits.max(1, keepdims=True)
-    scaled /= jnp.where(greedy, 1, settings.temperature)[:, None]
-    keys, odds = ordered_keys(logits), jnp.exp(scaled)
-    shortlist = None if search else top_k(logits, min(SHORTLIST, logits.shape[1]))
-
-    def cut(weights: Array, needed: Array) -> Int[Array, "B 1"]:
-        """The highest key from which up the weights reach `needed`, or 0."""
-        if shortlist is None:
-            return threshold_key(keys, weights, needed)[:, None]
-        own, weights = (
-            jnp.take_along_axis(jnp.broadcast_to(x, keys.shape), shortlist, axis=1)
-            for x in (keys, weights)
-        )
-        reached = jnp.where(own[:, None] >= own[..., None], weights[:, None], 0).sum(2)
-        return jnp.where(reached >= needed[:, None], own, 0).max(1, keepdims=True)
-
-    kept = (odds >= settings.min_p[:, None]) & (keys >= cut(jnp.int32(1), settings.top_k))
-    odds = jnp.where(kept, odds, 0)
-    nucleus = cut(odds, jnp.maximum(settings.top_p * odds.sum(1), 1e-30))
-    kept &= keys >= jnp.where(settings.top_p[:, None] < 1, nucleus, 0)
-
-    def noise(stream: UInt[Array, " 3"], position: Int[Array, ""]) -> Float[Array, " V"]:
-        # It depends on the request and the position alone: never on the batch, or on preemption.
-        key = jax.random.wrap_key_data(stream[:2], impl="threefry2x32")
-        key = jax.random.fold_in(jax.random.fold_in(key, stream[2]), position)
-        return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
-
-    noisy = jnp.where(kept, scaled + jax.vmap(noise)(settings.streams, positions), -jnp.inf)
-    return jnp.where(greedy[:, None], logits, noisy).argmax(1).astype(jnp.int32)
+    """A token for each row, by the Gumbel-max trick, or `NO_TOKEN` if its logits are not finite."""
+    logits = penalties.apply_penalties(logits, counts, settings)
+    greedy, largest = settings.temperature == 0, logits.max(1, keepdims=True)
+    scaled = (logits - largest) / jnp.where(greedy, 1, settings.temperature)[:, None]
+    kept = kept_tokens(logits, jnp.exp(scaled), settings, search)
+    noise = jax.vmap(_noise, (0, 0, None))(settings.streams, positions, logits.shape[1])
+    noisy = jnp.where(kept, scaled + noise, -jnp.inf)
+    tokens = jnp.where(greedy[:, None], logits, noisy).argmax(1).astype(jnp.int32)
+    return jnp.where(jnp.isfinite(largest[:, 0]), tokens, NO_TOKEN)
 
 
-def score(logits: Float[Array, "B V"], tokens: Int[Array, " B"]) -> Scored:
-    likeliest = top_k(logits, min(MAX_LOGPROBS, logits.shape[1]))
-    ids = jnp.concatenate([tokens[:, None], likeliest], axis=1)
-    picked = jnp.take_along_axis(logits, ids, axis=1)
-    rank = 1 + (logits > picked[:, :1]).sum(1)
-    return Scored(ids, picked - jax.nn.logsumexp(logits, axis=1, keepdims=True), rank)
+def _noise(stream: UInt[Array, " 3"], position: Int[Array, ""], size: int) -> Float[Array, " V"]:
+    """It depends on the request and the position alone: never on the batch, or on preemption."""
+    key = jax.random.wrap_key_data(stream[:2], impl="threefry2x32")
+    key = jax.random.fold_in(jax.random.fold_in(key, stream[2]), position)
+    return jax.random.gumbel(key, (size,), jnp.float32)
 
 
-def sample_runs(
+def sample_rounds(
     logits: Float[Array, "B T V"],
     counts: Int[Array, "B V"],
     positions: Int[Array, " B"],
     proposals: Int[Array, "B T-1"] | None,
     settings: Settings,
     search: bool,
-) -> Scored:
-    """Samples each row of a run as plain decoding would, had it emitted the proposals before it."""
-    runs, rows, vocab = logits.shape
+) -> TopLogprobs:
+    """Samples each of a sequence's T rows as if the proposals before it had been generated.
+
+    So a draft's round gives exactly the tokens of plain decoding. The result is `[B, T, ...]`.
+    """
+    sequences, rows, vocab_size = logits.shape
     if proposals is not None:
         later, earlier = np.tril_indices(rows, -1)
-        at = jnp.arange(runs)[:, None], later, proposals[:, earlier]
-        counts = counts[:, None].repeat(rows, axis=1).at[at].add(2)
-    logits, positions = logits.reshape(-1, vocab), positions[:, None] + jnp.arange(rows)
+        proposed = jnp.arange(sequences)[:, None], later, proposals[:, earlier]
+        counts = counts[:, None].repeat(rows, axis=1).at[proposed].add(penalties.GENERATED)
+    logits, counts = logits.reshape(-1, vocab_size), counts.reshape(-1, vocab_size)
+    positions = (positions[:, None] + jnp.arange(rows)).ravel()
     settings = jax.tree.map(lambda x: x.repeat(rows, axis=0), settings)
-    tokens = sample(logits, counts.reshape(-1, vocab), positions.ravel(), settings, search)
-    scored = score(logits, tokens)
-    return jax.tree.map(lambda x: x.reshape(runs, rows, *x.shape[1:]), scored)
+    found = top_logprobs(logits, sample(logits, counts, positions, settings, search))
+    return jax.tree.map(lambda x: x.reshape(sequences, rows, *x.shape[1:]), found)

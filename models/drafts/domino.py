@@ -1,7 +1,8 @@
-"""Domino's head: a GRU corrects each proposal by the ones before it, within a pool of ids."""
+"""Domino's head: a GRU corrects each proposal by the ones before it, within a pool of token ids."""
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,114 +12,137 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.drafts.config import DominoConfig
-from dsa_jax.models.layers.block import Weights, project
+from dsa_jax.models.layers.linear import Linear, project
+from dsa_jax.models.layers.weights import Weights
 from dsa_jax.pallas_kernels import top_k
 from dsa_jax.pallas_kernels.common.arrays import PRECISION
 from dsa_jax.pallas_kernels.common.dispatch import default_device
 from dsa_jax.sharding.parameters import Tensor
 from dsa_jax.sharding.vocabulary import Vocabulary
 
-# From a matrix to its product with every token's embedding.
-type Tabulate = Callable[[Float[Array, "O E"]], Float[Array, "V O"]]
+# Applies a matrix to the target's embedding of every token.
+type ProjectVocabulary = Callable[[Float[Array, "O E"]], Float[Array, "V O"]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Rollout:
+    """How one step finds the pool."""
+
     pool_size: int | None  # None is the whole vocabulary.
-    compact: bool  # Ranks exchange the pool's logits alone, and not all.
+    compact: bool  # `tp` ranks exchange only the pool's logits, and not all.
+
+
+class _Pool(NamedTuple):
+    first: Int[Array, " B"]  # The first proposal, which is not corrected.
+    ids: Int[Array, "B K"] | None  # Ascending. None is the whole vocabulary.
+    logits: Float[Array, "B T-2 K"]  # Of the later rows.
 
 
 class Domino(nnx.Module):
     """Every rank holds all of it, so that the rollout needs no collective."""
 
     def __init__(
-        self, weights: Weights, body: ModelConfig, config: DominoConfig, tabulate: Tabulate
+        self,
+        weights: Weights,
+        body: ModelConfig,
+        config: DominoConfig,
+        project_vocabulary: ProjectVocabulary,
     ) -> None:
-        state, gates = config.state, 3 * config.state
-        inputs = weights.param(Tensor("prefix_gru.weight_ih_l0", (gates, body.hidden)))
+        def linear(name: str, outputs: int, inputs: int) -> Linear:
+            return Linear(weights, Tensor(name, (outputs, inputs)), axes=(None, None))
+
+        state, rank = config.gru_size, config.correction_rank
+        token_gates = linear("prefix_gru.weight_ih_l0", 3 * state, body.hidden_size)
         # The GRU's only input is a token, so one look-up replaces its largest matmul.
-        self.token_gates = nnx.Param(tabulate(inputs.get_value()))
-        self.state_gates = weights.param(Tensor("prefix_gru.weight_hh_l0", (gates, state)))
-        self.down = weights.param(weights.tensor("embed_proj.0", config.rank, body.hidden + state))
-        self.up = weights.param(weights.tensor("embed_proj.2", body.vocab, config.rank))
+        self.gates_by_token = nnx.Param(project_vocabulary(token_gates.matrix))
+        self.state_gates = linear("prefix_gru.weight_hh_l0", 3 * state, state)
+        self.down = linear("embed_proj.0.weight", rank, body.hidden_size + state)
+        self.up = linear("embed_proj.2.weight", body.vocab_size, rank)
 
     def __call__(
         self,
         hidden: Float[Array, "B T-1 E"],
-        base: Float[Array, "B T-1 V/tp"],
+        logits: Float[Array, "B T-1 V/tp"],
         anchors: Int[Array, " B"],
         vocabulary: Vocabulary,
         rollout: Rollout,
     ) -> Int[Array, "B T-1"]:
-        if base.shape[1] == 1:
-            return vocabulary.argmax(base)
-        narrow = _compact_pool if rollout.compact else _gathered_pool
-        first, pool, logits = narrow(base, vocabulary, rollout.pool_size)
-        from_hidden, from_state = jnp.split(self.down[...], [hidden.shape[2]], axis=1)
-        # One matmul gives this step's correction and the next step's gates.
-        of_state = jnp.concatenate([self.state_gates[...], from_state])
-        up = self.up[...] if pool is None else self.up[...][pool]
+        """The corrected proposals, from the draft's hidden states and uncorrected logits."""
+        if logits.shape[1] == 1:
+            return vocabulary.argmax(logits)
+        find_pool = _compact_pool if rollout.compact else _gathered_pool
+        pool = find_pool(logits, vocabulary, rollout.pool_size)
+        down_of_hidden, down_of_state = jnp.split(self.down.matrix, [hidden.shape[2]], axis=1)
+        # One matmul gives both the next step's gates and this step's correction.
+        of_state = jnp.concatenate([self.state_gates.matrix, down_of_state])
+        up = self.up.matrix if pool.ids is None else self.up.matrix[pool.ids]
 
-        def advance(state: Array, gates: Array, tokens: Array) -> list[Array]:
-            state = _gru(state, gates, self.token_gates[...][tokens])
+        def advance(state: Array, gates: Array, tokens: Array) -> tuple[Array, Array, Array]:
+            state = _gru(state, gates, self.gates_by_token[...][tokens])
             products = project(state.astype(hidden.dtype), of_state, jnp.float32)
-            return [state, *jnp.split(products, [gates.shape[1]], axis=1)]
+            gates, from_state = jnp.split(products, [gates.shape[1]], axis=1)
+            return state, gates, from_state
 
         def step(carry: tuple[Array, ...], row: tuple[Array, Array]) -> tuple[tuple, Array]:
-            (state, gates, recalled), (logits, seen) = advance(*carry), row
-            mixed = jax.nn.silu(seen + recalled).astype(hidden.dtype)
-            if pool is None:
-                tokens = (logits + project(mixed, up, jnp.float32)).argmax(1)
-            else:
-                logits += jnp.einsum(
-                    "br,bkr->bk", mixed, up, precision=PRECISION, preferred_element_type=jnp.float32
-                )
-                tokens = jnp.take_along_axis(pool, logits.argmax(1, keepdims=True), axis=1)[:, 0]
+            state, gates, from_state = advance(*carry)
+            base, from_hidden = row
+            low_rank = jax.nn.silu(from_hidden + from_state).astype(hidden.dtype)
+            tokens = _best_corrected(base, low_rank, up, pool.ids)
             return (state, gates, tokens), tokens
 
-        zeros = jnp.zeros((len(anchors), len(self.state_gates[...])), jnp.float32)
-        state, gates, _ = advance(zeros[:, ::3], zeros, anchors)
-        rows = (
-            logits.swapaxes(0, 1),
-            project(hidden[:, 1:], from_hidden, jnp.float32).swapaxes(0, 1),
-        )
-        # A loop would split the step's CUDA graph. A CPU only compiles longer without one.
+        zero_gates = jnp.zeros((len(anchors), len(self.state_gates.matrix)), jnp.float32)
+        zero_state = jnp.zeros((len(anchors), of_state.shape[1]), jnp.float32)
+        state, gates, _ = advance(zero_state, zero_gates, anchors)
+        from_hidden = project(hidden[:, 1:], down_of_hidden, jnp.float32)
+        rows = pool.logits.swapaxes(0, 1), from_hidden.swapaxes(0, 1)
+        # A loop would split the step's CUDA graph. On a CPU, unrolling only compiles for longer.
         unroll = default_device().platform != "cpu"
-        _, later = lax.scan(step, (state, gates, first), rows, unroll=unroll)
-        return jnp.concatenate([first[:, None], later.T], axis=1)
+        _, later = lax.scan(step, (state, gates, pool.first), rows, unroll=unroll)
+        return jnp.concatenate([pool.first[:, None], later.T], axis=1)
+
+
+def _best_corrected(
+    base: Float[Array, "B K"],
+    low_rank: Float[Array, "B rank"],
+    up: Float[Array, "*B K rank"],
+    pool_ids: Int[Array, "B K"] | None,
+) -> Int[Array, " B"]:
+    if pool_ids is None:
+        return (base + project(low_rank, up, jnp.float32)).argmax(1)
+    correction = jnp.einsum(
+        "br,bkr->bk", low_rank, up, precision=PRECISION, preferred_element_type=jnp.float32
+    )
+    best = (base + correction).argmax(1, keepdims=True)
+    return jnp.take_along_axis(pool_ids, best, axis=1)[:, 0]
 
 
 def _gru(
     state: Float[Array, "B S"], of_state: Float[Array, "B 3*S"], of_token: Float[Array, "B 3*S"]
 ) -> Float[Array, "B S"]:
-    """PyTorch's, from its two products."""
-    (s_reset, s_keep, s_new), (t_reset, t_keep, t_new) = (
-        jnp.split(x.astype(jnp.float32), 3, axis=1) for x in (of_state, of_token)
-    )
-    reset, keep = jax.nn.sigmoid(t_reset + s_reset), jax.nn.sigmoid(t_keep + s_keep)
-    return (1 - keep) * jnp.tanh(t_new + reset * s_new) + keep * state
-
-
-# The first proposal, each request's pool in ascending order, and the later rows' logits in it.
-type _Pool = tuple[Int[Array, " B"], Int[Array, "B K"] | None, Float[Array, "B T-2 K"]]
+    """One step of PyTorch's GRU, given its two matmuls' results."""
+    state_reset, state_keep, state_new = jnp.split(of_state.astype(jnp.float32), 3, axis=1)
+    token_reset, token_keep, token_new = jnp.split(of_token.astype(jnp.float32), 3, axis=1)
+    reset = jax.nn.sigmoid(token_reset + state_reset)
+    keep = jax.nn.sigmoid(token_keep + state_keep)
+    return (1 - keep) * jnp.tanh(token_new + reset * state_new) + keep * state
 
 
 def _gathered_pool(
-    base: Float[Array, "B T-1 V/tp"], vocabulary: Vocabulary, size: int | None
+    logits: Float[Array, "B T-1 V/tp"], vocabulary: Vocabulary, size: int | None
 ) -> _Pool:
-    whole = vocabulary.gather(base)
+    whole = vocabulary.gather(logits)
     first, later = whole[:, 0].argmax(1), whole[:, 1:]
     if size is None:
-        return first, None, later
-    pool = top_k(later.max(1), size)
-    return first, pool, jnp.take_along_axis(later, pool[:, None], axis=2)
+        return _Pool(first, None, later)
+    ids = top_k(later.max(1), size)
+    return _Pool(first, ids, jnp.take_along_axis(later, ids[:, None], axis=2))
 
 
 def _compact_pool(
-    base: Float[Array, "B T-1 V/tp"], vocabulary: Vocabulary, size: int | None
+    logits: Float[Array, "B T-1 V/tp"], vocabulary: Vocabulary, size: int | None
 ) -> _Pool:
-    first, later = vocabulary.argmax(base[:, 0]), base[:, 1:]
+    first, later = vocabulary.argmax(logits[:, 0]), logits[:, 1:]
     if size is None:
-        return first, None, vocabulary.take(later, jnp.arange(vocabulary.size)[None])
-    pool = vocabulary.best(later.max(1), size)
-    return first, pool, vocabulary.take(later, pool)
+        return _Pool(first, None, vocabulary.take(later, jnp.arange(vocabulary.size)[None]))
+    ids = vocabulary.top_k(later.max(1), size)
+    return _Pool(first, ids, vocabulary.take(later, ids))

@@ -1,150 +1,255 @@
-"""Qwen3.5's Gated DeltaNet layer, whose cache is a state for each seat instead of pages.
+"""Gated DeltaNet: a linear-attention mixer that keeps a state for each sequence, and no pages.
 
-A draft's round leaves the state as it was, and keeps its rows' updates beside it. The next round
-knows from its position how many were accepted, and folds those in. So nothing is ever undone.
+Verifying a draft leaves the recurrent memory as it was, and stores the rows' updates beside it. The
+next step knows from its position how many rows were accepted, and folds only those in. So nothing
+ever has to be undone.
 """
 
-import functools
-from typing import Any
+import dataclasses
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from dsa_jax.models.config import ModelConfig
-from dsa_jax.models.layers.block import INPUTS, OUTPUTS, Mlp, RMSNorm, Weights, project, stream_norm
-from dsa_jax.models.layers.cache import DeltaState, Rows
+from dsa_jax.models.layers.block import Context, Mode
+from dsa_jax.models.layers.cache import CacheSizes, LayerCache
+from dsa_jax.models.layers.linear import Linear
+from dsa_jax.models.layers.norm import NormSpec, RMSNorm
+from dsa_jax.models.layers.rows import Rows
+from dsa_jax.models.layers.sparse_attention import Selected
+from dsa_jax.models.layers.weights import Weights
+from dsa_jax.models.sparse_config import Role
 from dsa_jax.pallas_kernels import delta_rule
 from dsa_jax.pallas_kernels.common.arrays import PRECISION, pad_axis
-from dsa_jax.sharding.collectives import sum_tp
+from dsa_jax.sharding.mesh import MeshShape
 from dsa_jax.sharding.parameters import Tensor
+
+_GATES = {"silu": jax.nn.silu, "sigmoid": jax.nn.sigmoid}
+
+
+class DeltaState(NamedTuple):
+    """H is value heads and G key heads. K and V are their sizes, and T is a draft's block."""
+
+    memory: Float[Array, "seats 1 H K V"]
+    length: Int[Array, "seats 1 tp"]  # The positions that the memory has taken in.
+    conv_inputs: Float[Array, "seats rows G C"]  # From just before the next position.
+    # With a draft: the rows of the last verification, which are not in the memory yet.
+    keys: Float[Array, "seats 1 H T K"] | None = None
+    decays: Float[Array, "seats 1 H T"] | None = None
+    updates: Float[Array, "seats 1 H T V"] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaNetSpec:
+    hidden_size: int
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    output_norm: NormSpec
+    output_gate: Literal["silu", "sigmoid"]
+
+    def build(self, weights: Weights) -> "DeltaNet":
+        return DeltaNet(weights / "linear_attn", self)
+
+    def cache_shapes(self, sizes: CacheSizes, role: Role) -> LayerCache:
+        def per_head(*shape: int) -> Any:
+            return jax.ShapeDtypeStruct((sizes.seats, 1, self.num_value_heads, *shape), jnp.float32)
+
+        pending = sizes.round_rows if sizes.round_rows > 1 else 0
+        channels = 2 * self.key_dim + self.num_value_heads // self.num_key_heads * self.value_dim
+        conv_shape = sizes.seats, self.conv_width - 1 + pending, self.num_key_heads, channels
+        shapes: list[Any] = [
+            per_head(self.key_dim, self.value_dim),
+            jax.ShapeDtypeStruct((sizes.seats, 1, sizes.tp), jnp.int32),
+            jax.ShapeDtypeStruct(conv_shape, sizes.dtype),
+        ]
+        if pending:
+            shapes += [per_head(pending, self.key_dim), per_head(pending)]
+            shapes += [per_head(pending, self.value_dim)]
+        return LayerCache(state=DeltaState(*shapes))
+
+    def mesh_obstacle(self, mesh: MeshShape) -> str | None:
+        if mesh.cp > 1:
+            return "DeltaNet rows, which depend on each other"
+        return f"{self.num_key_heads} DeltaNet key heads" if self.num_key_heads % mesh.tp else None
+
+    def workspace_per_row(self, mesh: MeshShape, itemsize: int) -> int:
+        # A chunk's operands are float32 in any dtype.
+        return 6 * 4 * self.num_value_heads * (self.key_dim + self.value_dim) // mesh.tp
+
+
+class _Spans(NamedTuple):
+    """The step's spans, as the recurrence sees them."""
+
+    seats: Int[Array, " S"]
+    starts: Int[Array, " S"]
+    real: Bool[Array, "S T"]  # False for padding.
+    counts: Int[Array, " S"]  # Real rows.
+    fresh: Bool[Array, " S"]  # It starts its sequence, so the seat's old state is ignored.
+    continues: Bool[Array, " S"]  # It follows the span before it, in the same prompt.
+
+    @staticmethod
+    def of(rows: Rows) -> "_Spans":
+        seats = rows.seats
+        assert seats is not None
+        real = rows.lengths.reshape(len(seats), -1) > 0
+        starts, counts = rows.positions[:: real.shape[1]], real.sum(1)
+        same_seat = (jnp.roll(seats, 1) == seats) & (jnp.arange(len(seats)) > 0)
+        used = counts > 0
+        return _Spans(seats, starts, real, counts, used & (starts == 0), used & same_seat)
 
 
 class DeltaNet(nnx.Module):
-    def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        assert config.delta is not None
-        self.sizes = sizes = config.delta
-        keys, values = sizes.key_heads * sizes.key_dim, sizes.value_heads * sizes.value_dim
-        self.key_heads = sizes.key_heads // weights.tp
+    def __init__(self, weights: Weights, spec: DeltaNetSpec) -> None:
+        self.spec = spec
+        self.local_key_heads = spec.num_key_heads // weights.tp
+        hidden, heads = spec.hidden_size, spec.num_value_heads
+        keys, values = spec.num_key_heads * spec.key_dim, heads * spec.value_dim
 
-        def q_k_v(name: str, *rest: int) -> list[Tensor]:
+        def split_qkv(name: str, *rest: int) -> list[Tensor]:
+            """A fused tensor as its three parts, so that `tp` cuts each of them."""
             whole = weights.tensor(name, 2 * keys + values, *rest)
-            return [whole._replace(rows=x) for x in ((0, keys), (keys, keys), (2 * keys, values))]
+            parts = range(keys), range(keys, 2 * keys), range(2 * keys, 2 * keys + values)
+            return [whole._replace(rows=rows) for rows in parts]
 
-        widths = {"z": values, "b": sizes.value_heads, "a": sizes.value_heads}
-        gates = (weights.tensor(f"in_proj_{n}", w, config.hidden) for n, w in widths.items())
-        self.inputs = weights.param(*q_k_v("in_proj_qkv", config.hidden), *gates, cut=OUTPUTS)
-        self.taps = weights.param(*q_k_v("conv1d", 1, sizes.window), cut=OUTPUTS)
-        rates = (Tensor(weights.prefix + n, (sizes.value_heads,)) for n in ("A_log", "dt_bias"))
-        self.rates = weights.param(*rates, cut=OUTPUTS)
-        self.norm = RMSNorm(weights, "norm", sizes.value_dim, config.norm_eps)
-        self.output = weights.param(weights.tensor("out_proj", config.hidden, values), cut=INPUTS)
-
-    def _by_key_head(self, x: Float[Array, "*B C"]) -> Float[Array, "*B G C/G"]:
-        """Each key head's q and k, and then its value heads' v: the same on every mesh."""
-        keys = self.key_heads * self.sizes.key_dim
-        parts = jnp.split(x, [keys, 2 * keys], axis=-1)
-        return jnp.concatenate([p.reshape(*x.shape[:-1], self.key_heads, -1) for p in parts], -1)
+        self.inputs = Linear(
+            weights,
+            *split_qkv("in_proj_qkv", hidden),
+            weights.tensor("in_proj_z", values, hidden),
+            weights.tensor("in_proj_b", heads, hidden),
+            weights.tensor("in_proj_a", heads, hidden),
+            axes=("heads", "embed"),
+        )
+        self.conv = weights.elementwise(*split_qkv("conv1d", 1, spec.conv_width), axes=("heads",))
+        decay = (Tensor(weights.prefix + name, (heads,)) for name in ("A_log", "dt_bias"))
+        self.decay = weights.elementwise(*decay, axes=("heads",))
+        self.norm = RMSNorm(weights, "norm", spec.value_dim, spec.output_norm)
+        output = weights.tensor("out_proj", hidden, values)
+        self.output = Linear(weights, output, axes=("embed", "heads"))
 
     def __call__(
-        self, x: Float[Array, "padded E"], state: DeltaState, rows: Rows, tentative: bool
-    ) -> tuple[Float[Array, "padded E"], DeltaState]:
-        assert rows.seats is not None
-        seats, spans, heads = rows.seats, len(rows.seats), state.memory.shape[2]
-        real = rows.lengths.reshape(spans, -1) > 0
-        starts, counts, span_rows = rows.positions[:: real.shape[1]], real.sum(1), real.shape[1]
-        joined = project(x, self.inputs[...])[: real.size].reshape(*real.shape, -1)
-        channels = len(self.taps[...])
-        raw, z, b, a = jnp.split(joined, [channels, -2 * heads, -heads], axis=2)
+        self, x: Float[Array, "R E"], cache: LayerCache, context: Context, mode: Mode
+    ) -> tuple[Float[Array, "R E"], LayerCache, Selected]:
+        state, spans = cache.state, _Spans.of(context.rows)
+        shape, heads = spans.real.shape, state.memory.shape[2]
+        projected = self.inputs(x)[: spans.real.size].reshape(*shape, -1)
+        qkv, z, b, a = jnp.split(projected, [len(self.conv[...]), -2 * heads, -heads], axis=2)
 
-        fresh = (starts == 0) & (counts > 0)
-        accepted = (
-            jnp.where(fresh, 0, starts - state.length[seats, 0, 0]) if tentative else 0 * starts
-        )
-        # A prompt's spans follow one another. Only its last stores what is not the memory.
-        follows = (jnp.roll(seats, 1) == seats) & (counts > 0) & (jnp.arange(spans) > 0)
-        stores = jnp.where((counts > 0) & ~jnp.roll(follows, -1), seats, len(state.memory))
-        raw, back = self._by_key_head(raw), self.sizes.window - 1
-        earlier = jnp.where(
-            fresh[:, None, None, None], 0, _rows_from(state.recent[seats], accepted, back)
-        )
-        if span_rows >= back:
-            earlier = jnp.where(
-                follows[:, None, None, None], jnp.roll(raw[:, -back:], 1, 0), earlier
-            )
-        window = jnp.concatenate([earlier, raw], axis=1)
-        inputs = self._rule_inputs(window, b, a, real)
+        accepted = jnp.zeros_like(spans.starts)
+        if mode.verifying:
+            accepted = jnp.where(spans.fresh, 0, spans.starts - state.length[spans.seats, 0, 0])
+        window = self._conv_window(self._by_key_head(qkv), state, spans, accepted)
+        inputs = self._rule_inputs(window, b, a, spans.real)
 
         precision = PRECISION if x.dtype == jnp.float32 else None
-        if tentative:
-            out, changes = _verify(state, seats, accepted, inputs, precision)
-            changes |= {"recent": window, "length": starts[:, None, None]}
+        if mode.verifying:
+            out, changes = _verify(state, spans.seats, accepted, inputs, precision)
+            changes |= {"conv_inputs": window, "length": spans.starts[:, None, None]}
         else:
-            recent = pad_axis(_rows_from(window, counts, back), 1, state.recent.shape[1])
-            changes = {"recent": recent, "length": (starts + counts)[:, None, None]}
-            if span_rows == 1:
-                before = jnp.where(fresh[:, None, None, None], 0, state.memory[seats, 0])
-                out, memory = delta_rule.one_row(before, inputs)
-                changes["memory"] = memory[:, None]
+            last_inputs = _slice_each(window, spans.counts, self.spec.conv_width - 1)
+            changes = {
+                "conv_inputs": pad_axis(last_inputs, 1, state.conv_inputs.shape[1]),
+                "length": (spans.starts + spans.counts)[:, None, None],
+            }
+            if shape[1] == 1:
+                out, changes["memory"] = _decode(state.memory, spans, inputs)
             else:
-                out, pool = _prefill(state.memory, seats, fresh, inputs, precision)
-                state = state._replace(memory=pool)
-        stored = {n: getattr(state, n).at[stores].set(v, mode="drop") for n, v in changes.items()}
+                out, memory = _prefill(state.memory, spans, inputs, precision)
+                state = state._replace(memory=memory)
 
-        gate = jax.nn.silu(z.astype(jnp.float32)).reshape(*real.shape, heads, -1)
-        mixed = (self.norm(out.swapaxes(1, 2)) * gate).astype(x.dtype).reshape(real.size, -1)
-        return sum_tp(project(pad_axis(mixed, 0, len(x)), self.output[...])), state._replace(
-            **stored
-        )
+        gate = _GATES[self.spec.output_gate](z.astype(jnp.float32)).reshape(*shape, heads, -1)
+        out = (self.norm(out.swapaxes(1, 2)) * gate).astype(x.dtype).reshape(spans.real.size, -1)
+        cache = LayerCache(state=_store(state, spans, changes))
+        return self.output(pad_axis(out, 0, len(x))), cache, context.selected
+
+    def _by_key_head(self, x: Float[Array, "*B G*C"]) -> Float[Array, "*B G C"]:
+        """Groups channels as a key head's q, k and values, which is the same on every mesh."""
+        heads, keys = self.local_key_heads, self.local_key_heads * self.spec.key_dim
+        parts = jnp.split(x, [keys, 2 * keys], axis=-1)
+        return jnp.concatenate([part.reshape(*x.shape[:-1], heads, -1) for part in parts], -1)
+
+    def _conv_window(
+        self,
+        qkv: Float[Array, "S T G C"],
+        state: DeltaState,
+        spans: _Spans,
+        accepted: Int[Array, " S"],
+    ) -> Float[Array, "S width-1+T G C"]:
+        """Each span's rows, after the earlier rows that its convolution reaches back to."""
+        reach = self.spec.conv_width - 1
+        earlier = _slice_each(state.conv_inputs[spans.seats], accepted, reach)
+        earlier = jnp.where(spans.fresh[:, None, None, None], 0, earlier)
+        if qkv.shape[1] >= reach:  # Shorter spans are decoding, and never continue one another.
+            previous_span = jnp.roll(qkv[:, -reach:], 1, axis=0)
+            earlier = jnp.where(spans.continues[:, None, None, None], previous_span, earlier)
+        return jnp.concatenate([earlier, qkv], axis=1)
 
     def _rule_inputs(
         self,
-        window: Float[Array, "S window-1+T G C/G"],
+        window: Float[Array, "S width-1+T G C"],
         b: Float[Array, "S T H"],
         a: Float[Array, "S T H"],
-        real: Array,
+        real: Bool[Array, "S T"],
     ) -> delta_rule.Inputs:
-        """With the head's axis before the row's."""
-        (spans, span_rows, heads), key_dim = b.shape, self.sizes.key_dim
-        taps = self._by_key_head(self.taps[...][:, 0].T).astype(jnp.float32)
-        mixed = jax.nn.silu(sum(tap * window[:, i : i + span_rows] for i, tap in enumerate(taps)))
-        q, k, v = jnp.split(mixed, [key_dim, 2 * key_dim], axis=3)
+        """The operands of the delta rule, as `[S, H, T, ...]`."""
+        (spans, span_rows, heads), key_dim = b.shape, self.spec.key_dim
+        taps = self._by_key_head(self.conv[...][:, 0].T)
+        qkv = jax.nn.silu(sum(tap * window[:, i : i + span_rows] for i, tap in enumerate(taps)))
+        q, k, v = jnp.split(qkv, [key_dim, 2 * key_dim], axis=3)
         q, k = (x * lax.rsqrt(jnp.square(x).sum(3, keepdims=True) + 1e-6) for x in (q, k))
-        q, k = (x.repeat(heads // self.key_heads, axis=2) for x in (q * key_dim**-0.5, k))
-        log_rate, bias = jnp.split(self.rates[...].astype(jnp.float32), 2)
-        gates = (
-            jax.nn.sigmoid(b.astype(jnp.float32)),
-            -jnp.exp(log_rate) * jax.nn.softplus(a + bias),
-        )
-        beta, decay = (jnp.where(real[..., None], x, 0) for x in gates)
+        q, k = (x.repeat(heads // self.local_key_heads, axis=2) for x in (q * key_dim**-0.5, k))
         v = v.reshape(spans, span_rows, heads, -1)
+        a_log, dt_bias = jnp.split(self.decay[...], 2)
+        # With both at 0, a row of padding changes nothing.
+        beta = jnp.where(real[..., None], jax.nn.sigmoid(b.astype(jnp.float32)), 0)
+        decay = jnp.where(real[..., None], -jnp.exp(a_log) * jax.nn.softplus(a + dt_bias), 0)
         return delta_rule.Inputs._make(x.swapaxes(1, 2) for x in (q, k, v, beta, decay))
 
 
-def _rows_from(x: Float[Array, "S N ..."], first: Int[Array, " S"], count: int) -> Array:
+def _slice_each(
+    x: Float[Array, "S N ..."], first: Int[Array, " S"], count: int
+) -> Float[Array, "S count ..."]:
     return jax.vmap(lambda rows, at: lax.dynamic_slice_in_dim(rows, at, count))(x, first)
 
 
+def _store(state: DeltaState, spans: _Spans, changes: dict[str, Array]) -> DeltaState:
+    """Writes each sequence's last span into its seat. The others are sent out of range."""
+    is_last = (spans.counts > 0) & ~jnp.roll(spans.continues, -1)
+    seats = jnp.where(is_last, spans.seats, len(state.memory))
+    stored = {
+        name: getattr(state, name).at[seats].set(x, mode="drop") for name, x in changes.items()
+    }
+    return state._replace(**stored)
+
+
+def _decode(
+    memory: Float[Array, "seats 1 H K V"], spans: _Spans, inputs: delta_rule.Inputs
+) -> tuple[Float[Array, "S H 1 V"], Float[Array, "S 1 H K V"]]:
+    before = jnp.where(spans.fresh[:, None, None, None], 0, memory[spans.seats, 0])
+    out, after = delta_rule.one_row(before, inputs)
+    return out, after[:, None]
+
+
 def _prefill(
-    pool: Float[Array, "seats 1 H K V"],
-    seats: Int[Array, " S"],
-    fresh: Array,
-    inputs: delta_rule.Inputs,
-    precision: Any,
+    memory: Float[Array, "seats 1 H K V"], spans: _Spans, inputs: delta_rule.Inputs, precision: Any
 ) -> tuple[Float[Array, "S H T V"], Float[Array, "seats 1 H K V"]]:
-    """Each span is a chunk. Only their products with the memory run one after another."""
+    """Each span is one chunk. Only the chunks' products with the memory run one after another."""
 
-    def one_span(pool: Array, span: tuple[Array, Array, delta_rule.Chunk]) -> tuple[Array, Array]:
+    def one_span(memory: Array, span: tuple[Array, Array, delta_rule.Chunk]) -> tuple[Array, Array]:
         seat, fresh, chunk = span
-        memory = jnp.where(fresh, 0, pool[seat, 0])
-        out, updates = delta_rule.read(memory, chunk, precision)
-        memory = delta_rule.fold(memory, chunk.k, chunk.decays, updates, out.shape[1], precision)
-        return pool.at[seat, 0].set(memory), out
+        before = jnp.where(fresh, 0, memory[seat, 0])
+        out, updates = delta_rule.read(before, chunk, precision)
+        after = delta_rule.fold(before, chunk.k, chunk.decays, updates, out.shape[1], precision)
+        return memory.at[seat, 0].set(after), out
 
-    pool, out = lax.scan(one_span, pool, (seats, fresh, delta_rule.prepare(inputs, precision)))
-    return out, pool
+    chunks = delta_rule.prepare(inputs, precision)
+    memory, out = lax.scan(one_span, memory, (spans.seats, spans.fresh, chunks))
+    return out, memory
 
 
 def _verify(
@@ -154,28 +259,12 @@ def _verify(
     inputs: delta_rule.Inputs,
     precision: Any,
 ) -> tuple[Float[Array, "S H T V"], dict[str, Array]]:
+    """Folds in the last block's accepted rows, and reads the new block without folding it in."""
     assert state.keys is not None and state.decays is not None and state.updates is not None
     k, decays, updates = (x[seats, 0] for x in (state.keys, state.decays, state.updates))
-    memory = delta_rule.fold(
-        state.memory[seats, 0], k, decays, updates, accepted[:, None], precision
-    )
+    memory = state.memory[seats, 0]
+    memory = delta_rule.fold(memory, k, decays, updates, accepted[:, None], precision)
     chunk = delta_rule.prepare(inputs, precision)
     out, updates = delta_rule.read(memory, chunk, precision)
     changes = {"memory": memory, "keys": chunk.k, "decays": chunk.decays, "updates": updates}
     return out, {name: x[:, None] for name, x in changes.items()}
-
-
-class DeltaLayer(nnx.Module):
-    def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        self.mixer_norm = stream_norm(weights, "input_layernorm", config)
-        self.mixer = DeltaNet(weights / "linear_attn", config)
-        self.mlp_norm = stream_norm(weights, "post_attention_layernorm", config)
-        self.mlp = Mlp(weights / "mlp", config)
-
-    @functools.partial(jax.jit, static_argnames="tentative")
-    def __call__(
-        self, x: Float[Array, "R E"], state: DeltaState, rows: Rows, tentative: bool
-    ) -> tuple[Float[Array, "R E"], DeltaState]:
-        mixed, state = self.mixer(self.mixer_norm(x), state, rows, tentative)
-        x += mixed
-        return x + self.mlp(self.mlp_norm(x)), state

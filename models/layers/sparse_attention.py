@@ -1,11 +1,11 @@
-"""Attention by a layer's role: dense, or over tokens that the model's own heads select."""
+"""Attention by a layer's role: dense, or over the tokens that the model's own heads select."""
 
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.models.layers.cache import Rows
+from dsa_jax.models.layers.rows import Rows
 from dsa_jax.models.sparse_config import KEEP_FIRST, KEEP_LAST, Role, SparseConfig
 from dsa_jax.pallas_kernels import paged_attention, select_consumer, select_source, tiles
 from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, cdiv
@@ -14,18 +14,21 @@ from dsa_jax.sharding.collectives import sum_tp
 
 
 class Sparsity(NamedTuple):
-    """How the rows of one step select. A step in which none does has None."""
+    """How the rows of one step select their keys. A dense step has None in its place.
+
+    The mode is "tiles" if tiles of 16 rows select together, "rows" if each row selects for itself,
+    and "mixed" if the step also has rows that are still dense.
+    """
 
     config: SparseConfig
-    # "mixed" is "rows" in a step that also has rows below `dense_below`.
     mode: Literal["rows", "mixed", "tiles"]
 
 
 class Selected(NamedTuple):
-    """What later layers take from earlier ones: arrays for rows, and `Blocks` for tiles."""
+    """What sparse layers hand to later ones. In mode "tiles", both fields are `tiles.Blocks`."""
 
-    latest: Any = None  # For rows: the slots, and how many each has.
-    candidates: Any = None  # The latest source's.
+    latest: Any = None  # For reuse layers: each row's slots, and how many it has.
+    candidates: Any = None  # For consumers: the blocks that the latest source published.
 
 
 def attend(
@@ -36,14 +39,18 @@ def attend(
     role: Role,
     sparsity: Sparsity | None,
 ) -> tuple[Float[Array, "R H D"], Selected]:
+    """One layer's attention output, and the selection that later layers get."""
     q, table, pages = queries.heads, rows.page_table, (cache.keys, cache.values)
     if sparsity is None or role == "dense":
         return paged_attention(q, *pages, table, rows.lengths, starts=rows.starts), selected
+
     sparse, mode = sparsity
     if mode == "tiles":
         if role != "reuse":
             selected = _select_for_tiles(queries, cache, rows, selected, role, sparse)
         return tiles.tile_attention(q, *pages, selected.latest, sparse.compress_ratio), selected
+
+    # In a mixed step, a row has length 0 for the kind of attention that it does not use.
     dense_lengths = jnp.where(rows.lengths <= sparse.dense_length, rows.lengths, 0)
     if role != "reuse":
         lengths = rows.lengths - dense_lengths if mode == "mixed" else rows.lengths
@@ -57,18 +64,19 @@ def attend(
     return out, selected
 
 
-def _index_keys(queries: Queries, cache: KVCache) -> Float[Array, "pages P G D"]:
-    if cache.index_keys is None:
-        return cache.keys
-    return cache.index_keys.view(queries.for_index.dtype)
-
-
 def selection_rules(sparse: SparseConfig) -> dict[str, Any]:
+    """The keywords that every selecting operation takes."""
     return {
         "compress_ratio": sparse.compress_ratio,
         "keep_first": KEEP_FIRST,
         "keep_last": KEEP_LAST,
     }
+
+
+def _index_keys(queries: Queries, cache: KVCache) -> Float[Array, "pages P G D"]:
+    if cache.index_keys is None:
+        return cache.keys
+    return cache.index_keys.view(queries.for_index.dtype)
 
 
 def _select_for_rows(
@@ -87,11 +95,10 @@ def _select_for_rows(
     counts = jnp.minimum(lengths, sparse.top_k - lengths % sparse.compress_ratio)
     if role == "consumer":
         found = select_consumer(*operands, selected.candidates, lengths, **options)
-        size = BLOCK_SIZE * sparse.compress_ratio
-        unpublished = jnp.maximum(cdiv(lengths, size) - sparse.candidate_blocks, 0)
-        return selected._replace(
-            latest=(found.slots, jnp.minimum(counts, lengths - size * unpublished))
-        )
+        block_tokens = BLOCK_SIZE * sparse.compress_ratio
+        unpublished_blocks = jnp.maximum(cdiv(lengths, block_tokens) - sparse.candidate_blocks, 0)
+        counts = jnp.minimum(counts, lengths - block_tokens * unpublished_blocks)
+        return selected._replace(latest=(found.slots, counts))
     num_blocks = sparse.candidate_blocks if sparse.has_consumers else None
     found = select_source(*operands, lengths, num_blocks=num_blocks, **options)
     return Selected((found.slots, counts), found.blocks)
@@ -105,15 +112,16 @@ def _select_for_tiles(
     role: Role,
     sparse: SparseConfig,
 ) -> Selected:
-    q, weights, keys = *map(tiles.scoring_rows, queries[1:]), _index_keys(queries, cache)
-    ends, ratio = rows.lengths[tiles.TILE_ROWS - 1 :: tiles.TILE_ROWS], sparse.compress_ratio
-    among = selected.candidates
+    q, weights = tiles.scoring_rows(queries.for_index), tiles.scoring_rows(queries.weights)
+    keys, ratio = _index_keys(queries, cache), sparse.compress_ratio
+    ends = rows.lengths[tiles.TILE_ROWS - 1 :: tiles.TILE_ROWS]
+    blocks = selected.candidates
     if role == "source":
-        among = tiles.Blocks.all_of(rows.page_table, keys.shape[1] // BLOCK_SIZE)
-    mass = sum_tp(tiles.tile_mass(q, keys, cache.index_scales, weights, among, ends, ratio))
+        blocks = tiles.Blocks.all_of(rows.page_table, keys.shape[1] // BLOCK_SIZE)
+    mass = sum_tp(tiles.tile_mass(q, keys, cache.index_scales, weights, blocks, ends, ratio))
 
     def best(count: int) -> tiles.Blocks:
-        return tiles.best_blocks(mass, among, ends, count, **selection_rules(sparse))
+        return tiles.best_blocks(mass, blocks, ends, count, **selection_rules(sparse))
 
     selected = selected._replace(latest=best(sparse.tile_tokens // (BLOCK_SIZE * ratio)))
     if role == "source" and sparse.has_consumers:

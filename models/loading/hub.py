@@ -47,16 +47,11 @@ class Location:
         )
 
 
-def locate(
-    model: str | os.PathLike[str], keyword: str = "model", revision: str | None = None
-) -> Location:
+def locate(model: str | os.PathLike[str], revision: str | None = None) -> Location:
     """Finds a folder, or fetches a hub model's small files.
 
-    The weights wait, so that a model can be refused before its long download. `keyword` names
-    the argument in errors.
+    The weights wait, so that a model can be refused before its long download.
     """
-    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-        raise RefusalError(f"{keyword} must be a hub id or a folder, not {model!r}")
     folder = Path(model).expanduser()
     if os.path.isdir(folder):
         if revision is not None:

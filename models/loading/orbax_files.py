@@ -29,7 +29,9 @@ _FORMAT, _VERSION = "dsa-jax checkpoint", 1
 _CHUNK_BYTES = 4 << 20  # A slice is read in whole chunks.
 
 
-class Chunked(NamedTuple):
+class ChunkedTensor(NamedTuple):
+    """A tensor in an Orbax folder."""
+
     file: Path
     name: str
     dtype: str
@@ -56,7 +58,8 @@ def is_converted(folder: Path) -> bool:
     return (folder / MANIFEST).exists()
 
 
-def find_tensors(folder: Path) -> dict[str, Chunked]:
+def find_tensors(folder: Path) -> dict[str, ChunkedTensor]:
+    """Reads the manifest, and checks that every file in it is there in full."""
     path = folder / MANIFEST
     manifest = read_json(path)
     if manifest.get("format") != _FORMAT:
@@ -68,7 +71,7 @@ def find_tensors(folder: Path) -> dict[str, Chunked]:
             if not (folder / name).is_file() or (folder / name).stat().st_size != size:
                 raise RefusalError(f"{folder / name} is missing or incomplete: copy it again")
         return {
-            name: Chunked(folder / WEIGHTS, name, entry["dtype"], tuple(entry["shape"]))
+            name: ChunkedTensor(folder / WEIGHTS, name, entry["dtype"], tuple(entry["shape"]))
             for name, entry in manifest["tensors"].items()
         }
     except (KeyError, TypeError, AttributeError):
@@ -76,6 +79,7 @@ def find_tensors(folder: Path) -> dict[str, Chunked]:
 
 
 def check_output(output: Path) -> None:
+    """Refuses a path at which a conversion would replace something."""
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise RefusalError(f"{output} exists already: give a new or empty folder")
 
@@ -83,7 +87,10 @@ def check_output(output: Path) -> None:
 def write(
     source: Path, tensors: Mapping[str, Any], output: Path, report: Callable[[int], None]
 ) -> None:
-    """Writes beside `output` and then renames, so that no half of a checkpoint has its name."""
+    """Converts `tensors`, and copies the small files of `source`. `report` gets the values done.
+
+    It writes beside `output` and then renames, so that half a checkpoint never has that name.
+    """
     output, partial = output.resolve(), None
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -130,7 +137,7 @@ def _save_weights(folder: Path, tensors: Mapping[str, Any], report: Callable[[in
             self.stored = stored
 
     class OneAtATime(ocp.type_handlers.NumpyHandler):
-        """Orbax would hold the whole model in memory."""
+        """Reads and writes one tensor at a time. Orbax would hold the whole model in memory."""
 
         async def serialize(self, values: Sequence[Any], infos: Any, args: Any = None) -> list[Any]:
             done = 0

@@ -14,6 +14,7 @@ from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.sharding.parameters import Index
 
 DTYPES: dict[str, Any] = {
+    "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,
     "BF16": jnp.bfloat16,
@@ -21,7 +22,9 @@ DTYPES: dict[str, Any] = {
 }
 
 
-class Mapped(NamedTuple):
+class MappedTensor(NamedTuple):
+    """A tensor in a safetensors file. `offset` is where its bytes start."""
+
     file: Path
     offset: int
     dtype: str
@@ -32,8 +35,9 @@ class Mapped(NamedTuple):
         return np.array(whole[index], subok=False)
 
 
-def find_tensors(folder: Path) -> dict[str, Mapped]:
-    tensors: dict[str, Mapped] = {}
+def find_tensors(folder: Path) -> dict[str, MappedTensor]:
+    """Reads the headers of the folder's one file, or of the shards that its index names."""
+    tensors: dict[str, MappedTensor] = {}
     for file in _weight_files(folder):
         for name, stored in _read_header(file).items():
             if (first := tensors.setdefault(name, stored)) is not stored:
@@ -58,7 +62,7 @@ def _weight_files(folder: Path) -> list[Path]:
     )
 
 
-def _read_header(file: Path) -> dict[str, Mapped]:
+def _read_header(file: Path) -> dict[str, MappedTensor]:
     try:
         # The library checks the file. Its NumPy reader knows no FP8, so the bytes are read here.
         with file.open("rb") as stream, safetensors.safe_open(file, "numpy") as checked:
@@ -70,7 +74,7 @@ def _read_header(file: Path) -> dict[str, Mapped]:
         raise RefusalError(f"{file} is damaged or incomplete ({error}): fetch it again") from None
     entries = ((name, header[name]) for name in names)
     return {
-        name: Mapped(
+        name: MappedTensor(
             file, 8 + size + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"])
         )
         for name, entry in entries

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from dsa_jax.models.config import load_config
+from dsa_jax import RefusalError
 from dsa_jax.models.drafts.config import DominoConfig
 from dsa_jax.models.drafts.domino import Domino, Rollout
-from dsa_jax.models.layers.block import Weights
+from dsa_jax.models.layers.weights import Weights
+from dsa_jax.models.registry import load_config
 from dsa_jax.sharding.collectives import on_ranks
 from dsa_jax.sharding.mesh import TP, MeshShape, build_mesh
 from dsa_jax.sharding.vocabulary import Vocabulary
@@ -70,7 +71,7 @@ def test_every_rank_gives_the_single_device_proposals(devices, tp, vocab, pool_s
         tensors.append(tensor)
         return jnp.asarray(tensor)
 
-    body = dataclasses.replace(load_config(NANO), hidden=HIDDEN, vocab=vocab)
+    body = dataclasses.replace(load_config(NANO), hidden_size=HIDDEN, vocab_size=vocab)
     head = Domino(
         Weights(get), body, DominoConfig(STATE, RANK, False), lambda w: embedding @ np.asarray(w).T
     )
@@ -104,7 +105,7 @@ def test_the_compact_path_moves_a_tenth_of_the_bytes_and_none_in_the_loop():
                 shape, dtype, sharding=NamedSharding(mesh, PartitionSpec(*spec))
             )
 
-        body = dataclasses.replace(load_config(NANO), hidden=hidden, vocab=vocab)
+        body = dataclasses.replace(load_config(NANO), hidden_size=hidden, vocab_size=vocab)
         weights, config = Weights(lambda p: array(p.shape)), DominoConfig(1024, 256, True)
         head = Domino(weights, body, config, lambda w: array((vocab, w.shape[0])))
         inputs = array((batch, 15, hidden)), array((batch, 15, vocab), jnp.float32, BASE)
@@ -123,9 +124,9 @@ def test_the_compact_path_moves_a_tenth_of_the_bytes_and_none_in_the_loop():
 
 def test_shards_must_tile_the_vocabulary_and_match_the_mesh(devices):
     devices(2)
-    with pytest.raises(ValueError, match="2 shards of 4 ids do not tile a vocabulary of 9"):
+    with pytest.raises(RefusalError, match="2 shards of 4 ids do not tile a vocabulary of 9"):
         Vocabulary(9, 2, 4)
     mesh = build_mesh(MeshShape(tp=2))
     for vocabulary in (Vocabulary.over(9, 4), Vocabulary.over(8, 2)):
-        with pytest.raises(ValueError, match="but the mesh holds 2 of 5"):
+        with pytest.raises(RefusalError, match="but the mesh holds 2 of 5"):
             on_ranks(mesh, (BASE,), PartitionSpec())(vocabulary.argmax)(np.zeros((1, 1, 10)))

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from dsa_jax.models.config import load_config
-from dsa_jax.models.drafts.config import Reach, load_draft_config
-from dsa_jax.models.drafts.dflash import _within
-from dsa_jax.models.layers.cache import Rows
+from dsa_jax import RefusalError
+from dsa_jax.models.drafts.config import BlockMask, load_draft_config
+from dsa_jax.models.drafts.dflash import masked_rows
+from dsa_jax.models.layers.rows import Rows
+from dsa_jax.models.registry import load_config
 from tests.support import DATA, NANO, changed_config, expected, greedy, small_llm, token_ids
 
 DOMINO, DFLASH = DATA / "nano-domino", DATA / "nano-dflash"
@@ -44,7 +45,7 @@ CASE = expected("nano")[0]
     ],
 )
 def test_a_config_is_refused_by_name(tmp_path, changes, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(RefusalError, match=cause):
         small_llm(draft=changed_config(DOMINO, tmp_path, **changes))
 
 
@@ -53,7 +54,7 @@ def test_added_vocabulary_rows_are_refused(tmp_path):
     safetensors.numpy.save_file(
         TENSORS | added, changed_config(DOMINO, tmp_path) / "model.safetensors"
     )
-    with pytest.raises(ValueError, match=r"embed_proj.2.weight.*\[520, 32\].*needs \[515, 32\]"):
+    with pytest.raises(RefusalError, match=r"embed_proj.2.weight.*\[520, 32\].*needs \[515, 32\]"):
         small_llm(draft=tmp_path)
 
 
@@ -66,11 +67,11 @@ def test_added_vocabulary_rows_are_refused(tmp_path):
         ({"draft_pool_size": 16}, "need a Domino draft"),
         ({"draft": DFLASH, "draft_pool_path": "compact"}, "need a Domino draft"),
         ({"draft": DOMINO, "draft_pool_size": -1}, "draft_pool_size"),
-        ({"draft": DOMINO, "draft_pool_path": "full"}, "unknown draft_pool_path"),
+        ({"draft": DOMINO, "draft_pool_path": "full"}, "draft_pool_path must be"),
     ],
 )
 def test_bad_options(options, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(RefusalError, match=cause):
         small_llm(**options)
 
 
@@ -89,8 +90,8 @@ def test_an_early_export_with_settings_at_the_top_level(tmp_path):
     assert result.metrics.accepted == [r["accepted"] for r in CASE["rounds"]["domino/pool=0"]]
 
 
-def test_a_tap_on_the_last_layer_and_an_emitted_mask_id(tmp_path):
-    """The draft's weights are moved so that it reads layer 0 alone, whatever its other tap."""
+def test_reading_the_last_layer_and_an_emitted_mask_id(tmp_path):
+    """The draft's weights are moved so that it reads layer 0 alone, of the two it is given."""
     mask, fc = CASE["greedy_ids"][5], TENSORS["fc.weight"].copy()
     fc[:, 128:] = 0
     own = OWN | {"target_layer_ids": [0, 3], "mask_token_id": mask}
@@ -112,19 +113,36 @@ def test_is_causal_overrides_the_layer_types(tmp_path, is_causal, wanted):
     config = load_draft_config(
         changed_config(DFLASH, tmp_path, is_causal=is_causal), load_config(NANO)
     )
-    assert config.reach == tuple(Reach(*pair) for pair in wanted)
+    assert config.masks == tuple(BlockMask(*pair) for pair in wanted)
 
 
 @pytest.mark.parametrize(
-    ("reach", "starts", "ends"),
+    ("draft", "changes", "wanted"),
     [
-        (Reach(False, None), None, [14, 14, 14, 14]),
-        (Reach(True, None), None, [11, 12, 13, 14]),
-        (Reach(True, 2), [9, 10, 11, 12], [11, 12, 13, 14]),
-        (Reach(False, 2), [9, 10, 11, 12], [12, 13, 14, 14]),
+        (DOMINO, {"causal": True}, [(True, None)] * 2),
+        (DOMINO, {"causal": True, "is_causal": False}, [(False, None)] * 2),
+        (DOMINO, {"use_swa": True, "swa_window_size": 4}, [(False, 4)] * 2),
+        (DOMINO, {"causal": True, "use_swa": True, "swa_window_size": 4}, [(True, 4)] * 2),
+        (DFLASH, {"use_swa": True, "swa_window_size": 4}, [(True, 4), (False, None)]),
     ],
 )
-def test_what_a_block_sees(reach, starts, ends):
+def test_causal_and_use_swa_mean_what_they_do_in_vllm(tmp_path, draft, changes, wanted):
+    own = json.loads((draft / "config.json").read_text())["dflash_config"]
+    folder = changed_config(draft, tmp_path, dflash_config=own | changes)
+    masks = load_draft_config(folder, load_config(NANO)).masks
+    assert masks == tuple(BlockMask(*pair) for pair in wanted)
+
+
+@pytest.mark.parametrize(
+    ("mask", "starts", "ends"),
+    [
+        (BlockMask(False, None), None, [14, 14, 14, 14]),
+        (BlockMask(True, None), None, [11, 12, 13, 14]),
+        (BlockMask(True, 2), [9, 10, 11, 12], [11, 12, 13, 14]),
+        (BlockMask(False, 2), [9, 10, 11, 12], [12, 13, 14, 14]),
+    ],
+)
+def test_what_a_block_sees(mask, starts, ends):
     positions = np.arange(10, 14)
-    rows = _within(Rows(positions, positions + 1, positions, np.zeros((1, 1))), reach)
+    rows = masked_rows(Rows(positions, positions + 1, positions, np.zeros((1, 1))), mask)
     assert (starts and rows.starts.tolist(), rows.lengths.tolist()) == (starts, ends)

@@ -9,11 +9,13 @@ import huggingface_hub.constants
 import pytest
 import safetensors.numpy
 
+from dsa_jax import RefusalError
 from dsa_jax.entrypoints import cli
-from tests.support import NANO, expected, greedy, small_llm, token_ids
+from tests.support import NANO, SMALL_FLAGS, expected, greedy, small_llm, token_ids
 
 MODEL, COMMIT, OLDER = "some/model", "a" * 40, "b" * 40
 CASE = expected("nano")[0]
+FILES = {"config": "run.toml", "input": "in.jsonl", "output": "out.jsonl"}
 INDEX = "model.safetensors.index.json"
 
 
@@ -109,8 +111,23 @@ def test_a_converted_checkpoint_downloads(hub, tmp_path):
     assert_runs()
 
 
+def test_a_revision_is_a_keyword_a_flag_and_a_toml_key(hub, tmp_path):
+    hub.commits[OLDER], hub.branches["v1"] = dict(hub.files), OLDER
+    hub.files["config.json"] = b"{}"  # So that the main branch cannot load.
+    assert_runs(revision="v1")
+    assert_runs(revision=OLDER)
+    assert cli.run(["info", f"--model={MODEL}", "--revision=v1"]) == 0
+    (tmp_path / "run.toml").write_text(f'model = "{MODEL}"\nrevision = "v1"\n')
+    (tmp_path / "in.jsonl").write_text('{"prompt": "x", "max_tokens": 1}')
+    files = [f"--{name}={tmp_path / file}" for name, file in FILES.items()]
+    assert cli.run(["batch", *files, *SMALL_FLAGS]) == 0
+    for model, revision, cause in ((MODEL, "v2", "no revision 'v2'"), (NANO, "v1", "is a folder")):
+        with pytest.raises(RefusalError, match=cause):
+            small_llm(model, revision=revision)
+
+
 def test_a_model_is_checked_before_its_weights_are_fetched(hub):
-    with pytest.raises(ValueError, match="does not fit"):
+    with pytest.raises(RefusalError, match="does not fit"):
         small_llm(MODEL, num_pages=10**9)
     assert "config.json" in hub.asked and not any("safetensors" in name for name in hub.asked)
 
@@ -118,7 +135,7 @@ def test_a_model_is_checked_before_its_weights_are_fetched(hub):
 @pytest.mark.parametrize("method", ["HEAD", "GET"])
 def test_a_dropped_connection_does_not_pass_for_an_absent_file(hub, method):
     hub.drops = lambda *request: request == (method, "generation_config.json")
-    with pytest.raises(ValueError, match=r"downloading its generation_config\.json failed"):
+    with pytest.raises(RefusalError, match=r"downloading its generation_config\.json failed"):
         small_llm(MODEL)
     hub.drops = lambda *_: False
     case = expected("nano")[-1]  # It ends with the EOS that only that file names.
@@ -155,10 +172,10 @@ def test_a_full_cache_works_without_the_network(hub, monkeypatch, tmp_path, shar
 def test_what_the_hub_lacks_is_named(hub, change, cause):
     shard(hub.files)
     change(hub)
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(RefusalError, match=cause):
         small_llm(MODEL)
 
 
 def test_an_unknown_model_is_named(hub):
-    with pytest.raises(ValueError, match="other/model is neither a folder nor a hub model"):
+    with pytest.raises(RefusalError, match="other/model is neither a folder nor a hub model"):
         small_llm("other/model")

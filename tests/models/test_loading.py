@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from dsa_jax.models.config import load_config
-from dsa_jax.models.layers.block import declared, tensor_shapes
+from dsa_jax import RefusalError
+from dsa_jax.models.layers.weights import declared_parameters
 from dsa_jax.models.loading.checkpoint import Checkpoint
-from dsa_jax.models.qwen3 import Qwen3
+from dsa_jax.models.loading.fingerprint import fingerprint, legacy_fingerprint
+from dsa_jax.models.registry import load_config
+from dsa_jax.models.transformer import Transformer
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.sharding.parameters import Tensor
 from tests.support import NANO, expected, greedy, small_llm, token_ids
@@ -23,7 +25,8 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 4096}
 
 
 def shapes_of(config):
-    return tensor_shapes(declared(lambda weights: Qwen3(weights, config)))
+    parameters = declared_parameters(lambda weights: Transformer(weights, config))
+    return {tensor.name: tensor.shape for x in parameters for tensor in x.tensors}
 
 
 class Folder:
@@ -60,7 +63,7 @@ class Folder:
         ]
 
     def assert_refused(self, cause):
-        with pytest.raises(ValueError, match=cause):
+        with pytest.raises(RefusalError, match=cause):
             small_llm(self.path)
 
 
@@ -71,12 +74,12 @@ def folder(tmp_path):
 
 def test_config_spellings(folder):
     config = load_config(NANO)
-    assert config.head_dim == 64 != config.hidden // config.heads
+    assert config.attention.head_dim == 64 != config.hidden_size // config.attention.num_heads
     assert config.eos_ids == (511, 513)
     old = {"rope_parameters": None, "rope_theta": 1000000, "dtype": None, "torch_dtype": "bfloat16"}
     assert load_config(folder.configure(**old)) == config
     yarn = load_config(NANO, {"rope_type": "yarn", **YARN})
-    assert yarn.max_positions == 16384 and yarn.rope.theta == 1e6
+    assert yarn.max_positions == 16384 and yarn.attention.rope.theta == 1e6
     for changes in (
         old | {"rope_scaling": {"type": "yarn", **YARN}},
         {"rope_scaling": {"rope_type": "yarn", **YARN}},
@@ -112,6 +115,9 @@ def test_files_saved_on_windows(folder, encoding):
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
         ({"num_hidden_layers": 3}, "model.layers.3"),
+        ({"num_hidden_layers": 10_000_000}, "num_hidden_layers must be an integer from 1 to 1024"),
+        ({"num_attention_heads": 10**9}, "num_attention_heads"),
+        ({"vocab_size": 10**9}, "does not fit in memory"),
     ],
 )
 def test_unsupported_configs_are_refused_by_name(folder, changes, cause):
@@ -130,6 +136,41 @@ def test_an_untied_head_is_used(folder):
     folder.store({"lm_head.weight": np.roll(folder.tensors[EMBEDDING], 1, axis=0)})
     results = small_llm(folder.path).generate(CASE["prompt"], greedy(1))
     assert token_ids(results) == [[CASE["greedy_ids"][0] + 1]]
+
+
+def test_a_head_that_contradicts_the_config_is_used_with_a_warning(folder):
+    folder.store({"lm_head.weight": np.roll(folder.tensors[EMBEDDING], 1, axis=0)})
+    with pytest.warns(UserWarning, match="differs from the embedding"):
+        llm = small_llm(folder.path)
+    assert token_ids(llm.generate("x", greedy(4))) == [[14, 72, 88, 15]]
+
+
+def test_a_model_saved_without_its_head_or_with_an_extra_one(folder):
+    bare = {name.removeprefix("model."): x for name, x in folder.tensors.items()}
+    safetensors.numpy.save_file(bare, folder.path / "model.safetensors")
+    folder.assert_same_model()
+    folder.store({"v_head.summary.weight": np.zeros((1, 128), np.float32)})
+    with pytest.warns(UserWarning, match="v_head.summary.weight"):
+        folder.assert_same_model()
+
+
+def test_the_fingerprint_covers_every_tensor_and_ignores_how_they_are_stored(folder):
+    def current():
+        return fingerprint(Checkpoint(folder.path, load_config(NANO)))
+
+    # Stored plans and batch outputs hold these values.
+    assert current() == "81505f252dcacb83"
+    stored = Checkpoint(NANO, load_config(NANO))
+    assert legacy_fingerprint(stored, load_config(NANO)) == "222ece71d2862dc7"
+    seen = {current()}
+    for name, tensor in folder.tensors.items():
+        folder.store({name: -tensor})
+        seen.add(current())
+    assert len(seen) == 1 + len(folder.tensors)
+    folder.store({name: x.astype(np.float32) for name, x in folder.tensors.items()})
+    assert current() == fingerprint(stored)
+    folder.shard()
+    assert current() == fingerprint(stored)
 
 
 def test_shards(folder):
@@ -171,7 +212,7 @@ def test_fp8_scales_are_applied(folder):
     folder.assert_refused(f"no tensor {EMBEDDING}_scale_inv")
     folder.store({EMBEDDING: values, f"{EMBEDDING}_scale_inv": scales})
     config = load_config(folder.path)
-    stored = Checkpoint(folder.path, config, shapes_of(config))
+    stored = Checkpoint(folder.path, config)
     wanted = values.astype(np.float32) * scales[np.arange(515) // 128]
     for index in (np.s_[0:515, 0:128], np.s_[129:400, 64:128]):
         loaded = stored.read(Tensor(EMBEDDING, (515, 128)), index, jnp.float32)
@@ -201,5 +242,5 @@ def test_llama_has_no_query_or_key_norm(folder):
     [("a/b/c", "no folder"), (NANO / "config.json", "is a file"), (None, "model")],
 )
 def test_a_model_that_is_no_folder(model, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(RefusalError, match=cause):
         small_llm(model)

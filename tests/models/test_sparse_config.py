@@ -1,8 +1,9 @@
 import dataclasses
+import json
 
 import pytest
 
-from dsa_jax import SparseConfig
+from dsa_jax import RefusalError, SparseConfig
 from tests.support import DATA
 
 PLAN = SparseConfig(
@@ -21,7 +22,7 @@ def test_a_saved_plan_loads(tmp_path):
     PLAN.save(tmp_path / "plan.json")
     assert SparseConfig.load(tmp_path / "plan.json") == PLAN
     assert [file.name for file in tmp_path.iterdir()] == ["plan.json"]
-    with pytest.raises(ValueError, match="cannot write"):
+    with pytest.raises(RefusalError, match="cannot write"):
         PLAN.save(tmp_path / "absent" / "plan.json")
 
 
@@ -36,20 +37,48 @@ def test_version_2_opens():
     assert SparseConfig.load(DATA / "plan-v2.json") == dataclasses.replace(PLAN, **changes)
 
 
-def test_only_the_default_budgets_stay_dense_for_long():
-    assert SparseConfig().dense_length == SparseConfig(query_tile=1).dense_length > 2048
-    assert SparseConfig(top_k=4096).dense_length == 4096
-    assert (
-        SparseConfig(candidate_blocks=512).dense_length
-        == SparseConfig(dense_below=0).dense_length
-        == 2048
-    )
+def test_version_3_opens():
+    plan = SparseConfig.load(DATA / "plan-v3.json")
+    assert plan == PLAN and (plan.tile_top_k, plan.dense_below) == (512, 0)
+
+
+@pytest.mark.parametrize("version", [{}, {"version": 2}])
+def test_nulls_in_an_earlier_plan_keep_their_meaning(tmp_path, version):
+    path = tmp_path / "plan.json"
+    path.write_text(json.dumps(version | {"candidate_blocks": 4096, "roles": None}))
+    for _ in ("as written", "saved again"):
+        plan = SparseConfig.load(path)
+        assert plan.dense_length == 2048
+        assert plan.layer_roles(8, [3, 7]).count("source") == 2
+        plan.save(path)
+
+
+def test_the_safe_plan_counts_attention_layers():
+    roles = SparseConfig().layer_roles(16, [3, 7, 11, 15])
+    assert [i for i, role in enumerate(roles) if role == "source"] == [11, 15]
+
+
+@pytest.mark.parametrize(
+    ("budgets", "dense_length"),
+    [
+        ({}, 24576),
+        ({"query_tile": 1}, 24576),
+        ({"top_k": 4096}, 24576),
+        ({"tile_top_k": 8192}, 24576),
+        ({"candidate_blocks": 4096}, 24576),
+        ({"candidate_blocks": 512}, 2048),
+        ({"top_k": 512}, 512),
+        ({"dense_below": 0}, 2048),
+    ],
+)
+def test_a_larger_budget_stays_dense_at_least_as_long(budgets, dense_length):
+    assert SparseConfig(**budgets).dense_length == dense_length
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"version": 3, "new": 1}', "newer dsa-jax"),
+        ('{"version": 4, "new": 1}', "newer dsa-jax"),
         ('{"format": "other"}', "format"),
         ('{"topk": 64}', "did you mean 'top_k'"),
         ('{"top_k": 64,}', "not valid JSON"),
@@ -58,7 +87,7 @@ def test_only_the_default_budgets_stay_dense_for_long():
 )
 def test_bad_files(tmp_path, text, cause):
     (tmp_path / "plan.json").write_text(text)
-    with pytest.raises(ValueError, match=f"plan.json.*{cause}"):
+    with pytest.raises(RefusalError, match=f"plan.json.*{cause}"):
         SparseConfig.load(tmp_path / "plan.json")
 
 
@@ -82,5 +111,5 @@ def test_bad_files(tmp_path, text, cause):
     ],
 )
 def test_bad_values(options, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(RefusalError, match=cause):
         SparseConfig(**options)

@@ -7,6 +7,7 @@ from dsa_jax.sharding.mesh import MeshShape, build_mesh
 from dsa_jax.sharding.parameters import Parameter, Tensor
 
 VALUES = np.arange(1, 41, dtype=np.float32).reshape(10, 4)
+AXES = {0: ("heads", "embed"), 1: ("embed", "mlp"), None: ("embed", None)}
 
 
 @pytest.mark.parametrize(
@@ -25,9 +26,9 @@ VALUES = np.arange(1, 41, dtype=np.float32).reshape(10, 4)
 )
 def test_each_cut_is_read_once_and_nothing_more(devices, tensors, axis, wanted):
     devices(8)
-    parameter, sizes = Parameter(tuple(tensors), axis, 4), []
+    parameter, sizes = Parameter(tuple(tensors), AXES[axis], jnp.float32, 4), []
 
-    def read(tensor, index):
+    def read(tensor, index, dtype):
         sizes.append(VALUES[index].size)
         return jnp.asarray(VALUES[: tensor.shape[0]][index])
 

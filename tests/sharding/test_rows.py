@@ -1,4 +1,4 @@
-"""Row layouts, and the indexer on rows that were dealt out by them."""
+"""Row layouts, and the indexer on rows that were shared out by them."""
 
 import functools
 
@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
-from dsa_jax.models.layers.cache import Rows
+from dsa_jax.models.layers.rows import Rows
 from dsa_jax.pallas_kernels import select_consumer, select_source
 from dsa_jax.pallas_kernels.heads import KVCache
 from dsa_jax.sharding.collectives import gather_cp, on_ranks
 from dsa_jax.sharding.mesh import CP, MeshShape, build_mesh
-from dsa_jax.sharding.rows import deal
+from dsa_jax.sharding.rows import assign
 from tests.pallas_kernels import oracle
 
 each_layout = pytest.mark.parametrize("layout", ["interleave", "zigzag"])
@@ -22,11 +22,11 @@ ROWS, TAILS = 104, 6  # What ranks are padded to, so that cases share their prog
 
 
 def test_interleave_runs_across_requests():
-    assert deal([3, 4], 2, "interleave").rank.tolist() == [0, 1, 0, 1, 0, 1, 0]
+    assert assign([3, 4], 2, "interleave").rank.tolist() == [0, 1, 0, 1, 0, 1, 0]
 
 
 def test_zigzag_pairs_a_requests_first_run_with_its_last():
-    assert deal([12, 6], 3, "zigzag").rank.tolist() == [
+    assert assign([12, 6], 3, "zigzag").rank.tolist() == [
         *np.repeat([0, 1, 2, 2, 1, 0], 2),
         0,
         1,
@@ -42,11 +42,13 @@ def test_ranks_stay_even_and_keep_their_order(layout):
     rng = np.random.default_rng(0)
     for _ in range(200):
         ranks, counts = rng.integers(1, 9), rng.integers(1, rng.choice([3, 40]), rng.integers(9))
-        dealt, total = deal(counts.tolist(), ranks, layout), counts.sum()
-        assert dealt.most == -(-total // ranks)
-        spread = dealt.spread(np.arange(total), dealt.most + 1, -1).reshape(ranks, -1)
+        assignment, total = assign(counts.tolist(), ranks, layout), counts.sum()
+        assert assignment.max_per_rank == -(-total // ranks)
+        spread = assignment.scatter(np.arange(total), assignment.max_per_rank + 1, -1).reshape(
+            ranks, -1
+        )
         for rank, held in enumerate(spread):
-            own = np.flatnonzero(dealt.rank == rank)
+            own = np.flatnonzero(assignment.rank == rank)
             np.testing.assert_array_equal(held, oracle.padded(own, len(held)))
 
 
@@ -114,11 +116,11 @@ def test_each_rank_selects_for_its_own_rows(devices, ranks, cached, extend, weig
     totals = np.add(cached, extend)
     tail_rows = np.flatnonzero(position >= totals[request] - TAIL)
 
-    dealt, size = deal(extend, ranks, layout), ROWS // ranks
-    tail = dealt.tail(tail_rows)
+    assignment, size = assign(extend, ranks, layout), ROWS // ranks
+    tail = assignment.subset(tail_rows)
     per_row = q, keys[request, position], weights, position, position + 1, tables[request]
-    local = [dealt.spread(x, size) for x in per_row]
-    local.append(tail.spread(dealt.place[tail_rows].astype(np.int32), TAILS, -1))
+    local = [assignment.scatter(x, size) for x in per_row]
+    local.append(tail.scatter(assignment.local_index[tail_rows].astype(np.int32), TAILS, -1))
     cache = KVCache(paged(keys, cached), paged(keys, cached), paged(index_keys, cached))
     mesh = build_mesh(MeshShape(cp=ranks))
     source, consumed, written = jax.device_get(select_on_ranks(cache, local, mesh, ratio))
@@ -133,15 +135,15 @@ def test_each_rank_selects_for_its_own_rows(devices, ranks, cached, extend, weig
         )
 
     wanted = np.stack([selected(r, 1) for r in range(len(q))]).astype(int)
-    np.testing.assert_array_equal(source.positions, dealt.spread(wanted, size, -1))
+    np.testing.assert_array_equal(source.positions, assignment.scatter(wanted, size, -1))
     slots = tables[request[:, None], wanted // PAGE] * PAGE + wanted % PAGE
     np.testing.assert_array_equal(
-        source.slots, dealt.spread(np.where(wanted < 0, -1, slots), size, -1)
+        source.slots, assignment.scatter(np.where(wanted < 0, -1, slots), size, -1)
     )
     blocks = np.stack([oracle.candidate_blocks_row(scores(r, 1), BLOCKS) for r in tail_rows])
-    np.testing.assert_array_equal(source.blocks, tail.spread(blocks, TAILS, -1))
+    np.testing.assert_array_equal(source.blocks, tail.scatter(blocks, TAILS, -1))
     wanted = np.stack([selected(r, -1, own) for r, own in zip(tail_rows, blocks, strict=True)])
-    np.testing.assert_array_equal(consumed, tail.spread(wanted, TAILS, -1))
+    np.testing.assert_array_equal(consumed, tail.scatter(wanted, TAILS, -1))
     np.testing.assert_array_equal(written, [paged(keys, totals)] * ranks)
-    np.testing.assert_array_equal(tail.rank, dealt.rank[tail_rows])
+    np.testing.assert_array_equal(tail.rank, assignment.rank[tail_rows])
     assert ranks < 8 or len(set(tail.rank)) < ranks

@@ -1,91 +1,91 @@
 """The engine with two meshes. One prefills while the other keeps decoding."""
 
-import contextlib
 import dataclasses
+import functools
 
 import jax
 
+from dsa_jax.engine import executor
+from dsa_jax.engine.data_parallel import DataParallelScheduler
 from dsa_jax.engine.engine import Engine
+from dsa_jax.engine.executor import Launched
 from dsa_jax.engine.handoff.kv_transfer import KVTransfer
-from dsa_jax.engine.handoff.plan import Plan, Side
-from dsa_jax.engine.replicas import Replicas
-from dsa_jax.engine.scheduler import Scheduler
+from dsa_jax.engine.handoff.plan import Endpoint, TransferPlan
 from dsa_jax.engine.sequence import Sequence
-from dsa_jax.models.tokenizer import Tokenizer
-from dsa_jax.runtime.runner import Launched, Runner
+from dsa_jax.runtime.runner import Runner
 
 
 class SplitEngine(Engine):
-    """`runner` and `replicas` decode. The prefix cache is the prefill side's."""
+    """`intake` schedules the prefill mesh, which has the prefix cache. `scheduler` decodes."""
 
-    def __init__(self, runner: Runner, prefill: Runner, tokenizer: Tokenizer | None) -> None:
-        self.prefill, self.courier = prefill, KVTransfer(prefill, runner)
-        super().__init__(runner, tokenizer)
-        self.runners.append(prefill)
+    @property
+    def prefill_runner(self) -> Runner:
+        return self.runners[1]
 
-    def _forget_steps(self) -> None:
-        limits = dataclasses.replace(self.runner.options.limits, enable_prefix_caching=False)
-        self.replicas, self._launched = Replicas(limits, prefills=False), None
-        self.intake = Replicas(self.prefill.options.limits, decodes=False)
+    @functools.cached_property
+    def transfer(self) -> KVTransfer:
+        return KVTransfer(self.prefill_runner, self.runner)
+
+    def _reset_schedulers(self) -> None:
+        limits = dataclasses.replace(self.config.limits, enable_prefix_caching=False)
+        self.scheduler = DataParallelScheduler(limits, prefills=False)
+        self.intake = DataParallelScheduler(self.prefill_runner.config.limits, decodes=False)
+        self._launched = None
         self._prefilling: Launched | None = None
 
-    def _advance(self) -> None:
+    def _launch_and_read(self) -> None:
+        # While there is decoding to do, the host never waits for a prefill step.
         if self._prefilling is not None and (self._launched is None or self._prefilling.is_ready()):
             done, self._prefilling = self._prefilling, None
-            self._collect(done, self.prefill)
-        # Only between prefill steps, or decoding would wait behind one for its parcel.
-        if self._prefilling is None and self._hand_over() and (step := self.intake.next_step()):
-            self._prefilling = self.prefill.launch(step, self.intake.foresee)
-        super()._advance()
-        for scheduler in self.replicas.schedulers:
-            # Preempted, and with nothing left to read, they are computed again.
-            self.intake.queue.extendleft(reversed(scheduler.waiting))
-            scheduler.waiting.clear()
+            self._read(done)
+        # Only between prefill steps, or decoding would wait behind one for its transfer.
+        can_prefill = self._prefilling is None and not self._cache_is_lost and self._hand_over_all()
+        if can_prefill and (step := self.intake.schedule()):
+            upcoming = self.intake.upcoming_steps
+            self._prefilling = executor.launch(self.prefill_runner, step, upcoming)
+        super()._launch_and_read()
+        for replica in self.scheduler.replicas:
+            # These were preempted, and their last step has been read. They are prefilled again.
+            self.intake.queue.extendleft(reversed(replica.waiting))
+            replica.waiting.clear()
 
-    def _hand_over(self) -> bool:
-        """Moves each prefilled sequence. False if one must wait for room, and prefill with it."""
-        for sequence in [s for x in self.intake.schedulers for s in x.running if s.decoding]:
-            schedulers = self.replicas.schedulers
-            roomy = [i for i, x in enumerate(schedulers) if x.has_room(sequence)]
+    def _hand_over_all(self) -> bool:
+        """Moves each prefilled sequence. False if one could not move, so that prefill must wait."""
+        targets = self.scheduler.replicas
+        for sequence in [s for x in self.intake.replicas for s in x.running if s.decoding]:
+            roomy = [i for i, target in enumerate(targets) if target.has_room(sequence)]
             if not roomy:
                 return False
-            replica = min(roomy, key=lambda i: len(schedulers[i].running))
-            self._move(sequence, replica, schedulers[replica])
+            self._hand_over(sequence, min(roomy, key=lambda i: len(targets[i].running)))
+            if self._cache_is_lost:
+                return False
         return True
 
-    def _move(self, sequence: Sequence, replica: int, target: Scheduler) -> None:
-        length, (seat, pages) = sequence.cached_len, target.take_room(sequence)
+    def _hand_over(self, sequence: Sequence, replica: int) -> None:
+        """A transfer that fails ends only its own sequence."""
+        target, length = self.scheduler.replicas[replica], sequence.cached_len
+        seat, pages = target.take_room(sequence)
         try:
-            plan = Plan(
+            prefill_limits = self.prefill_runner.config.limits
+            plan = TransferPlan(
                 length,
-                Side.holding(self.prefill.options.limits, sequence.replica, sequence.pages, length),
-                Side.holding(self.runner.options.limits, replica, pages, length),
+                Endpoint.of(
+                    prefill_limits, sequence.replica, sequence.seat, sequence.pages, length
+                ),
+                Endpoint.of(self.config.limits, replica, seat, pages, length),
             )
-            self.courier.carry(plan, (sequence.seat, seat), sequence.token_ids[-1])
+            self.transfer.run(plan, sequence.token_ids[-1])
         except Exception as error:
             sequence.fail(f"the handoff from prefill to decode failed: {error}")
-            target.give_back(seat, pages)
+            self._updated[self._live[sequence]] = None
+            target.release(seat, pages)
             self._remove([sequence])
-            if any(
-                x.is_deleted() for x in jax.tree.leaves((self.runner.caches, self.runner.seats))
-            ):
-                raise _CacheLost from error
+            buffers = jax.tree.leaves((self.runner.caches, self.runner.seats))
+            if any(buffer.is_deleted() for buffer in buffers):  # The failed program consumed them.
+                self._restart()
             return
         self.intake.remove({sequence})
         sequence.replica = replica
         target.resume(sequence, seat, pages)
-        if sequence.penalised:
-            self.runner.set_counts(sequence)
-
-    def step(self) -> None:
-        # The engine has been rebuilt by then, and recomputes the other requests.
-        with contextlib.suppress(_CacheLost):
-            super().step()
-
-    def _unschedule(self, sequences: set[Sequence]) -> None:
-        self.intake.remove(sequences)
-        self.replicas.remove(sequences)
-
-
-class _CacheLost(Exception):
-    """A failed handoff took the donated buffers with it."""
+        if sequence.has_penalties:
+            executor.upload_counts(self.runner, sequence)

@@ -1,8 +1,12 @@
-"""Carries out a plan, a parcel of tokens at a time, so that its memory and programs are fixed."""
+"""Copies a sequence's cache between meshes in fixed chunks, which bound its memory and programs.
+
+Each chunk is gathered from the source's cache, moved, and scattered into the target's. It knows
+of a cache only what `LayerCache` declares.
+"""
 
 import collections
 import functools
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,124 +14,158 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
-from dsa_jax.engine.handoff.plan import Plan
-from dsa_jax.models.layers.cache import DeltaState, paged
-from dsa_jax.pallas_kernels.heads import KVCache, put_slots
+from dsa_jax.engine.handoff.plan import TransferPlan
+from dsa_jax.models.layers.cache import LayerCache
+from dsa_jax.pallas_kernels.heads import put_slots
 from dsa_jax.runtime.limits import TRANSFER_CHUNK_TOKENS
 from dsa_jax.runtime.runner import Runner
-from dsa_jax.runtime.steps import BY_REPLICA, PAGES, WHOLE, Seats
+from dsa_jax.runtime.step_types import Seats
 from dsa_jax.sharding.collectives import on_ranks
-from dsa_jax.sharding.transfer import HEADS, Replica, move_heads
+from dsa_jax.sharding.mesh import BY_REPLICA, CACHE, WHOLE
+from dsa_jax.sharding.transfer import Replica, move_heads
 
-type Groups = tuple[tuple[int, ...], ...]  # Pools of one shape, which travel as one array.
+type Field = Literal["paged", "state"]
 
 
-class _Cargo(NamedTuple):
-    """One kind of cache: pages, or DeltaNet's states."""
+class _Layout(NamedTuple):
+    """How one field of every layer's cache travels."""
 
-    kind: type
-    groups: Groups
+    field: Field
+    groups: tuple[tuple[int, ...], ...]  # The arrays of one shape, which are stacked into one.
+    target_heads: tuple[int, ...]  # For each group.
 
 
 class KVTransfer:
     def __init__(self, source: Runner, target: Runner) -> None:
         self._source, self._target = source, target
-        self._heads: dict[_Cargo, list[int]] = {}
-        for kind in (KVCache, DeltaState):
-            groups = collections.defaultdict(list)
-            pools = (_pools(side.programs.state[0], kind) for side in (source, target))
-            for i, (ours, theirs) in enumerate(zip(*pools, strict=True)):
-                groups[ours.shape, ours.dtype, theirs.shape].append(i)
-            if groups:
-                cargo = _Cargo(kind, tuple(map(tuple, groups.values())))
-                self._heads[cargo] = [shape[2] for _, _, shape in groups]
+        self._paged, self._state = self._layout("paged"), self._layout("state")
 
-    def carry(self, plan: Plan, seats: tuple[int, int], token: int) -> None:
-        """Every cache's part of a request, and the token that decoding starts from."""
-        limits, (pages, *states) = plan.target.limits, self._heads
-        seated = np.array([[limits.max_num_seqs, plan.length, token]] * limits.mesh.dp, np.int32)
-        seated[plan.target.replica, 0], self._target.unused = seats[1], False
-        slots = np.stack([side.slots(plan.length) for side in (plan.source, plan.target)])
+    def _layout(self, field: Field) -> _Layout:
+        groups = collections.defaultdict(list)
+        sides = (_arrays(x.programs.cache_shapes, field) for x in (self._source, self._target))
+        for i, (source, target) in enumerate(zip(*sides, strict=True)):
+            groups[source.shape, source.dtype, target.shape].append(i)
+        heads = tuple(target_shape[2] for _, _, target_shape in groups)
+        return _Layout(field, tuple(map(tuple, groups.values())), heads)
+
+    def run(self, plan: TransferPlan, last_token: int) -> None:
+        """Copies every layer's cache, and sets the target's seat to decode from `last_token`."""
+        limits, ends = plan.target.limits, (plan.source, plan.target)
+        # For other replicas the seat is out of range, and so is not written.
+        seat = np.array([[limits.max_num_seqs, plan.length, last_token]] * limits.mesh.dp, np.int32)
+        seat[plan.target.replica, 0] = plan.target.seat
+        self._target.is_blank = False
+
         size = min(TRANSFER_CHUNK_TOKENS, limits.page_size * limits.num_pages)
+        slots = np.stack([end.slots(plan.length) for end in ends])
         slots = np.pad(slots, ((0, 0), (0, -plan.length % size)), constant_values=-1)
-        parcels = [(pages, part) for part in np.split(slots, slots.shape[1] // size, axis=1)]
-        for i, parcel in enumerate(
-            parcels + [(cargo, np.array(seats)[:, None]) for cargo in states]
-        ):
-            if i:  # Bounds the memory of parcels on their way.
+        chunks = [(self._paged, x) for x in np.split(slots, slots.shape[1] // size, axis=1)]
+        if self._state.groups:
+            chunks.append((self._state, np.array([[end.seat] for end in ends])))
+        for i, (layout, places) in enumerate(chunks):
+            if i:  # Bounds the memory of chunks on their way.
                 jax.block_until_ready(self._target.seats)
-            self._send(plan, *parcel, seated)
+            self._send(plan, layout, places.astype(np.int32), seat)
 
     def _send(
         self,
-        plan: Plan,
-        cargo: _Cargo,
-        slots: Int[np.ndarray, "2 T"],
-        seated: Int[np.ndarray, "dp 3"],
+        plan: TransferPlan,
+        layout: _Layout,
+        places: Int[np.ndarray, "2 T"],
+        seat: Int[np.ndarray, "dp 3"],
     ) -> None:
+        """`places` are the source's and the target's slots, or for a state their seats."""
         source, target = self._source, self._target
-        sides = Replica(source.mesh, plan.source.replica), Replica(target.mesh, plan.target.replica)
-        packed = _pack(source.caches, slots[0].astype(np.int32), cargo=cargo, mesh=source.mesh)
-        parcel = [move_heads(x, *sides, n) for x, n in zip(packed, self._heads[cargo], strict=True)]
-        jax.block_until_ready(parcel)  # A failed move must show before the cache is donated.
-        by_replica = np.full((len(seated), slots.shape[1]), -1, np.int32)
-        by_replica[plan.target.replica] = slots[1]
-        target.caches, target.seats = _unpack(
-            target.caches, target.seats, parcel, by_replica, seated, cargo=cargo, mesh=target.mesh
+        gathered = _gather(
+            source.caches,
+            places[0],
+            layout=layout,
+            page_size=plan.source.limits.page_size,
+            mesh=source.mesh,
+        )
+        ends = Replica(source.mesh, plan.source.replica), Replica(target.mesh, plan.target.replica)
+        pairs = zip(gathered, layout.target_heads, strict=True)
+        chunk = [move_heads(x, *ends, heads) for x, heads in pairs]
+        jax.block_until_ready(chunk)  # A failed move must show before the cache is consumed.
+        target_places = np.full((len(seat), places.shape[1]), -1, np.int32)
+        target_places[plan.target.replica] = places[1]
+        target.caches, target.seats = _scatter(
+            target.caches,
+            target.seats,
+            chunk,
+            target_places,
+            seat,
+            layout=layout,
+            page_size=plan.target.limits.page_size,
+            mesh=target.mesh,
         )
 
 
-def _pools(caches: list[Any], kind: type) -> list[Any]:
-    return jax.tree.leaves([cache for cache in caches if isinstance(cache, kind)])
+def _arrays(caches: list[LayerCache], field: Field) -> list[Array]:
+    return jax.tree.leaves([getattr(cache, field) for cache in caches])
 
 
-def _own_slots(
-    slots: Int[Array, " T"], pool: Array, caches: list[Any], kind: type
+def _slots_in(
+    array: Array, places: Int[Array, " T"], field: Field, page_size: int
 ) -> Int[Array, " N"]:
-    """A seat has a few slots of a state. A pair has an index key once its second token exists."""
-    if kind is DeltaState:
-        return slots[0] * pool.shape[1] + jnp.arange(pool.shape[1])
-    ratio = paged(caches)[0].keys.shape[1] // pool.shape[1]
-    return slots[ratio - 1 :: ratio] // ratio
+    """Where these places are in an array whose first two axes are taken as one."""
+    slots_per_entry = array.shape[1]
+    if field == "state":
+        return places[0] * slots_per_entry + jnp.arange(slots_per_entry)
+    # Where neighbouring tokens share a slot, it is written once the last of them exists.
+    sharing = page_size // slots_per_entry
+    return places[sharing - 1 :: sharing] // sharing
 
 
-@functools.partial(jax.jit, static_argnames=("cargo", "mesh"))
-def _pack(caches: list[Any], slots: Int[Array, " T"], *, cargo: _Cargo, mesh: Mesh) -> list[Array]:
-    @on_ranks(mesh, (PAGES, WHOLE), HEADS)
-    def rank(caches: list[Any], slots: Array) -> list[Array]:
-        pools = _pools(caches, cargo.kind)
-        taken = [
-            x.reshape(-1, *x.shape[2:])[_own_slots(slots, x, caches, cargo.kind)] for x in pools
-        ]
-        return [jnp.stack([taken[i] for i in group]) for group in cargo.groups]
-
-    return rank(caches, slots)
-
-
-@functools.partial(jax.jit, static_argnames=("cargo", "mesh"), donate_argnames=("caches", "seats"))
-def _unpack(
-    caches: list[Any],
-    seats: Seats,
-    parcel: list[Array],
-    slots: Int[Array, "dp T"],
-    seated: Int[Array, "dp 3"],
+@functools.partial(jax.jit, static_argnames=("layout", "page_size", "mesh"))
+def _gather(
+    caches: list[LayerCache],
+    places: Int[Array, " T"],
     *,
-    cargo: _Cargo,
+    layout: _Layout,
+    page_size: int,
     mesh: Mesh,
-) -> tuple[list[Any], Seats]:
-    @on_ranks(mesh, (PAGES, BY_REPLICA, HEADS, BY_REPLICA, BY_REPLICA), (PAGES, BY_REPLICA))
-    def rank(caches: list[Any], seats: Seats, parcel: list, slots: Array, seated: Array) -> tuple:
-        own = [cache for cache in caches if isinstance(cache, cargo.kind)]
-        pools, structure = jax.tree.flatten(own)
-        for group, stacked in zip(cargo.groups, parcel, strict=True):
-            for i, rows in zip(group, stacked, strict=True):
-                pools[i] = put_slots(
-                    pools[i], _own_slots(slots[0], pools[i], caches, cargo.kind), rows
-                )
-        written, (seat, *values) = iter(jax.tree.unflatten(structure, pools)), seated[0]
-        seats = Seats._make(
-            x.at[seat].set(v, mode="drop") for x, v in zip(seats, values, strict=True)
-        )
-        return [next(written) if isinstance(x, cargo.kind) else x for x in caches], seats
+) -> list[Array]:
+    @on_ranks(mesh, (CACHE, WHOLE), CACHE)
+    def rank(caches: list[LayerCache], places: Array) -> list[Array]:
+        taken = [
+            x.reshape(-1, *x.shape[2:])[_slots_in(x, places, layout.field, page_size)]
+            for x in _arrays(caches, layout.field)
+        ]
+        return [jnp.stack([taken[i] for i in group]) for group in layout.groups]
 
-    return rank(caches, seats, parcel, slots, seated)
+    return rank(caches, places)
+
+
+@functools.partial(
+    jax.jit, static_argnames=("layout", "page_size", "mesh"), donate_argnames=("caches", "seats")
+)
+def _scatter(
+    caches: list[LayerCache],
+    seats: Seats,
+    chunk: list[Array],
+    places: Int[Array, "dp T"],
+    seat: Int[Array, "dp 3"],
+    *,
+    layout: _Layout,
+    page_size: int,
+    mesh: Mesh,
+) -> tuple[list[LayerCache], Seats]:
+    @on_ranks(mesh, (CACHE, BY_REPLICA, CACHE, BY_REPLICA, BY_REPLICA), (CACHE, BY_REPLICA))
+    def rank(
+        caches: list[LayerCache], seats: Seats, chunk: list, places: Array, seat: Array
+    ) -> tuple:
+        arrays, structure = jax.tree.flatten([getattr(cache, layout.field) for cache in caches])
+        for group, stacked in zip(layout.groups, chunk, strict=True):
+            for i, rows in zip(group, stacked, strict=True):
+                slots = _slots_in(arrays[i], places[0], layout.field, page_size)
+                arrays[i] = put_slots(arrays[i], slots, rows)
+        pairs = zip(caches, jax.tree.unflatten(structure, arrays), strict=True)
+        index, length, last_token = seat[0]
+        seats = Seats(
+            seats.lengths.at[index].set(length, mode="drop"),
+            seats.last_tokens.at[index].set(last_token, mode="drop"),
+        )
+        return [cache._replace(**{layout.field: x}) for cache, x in pairs], seats
+
+    return rank(caches, seats, chunk, places, seat)

@@ -1,4 +1,4 @@
-"""Which slots hold a request's state on each side. A plan that exists has been checked."""
+"""Which slots hold a sequence's cache on each mesh. A plan that exists has been checked."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,14 +12,15 @@ from dsa_jax.runtime.limits import Limits
 
 
 def token_slots(pages: Sequence[int], page_size: int) -> Int[np.ndarray, " N"]:
-    """A request's map from positions to slots."""
+    """The slot of each position of a sequence that holds these pages."""
     return (np.array(pages, np.int32)[:, None] * page_size + np.arange(page_size)).ravel()
 
 
-def state_pages(slots: Int[np.ndarray, " N"], length: int, page_size: int) -> tuple[int, ...]:
-    """The pages of a request's state, from its whole input length and the device's page size.
+def pages_to_transfer(slots: Int[np.ndarray, " N"], length: int, page_size: int) -> tuple[int, ...]:
+    """The pages of a sequence's first `length` positions.
 
-    Both sides call this. What the last chunk computed, and what was allocated, play no part.
+    Both meshes call this with the whole input length. What the last chunk computed, what came from
+    the prefix cache, and what more was allocated play no part.
     """
     checks.integer("the page size", page_size)
     checks.integer("the input length", length, 1, len(slots))
@@ -27,32 +28,37 @@ def state_pages(slots: Int[np.ndarray, " N"], length: int, page_size: int) -> tu
 
 
 @dataclasses.dataclass(frozen=True)
-class Side:
-    limits: Limits  # The page size, the pool and the mesh.
+class Endpoint:
+    """A sequence's place on one of the meshes."""
+
+    limits: Limits
     replica: int
+    seat: int
     pages: tuple[int, ...]
 
     @staticmethod
-    def holding(limits: Limits, replica: int, held: Sequence[int], length: int) -> "Side":
+    def of(limits: Limits, replica: int, seat: int, held: Sequence[int], length: int) -> "Endpoint":
+        """The place of the first `length` positions, in the pages that the sequence holds."""
         size = limits.page_size
-        return Side(limits, replica, state_pages(token_slots(held, size), length, size))
+        pages = pages_to_transfer(token_slots(held, size), length, size)
+        return Endpoint(limits, replica, seat, pages)
 
     def slots(self, length: int) -> Int[np.ndarray, " length"]:
         return token_slots(self.pages, self.limits.page_size)[:length]
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class TransferPlan:
     """Position t moves from `source.slots(length)[t]` to `target.slots(length)[t]`."""
 
     length: int
-    source: Side
-    target: Side
+    source: Endpoint
+    target: Endpoint
 
     def __post_init__(self) -> None:
-        for name, side in (("source", self.source), ("target", self.target)):
-            limits, pages = side.limits, side.pages
-            checks.integer(f"the {name}'s replica", side.replica, 0, limits.mesh.dp - 1)
+        for name, end in (("source", self.source), ("target", self.target)):
+            limits, pages = end.limits, end.pages
+            checks.integer(f"the {name}'s replica", end.replica, 0, limits.mesh.dp - 1)
             if len(pages) != limits.pages_for(self.length):
                 raise RefusalError(
                     f"the {name} has {len(pages)} pages of {limits.page_size} "
@@ -61,4 +67,4 @@ class Plan:
             if len(set(pages)) < len(pages) or min(pages) < 0 or max(pages) >= limits.num_pages:
                 raise RefusalError(f"the {name}'s pages repeat, or lie outside its pool")
         if self.source.limits.sparse != self.target.limits.sparse:
-            raise RefusalError("the two sides have different sparse plans")
+            raise RefusalError("the two meshes have different sparse plans")

@@ -7,7 +7,8 @@ import time
 from typing import Any, NamedTuple
 
 from dsa_jax.common import checks
-from dsa_jax.engine.requests import Requests
+from dsa_jax.engine.processor import Processor
+from dsa_jax.engine.request import Request
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.errors import RefusalError
 from dsa_jax.outputs import Logprob
@@ -38,7 +39,11 @@ class Job(NamedTuple):
     line: int
     custom_id: str
     chat: bool
-    sequences: list[Sequence]
+    requests: list[Request]
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [sequence for request in self.requests for sequence in request.sequences]
 
 
 def custom_id(line: dict[str, Any], number: int) -> str:
@@ -49,7 +54,7 @@ def custom_id(line: dict[str, Any], number: int) -> str:
 
 
 def build_job(
-    line: dict[str, Any], number: int, requests: Requests, defaults: Defaults, seed: int
+    line: dict[str, Any], number: int, processor: Processor, defaults: Defaults, seed: int
 ) -> Job:
     """`seed` serves where neither the line nor the defaults have one."""
     body, chat = _body(line)
@@ -79,12 +84,12 @@ def build_job(
         if not isinstance(variables := body.get("chat_template_kwargs", {}), dict):
             raise RefusalError("chat_template_kwargs must be an object")
         prompts = [
-            requests.encode_chat(body["messages"], defaults.chat_template_kwargs | variables)
+            processor.encode_chat(body["messages"], defaults.chat_template_kwargs | variables)
         ]
     params = SamplingParams(**settings)
     checks.integer("n times the number of prompts", params.n * len(prompts), 1, MAX_CHOICES)
-    sequences = [s for prompt in prompts for s in requests.sequences(prompt, params)]
-    return Job(number, custom_id(line, number), chat, sequences)
+    requests = [processor.make_request(prompt, params) for prompt in prompts]
+    return Job(number, custom_id(line, number), chat, requests)
 
 
 def _body(line: dict[str, Any]) -> tuple[dict[str, Any], bool]:

@@ -13,12 +13,13 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
+from dsa_jax.engine.builder import build_engine
+from dsa_jax.engine.engine import Engine
 from dsa_jax.entrypoints.batch import openai_format
 from dsa_jax.entrypoints.batch.journal import Done, Journal
 from dsa_jax.entrypoints.batch.lines import Input, SeenIds, parse_line
 from dsa_jax.entrypoints.batch.openai_format import Defaults, Job
 from dsa_jax.entrypoints.batch.settings import Settings
-from dsa_jax.entrypoints.llm import LLM
 from dsa_jax.errors import RefusalError
 from dsa_jax.sharding import hosts
 
@@ -45,20 +46,20 @@ class Summary:
 
 
 def run_batch(settings: Settings, input_path: Path, output: Path) -> Summary:
-    source, model = Input(input_path), str(settings.keywords["model"])
+    source, model = Input(input_path), str(settings.engine.model)
     hosts.require_same("input or defaults", repr((source.digest, settings.defaults)).encode())
     with contextlib.ExitStack() as stack:
         # Before the model loads, so that a wrong file is refused at once.
         journal = hosts.on_first(lambda: Journal(output, source))
         if journal is not None:
             stack.callback(journal.close)
-        llm = LLM(**settings.keywords)
-        identity = _identity(llm, settings.defaults)
+        engine = build_engine(settings.engine)
+        identity = _identity(engine, settings.defaults)
         hosts.on_first(lambda: journal.claim(identity) if journal else None)
         done = Done(hosts.from_first(bytes(journal.done if journal else source.last_line // 8 + 1)))
         summary = Summary(source.requests, int.from_bytes(done).bit_count())
-        finished, start, engine = summary.earlier, time.perf_counter(), llm._engine
-        report = stack.enter_context(llm._progress.requests(source.requests, finished))
+        finished, start = summary.earlier, time.perf_counter()
+        report = stack.enter_context(engine.progress.requests(source.requests, finished))
 
         def write(line: int, row: Callable[[str], dict[str, Any]]) -> None:
             nonlocal finished
@@ -66,26 +67,26 @@ def run_batch(settings: Settings, input_path: Path, output: Path) -> Summary:
             if journal is not None:
                 journal.write(line, row(journal.row_id(line)))
 
-        jobs = _jobs(source, done, llm, settings.defaults, write)
-        for ended in _drive(llm, stack.enter_context(contextlib.closing(jobs))):
+        jobs = _jobs(source, done, engine, settings.defaults, write)
+        for ended in _drive(engine, stack.enter_context(contextlib.closing(jobs))):
             for job in ended:
                 write(job.line, lambda row_id: openai_format.result_row(row_id, job, model))  # noqa: B023
-            summary.tokens = engine.totals["tokens"]
+            summary.tokens = engine.stats.tokens
             summary.seconds = time.perf_counter() - start - engine.compile_seconds
             report(finished, summary.tokens / summary.seconds)
         summary.failed = hosts.from_all(journal.failed if journal else 0)[0]
     return summary
 
 
-def _identity(llm: LLM, defaults: Defaults) -> str:
+def _identity(engine: Engine, defaults: Defaults) -> str:
     """All that decides a line's result, but not the mesh, the draft or the sizes.
 
     Output files rely on this recipe: a new setting may join it only where it is not the default.
     """
-    options, sparse = llm._engine.runner.options, llm._engine.runner.options.sparse
-    rope = options.config.rope
+    options, sparse = engine.config, engine.config.sparse
+    rope = options.model.attention.rope
     parts = [
-        llm._fingerprint,
+        engine.loaded.legacy_fingerprint,
         options.dtype.name,
         rope.theta,
         rope.factor,
@@ -104,7 +105,9 @@ def _number(x: float) -> float:
     return int(x) if x.is_integer() else x
 
 
-def _jobs(source: Input, done: Done, llm: LLM, defaults: Defaults, write: Write) -> Generator[Job]:
+def _jobs(
+    source: Input, done: Done, engine: Engine, defaults: Defaults, write: Write
+) -> Generator[Job]:
     """The lines still to run. One that cannot is answered here."""
     with contextlib.closing(SeenIds()) as seen:
         for number, text in source:
@@ -121,8 +124,8 @@ def _jobs(source: Input, done: Done, llm: LLM, defaults: Defaults, write: Write)
                     seed = int(
                         hashlib.sha256(f"{source.digest}{number}".encode()).hexdigest()[:16], 16
                     )
-                    job = openai_format.build_job(line, number, llm._requests, defaults, seed)
-            except ValueError as error:
+                    job = openai_format.build_job(line, number, engine.processor, defaults, seed)
+            except RefusalError as error:
                 if not done.has(number):
                     message = f"line {number}: {error}"
                     write(
@@ -140,20 +143,20 @@ def _jobs(source: Input, done: Done, llm: LLM, defaults: Defaults, write: Write)
                 yield job
 
 
-def _drive(llm: LLM, jobs: Iterator[Job]) -> Iterator[list[Job]]:
+def _drive(engine: Engine, jobs: Iterator[Job]) -> Iterator[list[Job]]:
     """Yields what each step finished. The engine holds twice what it can run, and no more."""
-    engine, limits = llm._engine, llm._requests.limits
+    limits = engine.config.limits
     active: list[Job] = []
     room = 2 * limits.mesh.dp * limits.max_num_seqs
     while True:
         while room > 0 and (job := next(jobs, None)):
-            engine.add(job.sequences)
+            for request in job.requests:
+                engine.add_request(request)
             active.append(job)
             room -= len(job.sequences)
         if not active:
             return
-        with llm._on_device():
-            engine.step()
+        engine.step()
         ended: list[Job] = []
         running, active = active, []
         for job in running:

@@ -1,15 +1,14 @@
 """A run's TOML file."""
 
 import dataclasses
-import inspect
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from dsa_jax.common import checks
 from dsa_jax.common.files import read_text
+from dsa_jax.config import EngineConfig
 from dsa_jax.entrypoints.batch.openai_format import SAMPLING_FIELDS, Defaults
-from dsa_jax.entrypoints.llm import LLM
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.sampling_params import SamplingParams
@@ -19,7 +18,7 @@ _TABLES = "sampling", "chat_template_kwargs"
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    keywords: dict[str, Any]  # Of `LLM`, with `model`.
+    engine: EngineConfig
     defaults: Defaults
 
 
@@ -27,9 +26,9 @@ def load_settings(path: Path | None, keywords: dict[str, Any], given: Defaults) 
     """`keywords` and `given` come from flags, which override the file."""
     stored = {} if path is None else _read(path)
     tables = [stored.pop(name, {}) | own for name, own in zip(_TABLES, given, strict=True)]
-    settings = Settings(stored | keywords, Defaults._make(tables))
-    if "model" not in settings.keywords:
+    if "model" not in stored | keywords:
         raise RefusalError("there is no model: give --model, or set model in --config")
+    settings = Settings(EngineConfig(**stored | keywords), Defaults._make(tables))
     SamplingParams(**settings.defaults.sampling)
     return settings
 
@@ -40,7 +39,7 @@ def _read(path: Path) -> dict[str, Any]:
         stored = tomllib.loads(text)
         for name in stored.keys() & SAMPLING_FIELDS:
             raise RefusalError(f"{name} belongs under [sampling]")
-        names = [*inspect.signature(LLM).parameters, *_TABLES]
+        names = [*EngineConfig.model_fields, *_TABLES]
         checks.known_names("key", stored, names)
         for name in _TABLES:
             if not isinstance(stored.get(name, {}), dict):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 import warnings
 
 import typer
@@ -12,6 +13,10 @@ from dsa_jax.entrypoints.cli.calibrate import calibrate
 from dsa_jax.entrypoints.cli.convert import convert
 from dsa_jax.entrypoints.cli.generate import generate
 from dsa_jax.entrypoints.cli.info import info
+from dsa_jax.errors import RefusalError
+
+# Exit statuses. 1 means that the run ended, and that some of its requests failed.
+_MISTAKE, _BUG, _INTERRUPTED, _CLOSED_PIPE = 2, 70, 130, 141
 
 app = typer.Typer(
     help="Qwen3 inference in JAX, with sparse attention on Pallas kernels.",
@@ -25,25 +30,27 @@ for command in (generate, batch, calibrate, convert, info, bench):
 
 def main() -> None:
     # Scripts share a GPU with whatever else they run, but this process has it to itself.
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
     warnings.formatwarning = lambda message, *_, **__: f"dsa-jax: warning: {message}\n"
     sys.exit(run(sys.argv[1:]))
 
 
 def run(arguments: list[str]) -> int:
-    """The exit status: 2 for a user's mistake, and 130 after Ctrl-C."""
+    """Runs a command line, and returns its exit status."""
     try:
         return app(arguments or ["--help"], prog_name="dsa-jax", standalone_mode=False) or 0
     except (KeyboardInterrupt, typer.Abort):
-        return 130
+        return _INTERRUPTED
+    except BrokenPipeError:
+        return _CLOSED_PIPE
+    except RefusalError as error:
+        message = str(error)
     except Exception as error:
-        # Typer's usage errors have no public class.
-        if hasattr(error, "format_message"):
-            message = error.format_message()
-        elif isinstance(error, ValueError):
-            message = str(error)
-        else:
-            raise
+        if not hasattr(error, "format_message"):  # Typer's usage errors have no public class.
+            traceback.print_exc()
+            print("dsa-jax: this is a bug, and no mistake of yours", file=sys.stderr)
+            return _BUG
+        message = error.format_message()
     print("dsa-jax: error:", " ".join(message.splitlines()), file=sys.stderr)
-    return 2
+    return _MISTAKE

@@ -13,7 +13,8 @@ from dsa_jax.entrypoints.cli.flags import (
     HostFlags,
     SamplingFlags,
     flag,
-    parse_json,
+    given_flags,
+    json_object,
     with_flag_groups,
 )
 from dsa_jax.errors import RefusalError
@@ -31,10 +32,8 @@ def batch(
     model: Annotated[str | None, MODEL] = None,
     chat_template_kwargs: Annotated[str | None, flag("JSON for the chat template.")] = None,
     sampling: SamplingFlags,
-    engine: EngineFlags,
+    settings: EngineFlags,
     hosts: HostFlags,
-    enable_prefix_caching: Annotated[bool, flag("Reuse the pages of common prefixes.")] = True,
-    progress: Annotated[bool, flag("Show progress.")] = True,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format, each exactly once.
 
@@ -45,28 +44,15 @@ def batch(
     from dsa_jax.entrypoints.batch.run import run_batch
     from dsa_jax.entrypoints.batch.settings import load_settings
 
-    sources = {name: context.get_parameter_source(name) for name in context.params}
-    given = {name for name, source in sources.items() if source and source.name != "DEFAULT"}
+    given = given_flags(context)
     if given & {"logprobs", "prompt_logprobs"}:
         raise RefusalError("logprobs are asked for in a line's body, not by a flag")
-    given |= {"sparse"} if "sparse_plan" in given else set()
-    keywords = engine.keywords() | {
-        "model": model,
-        "enable_prefix_caching": enable_prefix_caching,
-        "progress": progress,
-    }
-    variables = parse_json("--chat-template-kwargs", chat_template_kwargs)
-    if not isinstance(variables, dict | None):
-        raise RefusalError("--chat-template-kwargs must be a JSON object")
-    keywords, params = (
-        {n: x for n, x in group.items() if n in given}
-        for group in (keywords, dataclasses.asdict(sampling))
-    )
-    settings = load_settings(
-        config and config.expanduser(), keywords, Defaults(params, variables or {})
-    )
+    params = {name: x for name, x in dataclasses.asdict(sampling).items() if name in given}
+    defaults = Defaults(params, json_object(chat_template_kwargs, "--chat-template-kwargs"))
+    keywords = settings if model is None else settings | {"model": model}
+    run_settings = load_settings(config and config.expanduser(), keywords, defaults)
     first_process = hosts.join()
-    summary = run_batch(settings, input_file.expanduser(), output_file.expanduser())
+    summary = run_batch(run_settings, input_file.expanduser(), output_file.expanduser())
     if first_process:
         print(summary, file=sys.stderr)
     if summary.failed:

@@ -10,6 +10,7 @@ import rich.console
 
 from dsa_jax.common import checks
 from dsa_jax.common.progress import Progress
+from dsa_jax.config import EngineConfig
 from dsa_jax.entrypoints.cli.flags import MODEL, EngineFlags, flag, with_flag_groups
 from dsa_jax.errors import RefusalError
 
@@ -28,26 +29,24 @@ def bench(
     model: Annotated[str | None, MODEL] = None,
     prompt_tokens: Annotated[int, flag("With --model: the prompt's length.")] = 1024,
     max_tokens: Annotated[int, flag("With --model: tokens to generate.")] = 128,
-    random_weights: Annotated[bool, flag("Load no weights.", "--random-weights")] = False,
-    engine: EngineFlags,
+    settings: EngineFlags,
 ) -> None:
     """Time the kernels beside their baselines, or with --model, one request or a suite."""
+    has_lengths = (prompt_tokens, max_tokens) != (1024, 128)
     if model is None:
-        if random_weights or engine != EngineFlags() or (prompt_tokens, max_tokens) != (1024, 128):
+        if settings or has_lengths:
             raise RefusalError("these options describe a model: add --model")
         report, readable = _kernels(suite)
     elif suite:
-        if (prompt_tokens, max_tokens) != (1024, 128):
+        if has_lengths:
             raise RefusalError("a suite has its own lengths: drop --prompt-tokens and --max-tokens")
-        report, readable = _workloads(
-            suite, model, engine.keywords() | {"random_weights": random_weights}
-        )
+        report, readable = _workloads(suite, EngineConfig(model=model, **settings))
     else:
-        report, readable = _generation(model, prompt_tokens, max_tokens, random_weights, engine)
+        config = EngineConfig(model=model, **settings)
+        report, readable = _generation(config, prompt_tokens, max_tokens)
     stream = sys.stderr if as_json else sys.stdout
-    rich.console.Console(file=stream, markup=False, width=None if stream.isatty() else 180).print(
-        readable
-    )
+    width = None if stream.isatty() else 180
+    rich.console.Console(file=stream, markup=False, width=width).print(readable)
     if as_json:
         print(json.dumps(report, indent=1))
 
@@ -85,22 +84,17 @@ def _kernels(names: list[str] | None) -> tuple[dict[str, Any], Any]:
     return report, kernel_table(report["device"], report["implementation"], results)
 
 
-def _workloads(
-    names: list[str], model: str, keywords: dict[str, Any]
-) -> tuple[dict[str, Any], Any]:
-    from dsa_jax.tools.bench.processes import APART
+def _workloads(names: list[str], config: EngineConfig) -> tuple[dict[str, Any], Any]:
+    from dsa_jax.tools.bench.processes import IN_OWN_PROCESS
     from dsa_jax.tools.bench.report import row_table
-    from dsa_jax.tools.bench.workloads import WORKLOADS, Setup
+    from dsa_jax.tools.bench.workloads import WORKLOADS
 
-    checks.known_names("suite for --model", names, [*WORKLOADS, *APART])
-    found: dict[str, list[dict[str, Any]]] = {}
     # Those in processes of their own go first, before this one takes the GPU's memory.
-    for name in sorted(dict.fromkeys(names), key=lambda name: name not in APART):
-        for row in (
-            APART[name](model, keywords)
-            if name in APART
-            else WORKLOADS[name](Setup(model, keywords))
-        ):
+    suites = IN_OWN_PROCESS | WORKLOADS
+    checks.known_names("suite for --model", names, suites)
+    found: dict[str, list[dict[str, Any]]] = {}
+    for name in sorted(dict.fromkeys(names), key=lambda name: name in WORKLOADS):
+        for row in suites[name](config):
             print(name, json.dumps(row), file=sys.stderr, flush=True)  # A suite takes minutes.
             found.setdefault(name, []).append(row)
     report = _header() | {"suites": found}
@@ -109,22 +103,17 @@ def _workloads(
 
 
 def _generation(
-    model: str, prompt_tokens: int, max_tokens: int, random_weights: bool, engine: EngineFlags
+    config: EngineConfig, prompt_tokens: int, max_tokens: int
 ) -> tuple[dict[str, Any], Any]:
-    from dsa_jax.entrypoints.llm import LLM
-    from dsa_jax.runtime.runner_config import resolve_options
+    from dsa_jax.engine.builder import build_engine
     from dsa_jax.tools.bench.generation import bench_generation
 
-    length = checks.integer("--prompt-tokens", prompt_tokens) + checks.integer(
-        "--max-tokens", max_tokens, 2
-    )
-    keywords = engine.keywords()
-    keywords["max_model_len"] = engine.max_model_len or length
-    if keywords["max_model_len"] < length:
+    checks.integer("--prompt-tokens", prompt_tokens)
+    length = prompt_tokens + checks.integer("--max-tokens", max_tokens, 2)
+    if (config.max_model_len or length) < length:
         raise RefusalError(f"--max-model-len must be at least {length}, the prompt and its output")
-    vocab = resolve_options(model, **keywords).config.vocab
-    llm = LLM(model, random_weights=random_weights, **keywords)
-    result, report = bench_generation(llm, vocab, prompt_tokens, max_tokens), _header()
+    engine = build_engine(config.replace(max_model_len=config.max_model_len or length))
+    result, report = bench_generation(engine, prompt_tokens, max_tokens), _header()
     return report | dataclasses.asdict(result), (
         f"{report['device']}: {prompt_tokens:,} prompt tokens in "
         f"{result.first_token_seconds:.3f} s, then {result.decode_tokens_per_second:.1f} tokens/s "

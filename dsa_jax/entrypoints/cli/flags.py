@@ -1,74 +1,80 @@
-"""Groups of flags that several commands take, each declared once as a dataclass."""
+"""Groups of flags that several commands take."""
 
 import dataclasses
 import functools
 import inspect
-import json
 import os
-import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
+from dsa_jax.common import checks
+from dsa_jax.common.files import parse_json
+from dsa_jax.config import EngineConfig, FromFlag
 from dsa_jax.errors import RefusalError
+
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
 def flag(text: str, *names: str, **options: Any) -> Any:
     return typer.Option(*names, help=text, **options)
 
 
-def parse_json(name: str, text: str | None) -> Any:
-    try:
-        return None if text is None else json.loads(text)
-    except json.JSONDecodeError as error:
-        raise RefusalError(f"{name} is not valid JSON: {error}") from None
-
-
-def parse_mesh(text: str | None) -> dict[str, int] | None:
-    if text is None:
-        return None
-    pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]+)\s*", part) for part in text.split(",")]
-    mesh = {pair[1]: int(pair[2]) for pair in pairs if pair}
-    if len(mesh) < len(pairs):
-        raise RefusalError(f"a mesh must name each axis once, as in cp=2,tp=2, not {text!r}")
-    return mesh
+def json_object(text: str | None, name: str) -> dict[str, Any]:
+    """The value of a flag that takes a JSON object. Without the flag, it is empty."""
+    value = {} if text is None else parse_json(text, name)
+    if not isinstance(value, dict):
+        raise RefusalError(f"{name} must be a JSON object")
+    return value
 
 
 MODEL = flag("A Hugging Face hub id, or a folder.", "--model", "-m")
 
 
-@dataclasses.dataclass
-class EngineFlags:
-    mesh: Annotated[str | None, flag("Devices along each axis, such as cp=2,tp=2.")] = None
-    cp_layout: Annotated[str, flag("interleave or zigzag.")] = "interleave"
-    prefill_mesh: Annotated[str | None, flag("Further devices, for prefill alone.")] = None
-    prefill_page_size: Annotated[int | None, flag("Their page size.")] = None
-    sparse: Annotated[
-        bool, flag("Sparse attention, with the safe plan.", "--sparse/--no-sparse")
-    ] = False
-    sparse_plan: Annotated[Path | None, flag("Sparse attention, with this JSON plan.")] = None
-    draft: Annotated[str | None, flag("A DFlash or Domino draft's hub id or folder.")] = None
-    draft_pool_size: Annotated[int, flag("Ids that Domino chooses among. 0 is all.")] = 2048
-    draft_pool_path: Annotated[str, flag("auto, gather or compact.")] = "auto"
-    dtype: Annotated[str, flag("bfloat16 or float32.")] = "bfloat16"
-    implementation: Annotated[
-        str | None, flag("mosaic, triton or xla. By default, the fastest.")
-    ] = None
-    max_model_len: Annotated[int | None, flag("Most tokens in a prompt and its output.")] = None
-    rope_scaling: Annotated[str | None, flag("JSON that replaces the checkpoint's.")] = None
-    page_size: Annotated[int, flag("Tokens in a page of the cache.")] = 64
-    num_pages: Annotated[int | None, flag("By default, from the memory that is free.")] = None
-    max_num_seqs: Annotated[int, flag("Most sequences that run at a time.")] = 256
-    max_num_batched_tokens: Annotated[int, flag("Most rows in a prefill step.")] = 8192
+class EngineFlags(dict[str, Any]):
+    """The settings of `EngineConfig` that the command line gave. Each field has a flag."""
 
-    def keywords(self) -> dict[str, Any]:
-        keywords = dataclasses.asdict(self)
-        keywords["sparse"] = keywords.pop("sparse_plan") or self.sparse
-        keywords |= {name: parse_mesh(keywords[name]) for name in ("mesh", "prefill_mesh")}
-        return keywords | {"rope_scaling": parse_json("--rope-scaling", self.rope_scaling)}
+    @staticmethod
+    def parameters() -> Iterator[inspect.Parameter]:
+        for name, field in EngineConfig.model_fields.items():
+            if name == "sparse":  # A flag cannot both stand alone and take a value.
+                yield _parameter(name, bool, False, "Sparse attention, with the safe plan.")
+                yield _parameter("sparse_plan", Path, None, "Sparse attention, with this plan.")
+            elif name != "model":  # Commands differ in whether they need it.
+                yield _field_parameter(name, field)
+
+    @staticmethod
+    def parse(given: dict[str, Any]) -> "EngineFlags":
+        settings = EngineFlags(given)
+        if "sparse_plan" in settings:
+            settings["sparse"] = settings.pop("sparse_plan")
+        for name, value in settings.items():
+            for marker in EngineConfig.model_fields[name].metadata:
+                if isinstance(marker, FromFlag):
+                    settings[name] = marker.parse(value, "--" + name.replace("_", "-"))
+        return settings
+
+
+def _field_parameter(name: str, field: Any) -> inspect.Parameter:
+    """A flag takes a switch, an integer or text. `EngineConfig` checks the value."""
+    kind = field.annotation
+    while get_origin(kind) is not Literal and get_args(kind):
+        kind = get_args(kind)[0]  # Takes off `| None` and `Annotated`.
+    text = field.description
+    if get_origin(kind) is Literal:
+        text += f" One of {checks.one_of(get_args(kind))}."
+    for marker in field.metadata:
+        if isinstance(marker, FromFlag):
+            text += f" For example: {marker.example}"
+    return _parameter(name, kind if kind in (bool, int) else str, field.default, text)
+
+
+def _parameter(name: str, kind: Any, default: Any, text: str) -> inspect.Parameter:
+    annotation: Any = Annotated[kind | None, flag(text)]
+    return inspect.Parameter(name, _KEYWORD, default=default, annotation=annotation)
 
 
 @dataclasses.dataclass
@@ -115,25 +121,39 @@ class SamplingFlags:
     prompt_logprobs: Annotated[int | None, flag("The same for the prompt.")] = None
 
 
+def given_flags(context: typer.Context) -> set[str]:
+    """The names of the parameters that the command line set, and that did not get a default."""
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    return {name for name, source in sources.items() if source and source.name != "DEFAULT"}
+
+
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer the fields of each dataclass parameter, and hands the command the dataclass."""
+    """Shows Typer the flags of each group in a command's signature, and hands it the group."""
     signature = inspect.signature(command)
-    parameters: list[inspect.Parameter] = []
-    groups = {}
+    groups: dict[str, list[inspect.Parameter]] = {}
+    parameters = [inspect.Parameter("context", _KEYWORD, annotation=typer.Context)]
     for name, parameter in signature.parameters.items():
-        if parameter.annotation in (EngineFlags, HostFlags, SamplingFlags):
-            groups[name] = parameter.annotation
-            parameters += inspect.signature(parameter.annotation).parameters.values()
-        else:
-            parameters.append(parameter)
+        if parameter.annotation is EngineFlags:
+            groups[name] = list(EngineFlags.parameters())
+        elif parameter.annotation in (HostFlags, SamplingFlags):
+            groups[name] = list(inspect.signature(parameter.annotation).parameters.values())
+        if name != "context":
+            parameters += [x.replace(kind=_KEYWORD) for x in groups.get(name, [parameter])]
 
     @functools.wraps(command)
-    def flat(**values: Any) -> None:
-        for name, group in groups.items():
-            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+    def flat(context: typer.Context, **values: Any) -> None:
+        for name, members in groups.items():
+            own = {member.name: values.pop(member.name) for member in members}
+            group = signature.parameters[name].annotation
+            if group is EngineFlags:
+                given = given_flags(context)
+                values[name] = EngineFlags.parse({k: x for k, x in own.items() if k in given})
+            else:
+                values[name] = group(**own)
+        if "context" in signature.parameters:
+            values["context"] = context
         command(**values)
 
-    parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in parameters]
     flat.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    flat.__annotations__ = {p.name: p.annotation for p in parameters}
+    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return flat

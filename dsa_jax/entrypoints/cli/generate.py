@@ -8,22 +8,26 @@ import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dsa_jax.common.files import decode_text, read_text
+from dsa_jax.config import EngineConfig
 from dsa_jax.entrypoints.cli.flags import (
     MODEL,
     EngineFlags,
     HostFlags,
     SamplingFlags,
     flag,
-    parse_json,
+    json_object,
     with_flag_groups,
 )
 from dsa_jax.errors import RefusalError
 from dsa_jax.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from dsa_jax.engine.engine import Engine
 
 
 @with_flag_groups
@@ -39,21 +43,18 @@ def generate(
     stream: Annotated[bool, flag("Print the text as it comes.", "--stream")] = False,
     as_json: Annotated[bool, flag("Print a JSON line for each prompt.", "--json")] = False,
     sampling: SamplingFlags,
-    engine: EngineFlags,
+    settings: EngineFlags,
     hosts: HostFlags,
-    enable_prefix_caching: Annotated[bool, flag("Reuse the pages of common prefixes.")] = True,
-    random_weights: Annotated[bool, flag("Load no weights.", "--random-weights")] = False,
-    progress: Annotated[bool, flag("Show progress bars.")] = True,
 ) -> None:
     """Complete prompts: first those given as arguments, then those in files."""
     params = SamplingParams(**dataclasses.asdict(sampling))
+    config = EngineConfig(model=model, **settings)
     texts = [*(prompts or ()), *map(_read_prompt, prompt_file or ())]
     if not texts or not all(texts):
         raise RefusalError("the prompt is empty: give text as an argument, or use --prompt-file")
-    if engine.sparse and (
-        plans := [t for t in prompts or () if t.endswith(".json") and os.path.isfile(t)]
-    ):
-        raise RefusalError(f"--sparse takes no value: use --sparse-plan {plans[0]}")
+    for text in prompts or ():
+        if config.sparse is True and text.endswith(".json") and os.path.isfile(text):
+            raise RefusalError(f"--sparse takes no value: use --sparse-plan {text}")
     if stream and (as_json or len(texts) > 1 or params.n > 1):
         raise RefusalError(
             "--stream prints one text: it takes one prompt, and neither --n nor --json"
@@ -62,44 +63,41 @@ def generate(
         raise RefusalError("logprobs are only printed with --json")
     if chat_template_kwargs is not None and not chat:
         raise RefusalError("--chat-template-kwargs needs --chat")
-    template = {"chat_template_kwargs": parse_json("--chat-template-kwargs", chat_template_kwargs)}
-    inputs: Any = [[{"role": "user", "content": text}] for text in texts] if chat else texts
+    template_kwargs = json_object(chat_template_kwargs, "--chat-template-kwargs")
 
-    from dsa_jax.entrypoints.llm import LLM
+    from dsa_jax.engine import offline
+    from dsa_jax.engine.builder import build_engine
 
-    first_process = hosts.join()
-    llm = LLM(
-        model,
-        enable_prefix_caching=enable_prefix_caching,
-        random_weights=random_weights,
-        progress=progress,
-        **engine.keywords(),
-    )
+    is_first_process = hosts.join()
+    engine, inputs = build_engine(config), list[Any](texts)
+    if chat:
+        conversations = ([{"role": "user", "content": text}] for text in texts)
+        inputs = [engine.processor.encode_chat(x, template_kwargs) for x in conversations]
     start = time.perf_counter()
     if stream:
-        pieces: Iterable[str] = itertools.chain(llm.stream(inputs[0], params, **template), "\n")
+        request = engine.processor.make_request(inputs[0], params)
+        _write(itertools.chain(offline.stream(engine, request), "\n"), is_first_process)
+        results = [request.output()]
     else:
-        results = llm.chat(inputs, params, **template) if chat else llm.generate(inputs, params)
-        lines = (json.dumps(dataclasses.asdict(result)) for result in results)
-        texts = [output.text for result in results for output in result.outputs]
-        pieces = (line + "\n" for line in (lines if as_json else texts))
-    for piece in pieces:
-        if first_process:
-            _write(piece)
-    if engine.draft is not None and first_process:
-        print(_closing_line(llm._engine, time.perf_counter() - start), file=sys.stderr)
-    if errors := [] if stream else [o.error for r in results for o in r.outputs if o.error]:
+        results = offline.generate(engine, inputs, params)
+        lines = [output.text for result in results for output in result.outputs]
+        if as_json:
+            lines = [json.dumps(dataclasses.asdict(result)) for result in results]
+        _write((line + "\n" for line in lines), is_first_process)
+    if config.draft is not None and is_first_process:
+        print(_draft_summary(engine, time.perf_counter() - start), file=sys.stderr)
+    if errors := [x.error for result in results for x in result.outputs if x.error]:
         print(f"dsa-jax: error: {len(errors)} outputs were cut short: {errors[0]}", file=sys.stderr)
         raise typer.Exit(1)
 
 
-def _closing_line(engine: Any, seconds: float) -> str:
-    totals, seconds = engine.totals, seconds - engine.compile_seconds
-    rounds = "no rounds"
-    if totals["rounds"]:
-        rounds = f"{1 + totals['accepted'] / totals['rounds']:.2f} tokens a round"
+def _draft_summary(engine: "Engine", seconds: float) -> str:
+    stats, rounds = engine.stats, "no rounds"
+    if stats.rounds:
+        rounds = f"{1 + stats.accepted / stats.rounds:.2f} tokens a round"
+    rate = stats.tokens / (seconds - engine.compile_seconds)
     return (
-        f"{totals['tokens']:,} tokens: {rounds}, {totals['tokens'] / seconds:,.1f} tokens/s "
+        f"{stats.tokens:,} tokens: {rounds}, {rate:,.1f} tokens/s "
         "(with prefill, without compilation)"
     )
 
@@ -110,7 +108,10 @@ def _read_prompt(path: Path) -> str:
     return read_text(path)
 
 
-def _write(text: str) -> None:
-    # As UTF-8 whatever the locale, since a model can produce any character.
-    sys.stdout.buffer.write(text.encode())
-    sys.stdout.buffer.flush()
+def _write(pieces: Iterable[str], is_first_process: bool) -> None:
+    """Every process must draw a stream's pieces, but only the first prints them."""
+    for piece in pieces:
+        if is_first_process:
+            # As UTF-8 whatever the locale, since a model can produce any character.
+            sys.stdout.buffer.write(piece.encode())
+            sys.stdout.buffer.flush()

@@ -1,75 +1,129 @@
 """`dsa-jax info`."""
 
 import collections
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from dsa_jax.entrypoints.cli.flags import MODEL, EngineFlags, with_flag_groups
+import pydantic
+
+from dsa_jax.common.warn import warn
+from dsa_jax.config import EngineConfig
+from dsa_jax.entrypoints.cli.flags import MODEL, EngineFlags, flag, with_flag_groups
 from dsa_jax.errors import RefusalError
+
+if TYPE_CHECKING:
+    from dsa_jax.runtime.runner_config import RunnerConfig
 
 
 @with_flag_groups
-def info(*, model: Annotated[str | None, MODEL] = None, engine: EngineFlags) -> None:
+def info(
+    *,
+    model: Annotated[str | None, MODEL] = None,
+    device_memory: Annotated[
+        str | None, flag("Answer for a GPU of this size, such as 24GiB, that is not here.")
+    ] = None,
+    settings: EngineFlags,
+) -> None:
     """Show the device and its kernels, and what each device would hold, without loading weights."""
+    from dsa_jax.runtime.runner_config import resolve
+
+    if model is None:
+        if settings or device_memory is not None:
+            raise RefusalError("these options describe a model: add --model")
+        _show_device(None)
+        return
+    card_bytes = None if device_memory is None else _parse_size(device_memory)
+    engine_config = EngineConfig(model=model, **settings)
+    configs = resolve(engine_config)
+    _show_device(configs[0])
+    _show_model(configs[0])
+    _show_memory(configs, engine_config, card_bytes)
+
+
+def _show(label: str, value: str) -> None:
+    print(f"{label:<10} {value}")
+
+
+def _parse_size(text: str) -> int:
+    try:
+        size = int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
+    except (pydantic.ValidationError, OverflowError):
+        size = 0
+    if size < 1 << 20:  # As with a number that lacks its unit.
+        raise RefusalError(f"--device-memory must be a size such as 24GiB, not {text!r}")
+    return size
+
+
+def _show_device(config: "RunnerConfig | None") -> None:
     import jax
 
-    from dsa_jax.pallas_kernels.common import dispatch
+    from dsa_jax.pallas_kernels.common.dispatch import default_device
     from dsa_jax.runtime import backends
-    from dsa_jax.runtime.memory import fit_memory, footprint
-    from dsa_jax.runtime.runner_config import resolve_options
-    from dsa_jax.sharding.memory import format_bytes, free_bytes
+    from dsa_jax.runtime.device_memory import format_bytes, free_bytes
 
-    def show(name: str, value: str) -> None:
-        print(f"{name:<10} {value}")
-
-    if model is None and engine != EngineFlags():
-        raise RefusalError("these options describe a model: add --model")
-    options = None if model is None else resolve_options(model, **engine.keywords())
-    device, kernels = dispatch.default_device(), backends.describe(options)
-    show("jax", jax.__version__)
-    show("device", f"{device.device_kind}, {format_bytes(free_bytes(device))} free")
+    device, kernels = default_device(), backends.describe(config)
+    _show("jax", jax.__version__)
+    _show("device", f"{device.device_kind}, {format_bytes(free_bytes(device))} free")
     for i, (operation, backend) in enumerate(kernels.items()):
-        show("" if i else "kernels", f"{operation}: {backend}")
+        _show("" if i else "kernels", f"{operation}: {backend}")
     if hint := backends.install_hint():
-        show("install", hint)
-    if options is None:
-        return
-    config, limits, sparse = options.config, options.limits, options.sparse
-    show(
+        _show("install", hint)
+
+
+def _show_model(config: "RunnerConfig") -> None:
+    model, attention = config.model, config.model.attention
+    _show(
         "model",
-        f"{config.model_type}, {config.layers} layers, {config.heads}/{config.kv_heads} heads of "
-        f"{config.head_dim}, vocabulary {config.vocab:,}, {config.max_positions:,} positions",
+        f"{model.model_type}, {len(model.layers)} layers, "
+        f"{attention.num_heads}/{attention.num_kv_heads} heads of {attention.head_dim}, "
+        f"vocabulary {model.vocab_size:,}, {model.max_positions:,} positions",
     )
-    if sparse is not None:
-        roles = collections.Counter(
-            sparse.layer_roles(config.layers)[i] for i in config.attention_layers
-        )
-        show(
-            "sparse",
-            f"top_k {sparse.top_k}, from position {sparse.dense_length:,}; "
-            + ", ".join(f"{n} {r}" for r, n in roles.items()),
-        )
-    if draft := options.draft:
-        kind = "Domino" if draft.config.domino else "DFlash"
-        show(
-            "draft", f"{kind}, {draft.config.body.layers} layers, {limits.round_rows} rows a round"
-        )
-    try:
-        held = [mesh.local_devices for mesh in options.meshes()]
-    except ValueError as absent:  # A mesh is often planned on a smaller host than it runs on.
-        held = [[device]] * len(options.sides)
-        show("not here", str(absent))
-    for name, side, devices in zip(("mesh", "prefill"), options.sides, held, strict=False):
-        side = fit_memory(side, devices, len(held) > 1)
-        mesh, needs, pages = side.mesh, footprint(side, len(held) > 1), side.limits.num_pages
-        if mesh.size > 1 or options.prefill:
-            show(name, f"{mesh}. Each of its {mesh.size} devices, if like this one, holds:")
-        show("weights", f"{format_bytes(needs.weights)} in {options.dtype}")
-        show("workspace", format_bytes(needs.workspace))
+    if sparse := config.sparse:
+        roles = model.roles(sparse)
+        counts = collections.Counter(roles[i] for i in model.attention_layers)
+        listing = ", ".join(f"{count} {role}" for role, count in counts.items())
+        _show("sparse", f"top_k {sparse.top_k}, from position {sparse.dense_length:,}; {listing}")
+    if config.draft:
+        draft = config.draft.config
+        kind = "Domino" if draft.domino else "DFlash"
+        _show("draft", f"{kind}, {len(draft.body.layers)} layers, {draft.block_size} rows a round")
+
+
+def _show_memory(
+    configs: "list[RunnerConfig]", settings: EngineConfig, card_bytes: int | None
+) -> None:
+    from dsa_jax.pallas_kernels.common.dispatch import default_device
+    from dsa_jax.runtime.device_memory import DeviceMemory, format_bytes
+    from dsa_jax.runtime.footprint import footprint
+    from dsa_jax.runtime.memory import describe_shrinking, fit_memory
+    from dsa_jax.sharding.mesh import build_meshes
+
+    if card_bytes is not None:
+        memories = [DeviceMemory.of_card(card_bytes)] * len(configs)
+        _show("planned", f"{memories[0].name}, {format_bytes(memories[0].free)} free")
+    else:
+        try:
+            devices = [mesh.local_devices for mesh in build_meshes(*(x.mesh for x in configs))]
+        except RefusalError as absent:  # A mesh is often planned on a smaller host than it needs.
+            devices = [[default_device()]] * len(configs)
+            _show("not here", str(absent))
+        memories = list(map(DeviceMemory.of, devices))
+
+    fitted = fit_memory(configs, memories, settings.given)
+    sides = zip(("mesh", "prefill"), configs, fitted, memories, strict=False)
+    for label, wanted, config, memory in sides:
+        mesh, limits, needs = config.mesh, config.limits, footprint(config)
+        if message := describe_shrinking(wanted.limits, limits, memory):
+            warn(message)
+        if mesh.size > 1 or config.has_handoff:
+            _show(label, f"{mesh}. Each of its {mesh.size} devices, if like this one, holds:")
+        _show("weights", f"{format_bytes(needs.weights)} in {config.dtype}")
+        _show("workspace", format_bytes(needs.workspace))
         if needs.states:
-            show("states", f"{format_bytes(needs.states)}: {side.limits.max_num_seqs} sequences")
-        tokens = pages * side.limits.page_size
-        total = f" ({tokens * mesh.dp:,} over {mesh.dp} replicas)" if mesh.dp > 1 else ""
-        show(
-            "cache",
-            f"{format_bytes(pages * needs.page)}: {pages:,} pages, {tokens:,} tokens{total}",
-        )
+            _show("states", f"{format_bytes(needs.states)}: {limits.max_num_seqs} sequences")
+        pages, tokens = limits.num_pages, limits.num_pages * limits.page_size
+        cache = f"{format_bytes(pages * needs.page)}: {pages:,} pages, {tokens:,} tokens"
+        if mesh.dp > 1:
+            cache += f" ({tokens * mesh.dp:,} over {mesh.dp} replicas)"
+        _show("cache", cache)
+        sizes = "max_model_len", "max_num_seqs", "max_num_batched_tokens"
+        _show("limits", ", ".join(f"{name} {getattr(limits, name):,}" for name in sizes))

@@ -1,12 +1,13 @@
-"""Times `LLM.generate` itself."""
+"""Times one request from its prompt to its last token."""
 
 import dataclasses
 import time
 
 import numpy as np
 
-from dsa_jax.entrypoints.llm import LLM
-from dsa_jax.sampling_params import SamplingParams
+from dsa_jax.engine import offline
+from dsa_jax.engine.engine import Engine
+from dsa_jax.tools.bench.measure import greedy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,10 +19,8 @@ class GenerationResult:
     decode_tokens_per_second: float
 
 
-def bench_generation(
-    llm: LLM, vocab: int, prompt_tokens: int, output_tokens: int
-) -> GenerationResult:
-    """One greedy request of random tokens. `llm` must have prefix caching on.
+def bench_generation(engine: Engine, prompt_tokens: int, output_tokens: int) -> GenerationResult:
+    """One greedy request of random tokens.
 
     Decoding is timed as the difference between a long and a one-token request, both from the cached
     prompt, so that a long prefill's noise does not drown it.
@@ -30,10 +29,10 @@ def bench_generation(
 
     def seconds(prompt: np.ndarray, max_tokens: int) -> float:
         start = time.perf_counter()
-        llm.generate(prompt, SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True))
+        offline.generate(engine, [prompt], greedy(max_tokens))
         return time.perf_counter() - start
 
-    other, prompt = rng.integers(vocab, size=(2, prompt_tokens))
+    other, prompt = rng.integers(engine.config.model.vocab_size, size=(2, prompt_tokens))
     warm_up = seconds(other, output_tokens)
     seconds(other, 1)  # Compiles the short prefill that follows a cache hit.
     first_token = seconds(prompt, 1)

@@ -8,63 +8,64 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+from dsa_jax.config import EngineConfig
 from dsa_jax.errors import RefusalError
 
-_PEER_TOKENS = 12
+_BASELINE_TOKENS = 12
 
 
-def _apart[T](function: Callable[..., T], *arguments: Any) -> T:
+def _in_new_process[T](function: Callable[..., T], *arguments: Any) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def start(model: str, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def start(settings: EngineConfig) -> Iterator[dict[str, Any]]:
     """From a new process to the first token of a 1,024-token prompt, less the weights' loading."""
     with tempfile.TemporaryDirectory() as cache:
         for state in ("empty", "filled"):
             began = time.time()
-            ended, loading = _apart(_first_token, model, keywords, cache)
+            ended, loading = _in_new_process(_first_token, settings, cache)
             row = {"first_token_seconds": ended - began - loading, "loading_seconds": loading}
             yield {"compile_cache": state, **row}
 
 
-def _first_token(model: str, keywords: dict[str, Any], cache: str) -> tuple[float, float]:
+def _first_token(settings: EngineConfig, cache: str) -> tuple[float, float]:
     os.environ |= {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_ENABLE_COMPILATION_CACHE": "true"}
     import jax
 
-    from dsa_jax import LLM, SamplingParams
+    from dsa_jax.engine import offline
+    from dsa_jax.engine.builder import build_engine
+    from dsa_jax.tools.bench.measure import greedy
 
     jax.config.update("jax_compilation_cache_dir", cache)
-    llm = LLM(model, **keywords)
+    engine = build_engine(settings)
     # Two tokens, since a real request waits for its decode step to compile too.
-    prompt = [1] * min(1024, llm._requests.limits.max_model_len - 2)
-    llm.generate(prompt, SamplingParams(temperature=0, max_tokens=2, ignore_eos=True))
-    return time.time(), llm._load_seconds
+    prompt = [1] * min(1024, engine.config.limits.max_model_len - 2)
+    offline.generate(engine, [prompt], greedy(2))
+    return time.time(), engine.loaded.seconds
 
 
-def peer(model: str, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def transformers_baseline(settings: EngineConfig) -> Iterator[dict[str, Any]]:
     """transformers' own model with SDPA and random weights, which do not change its speed."""
-    yield from _apart(_transformers, model, keywords)
+    yield from _in_new_process(_transformers, settings)
 
 
-def _transformers(model: str, keywords: dict[str, Any]) -> list[dict[str, Any]]:
+def _transformers(settings: EngineConfig) -> list[dict[str, Any]]:
     try:
         import torch
         import transformers
     except ImportError:
-        raise RefusalError(
-            "--suite transformers needs the torch and transformers packages"
-        ) from None
+        raise RefusalError("--suite transformers needs PyTorch") from None
     from dsa_jax.tools.bench.workloads import prompt_lengths
 
-    config = transformers.AutoConfig.from_pretrained(model)
-    longest = keywords["max_model_len"] or min(config.max_position_embeddings, 32768)
-    dtype = getattr(torch, keywords["dtype"])
+    config = transformers.AutoConfig.from_pretrained(settings.model, revision=settings.revision)
+    longest = settings.max_model_len or min(config.max_position_embeddings, 32768)
+    dtype = getattr(torch, settings.dtype)
 
     def run(length: int) -> dict[str, Any]:
         ids, cache = torch.randint(config.vocab_size, (1, length)), None
         times = [time.perf_counter()]
-        for _ in range(_PEER_TOKENS):
+        for _ in range(_BASELINE_TOKENS):
             out = network(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
             ids, cache = out.logits.argmax(-1), out.past_key_values
             ids.item()  # Waits, as its `generate` does to look for a stop.
@@ -83,4 +84,4 @@ def _transformers(model: str, keywords: dict[str, Any]) -> list[dict[str, Any]]:
         return [[run(length) for _ in range(2)][1] for length in prompt_lengths(longest)]
 
 
-APART = {"start": start, "transformers": peer}
+IN_OWN_PROCESS = {"start": start, "transformers": transformers_baseline}

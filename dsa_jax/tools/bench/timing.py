@@ -1,4 +1,4 @@
-"""Times work on a GPU, and lays out the results."""
+"""Times kernels on a GPU."""
 
 import dataclasses
 import statistics

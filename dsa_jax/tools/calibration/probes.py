@@ -8,20 +8,23 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from dsa_jax.models.layers.cache import Rows
+from dsa_jax.models.layers.block import Context
+from dsa_jax.models.layers.cache import LayerCache
+from dsa_jax.models.layers.rows import Rows
 from dsa_jax.models.layers.sparse_attention import selection_rules
 from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.pallas_kernels import select_source
 from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, PRECISION
-from dsa_jax.pallas_kernels.heads import KVCache
-from dsa_jax.runtime.steps import BY_REPLICA, PAGES, WHOLE, GraphDef
+from dsa_jax.runtime.step_types import GraphDef
 from dsa_jax.sharding.collectives import gather_cp, gather_tp, on_ranks, sum_tp
-from dsa_jax.sharding.mesh import DP, TP
+from dsa_jax.sharding.mesh import BY_REPLICA, CACHE, DP, TP, WHOLE
 
 _HEADS = PartitionSpec(DP, TP)
 
 
 class Probes(NamedTuple):
+    """Rows of the passage to compute again."""
+
     tokens: Int[Array, " R"]
     positions: Int[Array, " R"]
     page_table: Int[Array, "1 W"]
@@ -29,46 +32,45 @@ class Probes(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="graphdef", donate_argnames="caches")
 def queries(
-    weights: tuple[Array, ...], caches: list[KVCache], probes: Probes, *, graphdef: GraphDef
-) -> tuple[list[Float[Array, "dp*R H D"]], list[KVCache]]:
+    weights: tuple[Array, ...], caches: list[LayerCache], probes: Probes, *, graphdef: GraphDef
+) -> tuple[list[Float[Array, "dp*R H D"]], list[LayerCache]]:
     """Each layer's queries at these positions. The caches come back unchanged."""
 
-    @on_ranks(graphdef.mesh, (graphdef.specs, PAGES, WHOLE), (_HEADS, PAGES))
-    def rank(weights: tuple[Array, ...], caches: list[KVCache], probes: Probes) -> tuple:
-        model, (tokens, positions, table) = graphdef.join(weights).target, probes
+    @on_ranks(graphdef.mesh, (graphdef.specs, CACHE, WHOLE), (_HEADS, CACHE))
+    def rank(weights: tuple[Array, ...], caches: list[LayerCache], probes: Probes) -> tuple:
+        model, (tokens, positions, table) = graphdef.merge(weights).target, probes
         rows = Rows(positions, positions + 1, gather_cp(jnp.full_like(positions, -1)), table)
-        outputs, caches = model(tokens, rows, caches, None)
-        angles = model.config.rope.angles(gather_cp(positions), model.config.head_dim)
+        outputs, caches = model(tokens, rows, caches)
+        inputs = [model.embedding(tokens), *outputs[:-1]]
+        context = Context(rows, model.config.attention.angles(positions))
         found = [
-            layer.attention.heads(layer.attention_norm(x), angles, cache, rows.slots)
-            for layer, x, cache in zip(
-                model.layers, [model.lexicon.embed(tokens), *outputs], caches, strict=False
-            )
+            block.mixer.queries(block.mixer_norm(x), cache, context)
+            for block, x, cache in zip(model.blocks, inputs, caches, strict=True)
         ]
-        return [q.heads for q, _, _ in found], [cache for _, cache, _ in found]
+        return [q.heads for q, _, _ in found], [cache for _, _, cache in found]
 
     return rank(weights, caches, probes)
 
 
-@functools.partial(jax.jit, static_argnames=("sparse", "mesh"), donate_argnames="offers")
+@functools.partial(jax.jit, static_argnames=("sparse", "mesh"), donate_argnames="coverage")
 def missed_attention(
     q: Float[Array, "dp*R H D"],
     key_pages: Float[Array, "pages P G D"],
     probes: Probes,
-    offers: Bool[Array, "dp*R L 2 N"],
+    coverage: Bool[Array, "dp*R L 2 N"],
     layer: Int[Array, ""],
     *,
     sparse: SparseConfig,
     mesh: Mesh,
 ) -> tuple[Bool[Array, "dp*R L 2 N"], Float[Array, "dp*R H L 2"], Float[Array, "dp*R H"]]:
-    """Takes this layer as a source, and adds its candidates and its selection to `offers`.
+    """Runs one layer as a source, and measures what other layers' choices would cost it.
 
-    Also returns, for each head, the attention that this selection holds and each layer's offers
-    miss, and the attention that this selection misses.
+    `coverage` marks the positions in each layer's candidates (0) and selection (1). The results
+    are `coverage` with this layer's filled in, and this layer's parts of `Misses`.
     """
 
-    @on_ranks(mesh, (_HEADS, PAGES, WHOLE, BY_REPLICA, WHOLE), BY_REPLICA)
-    def rank(q: Array, key_pages: Array, probes: Probes, offers: Array, layer: Array) -> Any:
+    @on_ranks(mesh, (_HEADS, CACHE, WHOLE, BY_REPLICA, WHOLE), BY_REPLICA)
+    def rank(q: Array, key_pages: Array, probes: Probes, coverage: Array, layer: Array) -> Any:
         (rows, heads, head_dim), ratio = q.shape, sparse.compress_ratio
         lengths, pages = probes.positions + 1, key_pages[probes.page_table[0]]
         index_keys = pages.reshape(len(pages), -1, ratio, *pages.shape[2:]).mean(2)
@@ -80,7 +82,7 @@ def missed_attention(
         keys, size = pages.reshape(-1, *pages.shape[2:]), BLOCK_SIZE * ratio
         selected = _mask(found.positions, len(keys))
         candidates = _mask(found.blocks, len(keys) // size).repeat(size, axis=1)
-        offers = offers.at[:, layer].set(jnp.stack([candidates, selected], axis=1))
+        coverage = coverage.at[:, layer].set(jnp.stack([candidates, selected], axis=1))
 
         grouped = q.reshape(rows, keys.shape[1], -1, head_dim)
         logits = jnp.einsum(
@@ -88,10 +90,10 @@ def missed_attention(
         ).reshape(rows, heads, -1)
         visible = jnp.arange(len(keys)) < lengths[:, None, None]
         held = jax.nn.softmax(logits * head_dim**-0.5, where=visible) * selected[:, None]
-        missed = jnp.einsum("rhn,rlkn->rhlk", held, (~offers).astype(jnp.float32))
-        return offers, *gather_tp((missed, 1 - held.sum(2)), axis=1)
+        missed = jnp.einsum("rhn,rlkn->rhlk", held, (~coverage).astype(jnp.float32))
+        return coverage, *gather_tp((missed, 1 - held.sum(2)), axis=1)
 
-    return rank(q, key_pages, probes, offers, layer)
+    return rank(q, key_pages, probes, coverage, layer)
 
 
 def _mask(indices: Any, size: int) -> Bool[Array, "R size"]:
@@ -111,10 +113,8 @@ def compare(
 
     @on_ranks(graphdef.mesh, (graphdef.specs, WHOLE, WHOLE), WHOLE)
     def rank(weights: tuple[Array, ...], dense: Array, other: Array) -> tuple[Array, Array]:
-        lexicon = graphdef.join(weights)
-        p, q = (
-            jax.nn.log_softmax(lexicon.vocabulary.gather(lexicon.logits(x))) for x in (dense, other)
-        )
+        lm_head = graphdef.merge(weights)
+        p, q = (jax.nn.log_softmax(lm_head.vocabulary.gather(lm_head(x))) for x in (dense, other))
         return (jnp.exp(p) * (p - q)).sum(1), q.argmax(1)
 
     return rank(weights, dense, other)

@@ -1,4 +1,4 @@
-"""From what layers miss of each other's attention to the cheapest plan that keeps the quality."""
+"""Chooses the cheapest roles under which layers lose little of their attention."""
 
 import dataclasses
 from typing import NamedTuple
@@ -6,9 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from dsa_jax.errors import RefusalError
 from dsa_jax.models.sparse_config import Role, SparseConfig
-from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE
 from dsa_jax.tools.calibration.text import FACTS
 from dsa_jax.tools.calibration.trials import Misses, Quality, Trials
 
@@ -55,22 +53,11 @@ class Calibration(NamedTuple):
         return "\n".join(lines)
 
 
-def check_length(budgets: SparseConfig, tokens: int) -> None:
-    """Where the candidates hold most of the context, any plan would look good."""
-    # Raises if these budgets allow no consumer.
-    dataclasses.replace(budgets, roles=["source", "consumer"])
-    least = max(3 * budgets.candidate_blocks * BLOCK_SIZE * budgets.compress_ratio // 2, 512)
-    if tokens < least:
-        raise RefusalError(
-            f"calibration has {tokens:,} tokens, and candidate_blocks={budgets.candidate_blocks} "
-            f"needs {least:,}: give more text, raise max_model_len, or lower the budgets"
-        )
-
-
 def risks_of(misses: Misses) -> Float[np.ndarray, "L L 2"]:
-    """For each layer under each other: what its worst head misses, in its worst tenth of rows.
+    """The attention that each layer would lose under another's candidates (0) or selection (1).
 
-    A mean would hide the one head that retrieves, and the few rows in which it does.
+    It is the loss of the worst head in its worst tenth of rows. A mean would hide the one head
+    that retrieves, and the few rows in which it does.
     """
     worst = np.sort(misses.under, axis=1)[:, -(misses.under.shape[1] // 10) :]
     return worst.mean(1).max(1)
@@ -79,6 +66,7 @@ def risks_of(misses: Misses) -> Float[np.ndarray, "L L 2"]:
 def choose_roles(
     risks: Float[np.ndarray, "L L 2"], dense: list[bool], limit: float
 ) -> tuple[Role, ...]:
+    """Gives each layer that is not `dense` the cheapest role whose risk is within `limit`."""
     roles: list[Role] = []
     source = latest = None
     for layer, risk in enumerate(risks):
@@ -95,8 +83,8 @@ def choose_roles(
     return tuple(roles)
 
 
-def calibrate(trials: Trials, budgets: SparseConfig, tokens: int) -> Calibration:
-    """Coverage proposes plans, cheapest first. A run of each decides."""
+def choose_plan(trials: Trials, budgets: SparseConfig, tokens: int) -> Calibration:
+    """Tries the plans that the risks suggest, cheapest first, until one keeps the quality."""
     misses = trials.misses(budgets)
     risks, diffuse = risks_of(misses), misses.own.mean((1, 2)) > _DIFFUSE
     dense = [
@@ -104,7 +92,7 @@ def calibrate(trials: Trials, budgets: SparseConfig, tokens: int) -> Calibration
         for role, x in zip(budgets.layer_roles(len(risks)), diffuse, strict=True)
     ]
     safe = dataclasses.replace(budgets, roles=choose_roles(risks, dense, -1))
-    floor, wanted = trials.quality(safe), trials.quality(None)
+    sources_only, exact = trials.quality(safe), trials.quality(None)
     tried = {safe}
     for limit in _LIMITS:
         plan = dataclasses.replace(budgets, roles=choose_roles(risks, dense, limit))
@@ -112,7 +100,7 @@ def calibrate(trials: Trials, budgets: SparseConfig, tokens: int) -> Calibration
             continue
         tried.add(plan)
         quality = trials.quality(plan)
-        retrieves = quality.retrieved >= min(wanted.retrieved, floor.retrieved)
-        if retrieves and quality.kl <= _KL_FACTOR * floor.kl + _KL_MARGIN:
-            return Calibration(plan, tokens, risks, limit, quality, floor, wanted)
-    return Calibration(safe, tokens, risks, _LIMITS[-1], floor, floor, wanted)
+        retrieves = quality.retrieved >= min(exact.retrieved, sources_only.retrieved)
+        if retrieves and quality.kl <= _KL_FACTOR * sources_only.kl + _KL_MARGIN:
+            return Calibration(plan, tokens, risks, limit, quality, sources_only, exact)
+    return Calibration(safe, tokens, risks, _LIMITS[-1], sources_only, sources_only, exact)

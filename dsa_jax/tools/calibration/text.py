@@ -8,7 +8,7 @@ import random
 import string
 from typing import NamedTuple
 
-from dsa_jax.models.tokenizer import Tokenizer
+from dsa_jax.text.tokenizer import Tokenizer
 
 FACTS = 8
 _MODULES = "difflib", "tarfile", "configparser", "mailbox", "statistics", "pickletools", "doctest"
@@ -31,19 +31,20 @@ def default_text(characters: int, prose: bool = True) -> str:
 
 
 def plant_facts(tokenizer: Tokenizer, text: str | None, tokens: int, seed: int = 0) -> Passage:
-    """At most `tokens` long."""
+    """A passage of at most `tokens`, with codes spread through it and repeated at its end."""
     rng, facts = random.Random(seed), []
     for _ in range(FACTS):
         name, code = "".join(rng.choices(string.ascii_uppercase, k=4)), rng.randrange(10**5, 10**6)
-        facts.append(tokenizer.encode(f"\nKEY_{name} = {code}\n", bare=True))
+        facts.append(tokenizer.encode(f"\nKEY_{name} = {code}\n", add_special_tokens=False))
     room = max(tokens - 2 * sum(map(len, facts)), 0)
     ids = tokenizer.encode(default_text(8 * tokens) if text is None else text)[:room]
-    for i, at in reversed(list(enumerate(range(1, 2 * FACTS, 2)))):
-        ids[(start := at * len(ids) // (2 * FACTS + 4)) : start] = facts[i]
+    for i in reversed(range(FACTS)):
+        at = (2 * i + 1) * len(ids) // (2 * FACTS + 4)
+        ids[at:at] = facts[i]
     questions_start, answers = len(ids), []
     # In another order, or each answer could be found from the one before it.
     for fact in rng.sample(facts, FACTS):
-        spelt = enumerate((tokenizer.decode([token]) for token in fact), len(ids))
-        answers.append([position for position, piece in spelt if any(map(str.isdigit, piece))])
+        pieces = enumerate((tokenizer.decode([token]) for token in fact), len(ids))
+        answers.append([position for position, piece in pieces if any(map(str.isdigit, piece))])
         ids += fact
     return Passage(ids, questions_start, answers)

@@ -10,21 +10,26 @@ from jax.sharding import NamedSharding
 from jaxtyping import Float
 
 from dsa_jax.common.progress import Progress
-from dsa_jax.engine.replicas import Replicas
+from dsa_jax.engine import executor
+from dsa_jax.engine.data_parallel import DataParallelScheduler
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.models.sparse_config import TAIL_ROWS, SparseConfig
 from dsa_jax.pallas_kernels.common.arrays import round_up
-from dsa_jax.runtime.compilation import SCORED_ROWS
-from dsa_jax.runtime.memory import choose_pages, footprint
+from dsa_jax.runtime.device_memory import DeviceMemory
+from dsa_jax.runtime.footprint import footprint
+from dsa_jax.runtime.memory import SIZES, fit_memory
 from dsa_jax.runtime.runner import Runner
-from dsa_jax.runtime.steps import BY_REPLICA, WHOLE, GraphDef
+from dsa_jax.runtime.step_types import GraphDef
+from dsa_jax.runtime.steps import PROMPT_LOGPROB_CHUNK_ROWS
 from dsa_jax.runtime.weights import Models
 from dsa_jax.sampling_params import SamplingParams
 from dsa_jax.sharding import hosts
+from dsa_jax.sharding.mesh import BY_REPLICA, WHOLE
 from dsa_jax.tools.calibration import probes
 from dsa_jax.tools.calibration.text import Passage
 
-_COMPARED_ROWS, _PROBES, _PROBES_AT_ONCE = 2048, 256, 32
+_COMPARED_ROWS = 2048
+_PROBES, _PROBES_AT_ONCE = 256, 32
 
 
 class Quality(NamedTuple):
@@ -33,105 +38,110 @@ class Quality(NamedTuple):
 
 
 class Misses(NamedTuple):
-    """Shares of a head's attention, for each probed row."""
+    """Shares of a head's dense attention, for each layer and each probed row.
 
-    # That a layer's own selection holds, and another's candidates (0) or selection (1) do not.
+    Attributes:
+        under: What the layer's own selection holds, and another layer's candidates (0) or
+            selection (1) do not.
+        own: What its own selection misses.
+    """
+
     under: Float[np.ndarray, "L rows H L 2"]
-    own: Float[np.ndarray, "L rows H"]  # That its own selection misses.
+    own: Float[np.ndarray, "L rows H"]
+
+
+class _Prefilled(NamedTuple):
+    runner: Runner
+    pages: list[int]
+    hidden: Float[np.ndarray, "compared E"]  # The last block's output for the compared rows.
 
 
 class Trials:
-    """Each trial has a cache of its own, for this one passage."""
+    """Each trial borrows a runner's weights, and has a cache of its own for the one passage."""
 
     def __init__(self, runner: Runner, progress: Progress, passage: Passage) -> None:
-        """Borrows the runner's weights."""
-        self._models, options = Models(runner.models.target, None), runner.options
-        self._mesh, self._progress = runner.mesh, progress
-        self._passage, length = passage, len(passage.ids)
-        self._options = dataclasses.replace(options, draft=None).with_limits(
+        self._models = Models(runner.models.target, None)
+        self._mesh, self._progress, self._passage = runner.mesh, progress, passage
+        length = len(passage.ids)
+        self._config = dataclasses.replace(runner.config, draft=None).with_limits(
             max_model_len=length + 1,
-            num_pages=options.limits.pages_for(length),
+            num_pages=runner.config.limits.pages_for(length),
             max_num_seqs=1,
             round_rows=1,
         )
-        compared = min(round_up(length // 2, SCORED_ROWS), _COMPARED_ROWS)
-        self._first = length - compared
-        self._dense: Any = None
+        compared = min(round_up(length // 2, PROMPT_LOGPROB_CHUNK_ROWS), _COMPARED_ROWS)
+        self._first_compared = length - compared
+        self._dense_hidden: Float[np.ndarray, "compared E"] | None = None
 
-    def _prefill(
-        self, plan: SparseConfig | None
-    ) -> tuple[Runner, Sequence, Float[np.ndarray, "N E"]]:
-        options, ids = self._options.with_limits(sparse=plan), self._passage.ids
-        choose_pages(footprint(options), options, self._mesh.local_devices)
-        runner, replicas = (
-            Runner(self._models, options, self._mesh, self._progress),
-            Replicas(options.limits),
-        )
-        sequence = Sequence(
-            ids, SamplingParams(temperature=0, prompt_logprobs=0), 0, len(ids) + 1, (), None
-        )
+    def _prefill(self, plan: SparseConfig | None) -> _Prefilled:
+        config, ids = self._config.with_limits(sparse=plan), self._passage.ids
+        memory = DeviceMemory.of(self._mesh.local_devices)
+        with_weights = memory.free + footprint(config).weights  # They are loaded already.
+        fit_memory([config], [dataclasses.replace(memory, free=with_weights)], given=SIZES)
+        runner = Runner(self._models, config, self._mesh, self._progress)
+
+        sequence = Sequence(ids, SamplingParams(temperature=0, prompt_logprobs=0), len(ids) + 1)
         # The answers select row by row, as they would when generated.
         sequence.prompt_len = min(self._passage.questions_start + TAIL_ROWS, len(ids))
-        replicas.queue.append(sequence)
-        parts = []
-        while step := replicas.next_step():
-            launched = runner.launch(step, replicas.foresee)
-            [(work, rows)] = launched.placed.scored_rows
-            if work.end > self._first and launched.hidden is not None:
+        scheduler, parts = DataParallelScheduler(config.limits), []
+        scheduler.queue.append(sequence)
+        while step := scheduler.schedule():
+            launched = executor.launch(runner, step, scheduler.upcoming_steps)
+            [(work, rows)] = launched.placement.prompt_rows
+            if work.end > self._first_compared and launched.hidden is not None:
                 parts.append(hosts.fetch(launched.hidden)[rows])
-        return runner, sequence, np.concatenate(parts)[self._first - len(ids) :]
+        hidden = np.concatenate(parts)[self._first_compared - len(ids) :]
+        return _Prefilled(runner, sequence.pages, hidden)
 
-    def _whole(self, tree: Any) -> Any:
+    def _on_every_device(self, tree: Any) -> Any:
         return hosts.place(tree, NamedSharding(self._mesh, WHOLE))
 
     def misses(self, sparse: SparseConfig) -> Misses:
         """Probes every answer's rows, and rows spread over the passage's last half."""
-        runner, sequence, self._dense = self._prefill(None)
+        runner, pages, self._dense_hidden = self._prefill(None)
         ids, layers = np.array(self._passage.ids, np.int32), len(runner.caches)
         answers = np.concatenate(self._passage.answers) - 1
         spread = np.linspace(len(ids) // 2, self._passage.questions_start, _PROBES - len(answers))
+        probed = np.concatenate([answers, spread]).astype(np.int32)
         graphdef, weights = GraphDef.split(self._models, self._mesh)
-        table, found = np.array([sequence.pages], np.int32), []
-        shape = (
-            self._options.mesh.dp * _PROBES_AT_ONCE,
-            layers,
-            2,
-            table.size * self._options.limits.page_size,
-        )
-        offers = jnp.zeros(shape, bool, device=NamedSharding(self._mesh, BY_REPLICA))
-        for positions in np.r_[answers, spread].astype(np.int32).reshape(-1, _PROBES_AT_ONCE):
-            rows = self._whole(probes.Probes._make([ids[positions], positions, table]))
+        table, slots = np.array([pages], np.int32), len(pages) * self._config.limits.page_size
+        shape = self._config.mesh.dp * _PROBES_AT_ONCE, layers, 2, slots
+        coverage = jnp.zeros(shape, bool, device=NamedSharding(self._mesh, BY_REPLICA))
+
+        under: list[list[np.ndarray]] = [[] for _ in range(layers)]
+        own: list[list[np.ndarray]] = [[] for _ in range(layers)]
+        for positions in probed.reshape(-1, _PROBES_AT_ONCE):
+            rows = self._on_every_device(probes.Probes._make([ids[positions], positions, table]))
             queries, runner.caches = probes.queries(weights, runner.caches, rows, graphdef=graphdef)
             for layer, (q, cache) in enumerate(zip(queries, runner.caches, strict=True)):
-                offers, *missed = probes.missed_attention(
-                    q, cache.keys, rows, offers, np.int32(layer), sparse=sparse, mesh=self._mesh
+                operands = q, cache.paged.keys, rows, coverage, np.int32(layer)
+                coverage, by_others, by_own = probes.missed_attention(
+                    *operands, sparse=sparse, mesh=self._mesh
                 )
                 # The passage is in the first replica's pages.
-                found.append([hosts.fetch(x)[:_PROBES_AT_ONCE] for x in missed])
-        by_layer = (
-            [np.concatenate(part[i::layers]) for i in range(layers)]
-            for part in zip(*found, strict=True)
-        )
-        return Misses._make(map(np.stack, by_layer))
+                under[layer].append(hosts.fetch(by_others)[:_PROBES_AT_ONCE])
+                own[layer].append(hosts.fetch(by_own)[:_PROBES_AT_ONCE])
+        return Misses(*(np.stack(list(map(np.concatenate, parts))) for parts in (under, own)))
 
     def quality(self, plan: SparseConfig | None) -> Quality:
-        """With every row beyond `top_k` sparse, whatever `dense_below` is."""
-        if self._dense is None:
-            self._dense = self._prefill(None)[2]
-        hidden = (
-            self._dense
-            if plan is None
-            else self._prefill(dataclasses.replace(plan, dense_below=0))[2]
-        )
-        graphdef, weights = GraphDef.split(self._models.target.lexicon, self._mesh)
-        pairs = zip(
-            *(np.split(x, len(x) // SCORED_ROWS) for x in (self._dense, hidden)), strict=True
-        )
-        parts = [probes.compare(weights, *self._whole(pair), graphdef=graphdef) for pair in pairs]
-        kl, tokens = map(np.concatenate, zip(*jax.device_get(parts), strict=True))
+        """Of a plan, or of dense attention. Every row beyond `top_k` is sparse in this trial."""
+        if self._dense_hidden is None:
+            self._dense_hidden = self._prefill(None).hidden
+        dense = hidden = self._dense_hidden
+        if plan is not None:
+            hidden = self._prefill(dataclasses.replace(plan, dense_below=0)).hidden
+        graphdef, weights = GraphDef.split(self._models.target.lm_head, self._mesh)
+        chunks = len(dense) // PROMPT_LOGPROB_CHUNK_ROWS
+        parts = [
+            probes.compare(weights, *self._on_every_device(pair), graphdef=graphdef)
+            for pair in zip(np.split(dense, chunks), np.split(hidden, chunks), strict=True)
+        ]
+        kl, predicted = map(np.concatenate, zip(*jax.device_get(parts), strict=True))
         ids = self._passage.ids
-        right = (
-            all(tokens[p - 1 - self._first] == ids[p] for p in code)
+        retrieved = sum(
+            all(
+                predicted[position - 1 - self._first_compared] == ids[position] for position in code
+            )
             for code in self._passage.answers
         )
-        return Quality(float(kl.mean()), sum(right))
+        return Quality(float(kl.mean()), retrieved)

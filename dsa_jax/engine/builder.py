@@ -1,0 +1,85 @@
+"""Builds an engine from its settings. Whatever can be refused is, before the long work."""
+
+import time
+
+import jax
+
+from dsa_jax.common.progress import Progress
+from dsa_jax.common.warn import warn
+from dsa_jax.config import EngineConfig
+from dsa_jax.engine.engine import Engine, Loaded
+from dsa_jax.engine.handoff.engine import SplitEngine
+from dsa_jax.engine.processor import Processor
+from dsa_jax.errors import RefusalError
+from dsa_jax.models.loading.fingerprint import fingerprint, legacy_fingerprint
+from dsa_jax.runtime import weights
+from dsa_jax.runtime.backends import check_backends
+from dsa_jax.runtime.compile_cache import enable_compile_cache
+from dsa_jax.runtime.device_memory import DeviceMemory, running_on
+from dsa_jax.runtime.memory import describe_shrinking, fit_memory
+from dsa_jax.runtime.runner import Runner
+from dsa_jax.runtime.runner_config import RunnerConfig, resolve
+from dsa_jax.sharding import hosts
+from dsa_jax.sharding.mesh import build_meshes
+from dsa_jax.text.tokenizer import Tokenizer
+
+
+def build_engine(settings: EngineConfig) -> Engine:
+    progress = Progress(settings.progress and jax.process_index() == 0)
+    wanted = resolve(settings)
+    for config in wanted:
+        check_backends(config)
+    meshes = build_meshes(*(config.mesh for config in wanted))
+    hosts.require_same("settings", repr(wanted).encode())
+    memories = [DeviceMemory.of(mesh.local_devices) for mesh in meshes]
+    fit_memory(wanted, memories, settings.given)  # Refuses before the weights are downloaded.
+    folder = wanted[0].location.folder
+    no_tokenizer = settings.random_weights and not (folder / "tokenizer.json").exists()
+    tokenizer = None if no_tokenizer else Tokenizer(folder)
+
+    start = time.perf_counter()
+    sources = weights.open_sources(wanted[0], progress)
+    wanted = [config.with_head_of(sources[0]) for config in wanted]
+    configs = fit_memory(wanted, memories, settings.given)
+    for before, after, memory in zip(wanted, configs, memories, strict=True):
+        if message := describe_shrinking(before.limits, after.limits, memory):
+            warn(message)
+    config = configs[0]
+    _warn_of_idle_features(settings, config)
+    weights.check_sources(config, sources)
+
+    enable_compile_cache()
+    with running_on(meshes[0].local_devices[0], config.limits.num_pages):
+        fingerprints = fingerprint(sources[0]), legacy_fingerprint(sources[0], config.model)
+        _check_plan(config, fingerprints)
+        runners = [
+            Runner(weights.load_models(own, sources, mesh, progress), own, mesh, progress)
+            for own, mesh in zip(configs, meshes, strict=True)
+        ]
+    loaded = Loaded(*fingerprints, seconds=time.perf_counter() - start)
+    processor = Processor(config.model, config.limits, tokenizer)
+    engine_class = SplitEngine if config.has_handoff else Engine
+    return engine_class(settings, runners, processor, loaded, progress)
+
+
+def _warn_of_idle_features(settings: EngineConfig, config: RunnerConfig) -> None:
+    limits, sparse = config.limits, config.sparse
+    if settings.enable_prefix_caching and not limits.enable_prefix_caching:
+        warn("prefix caching is off: this model's recurrent state cannot be rebuilt from pages")
+    if sparse is None:
+        return
+    if limits.max_model_len <= sparse.dense_length:
+        warn(
+            f"attention stays dense: it is sparse from {sparse.dense_length:,} tokens on, "
+            f"and max_model_len is {limits.max_model_len:,}"
+        )
+    elif "source" not in (sparse.roles or ()):
+        warn("attention stays dense: the plan makes none of this model's attention layers sparse")
+
+
+def _check_plan(config: RunnerConfig, fingerprints: tuple[str, str]) -> None:
+    if config.sparse and config.sparse.calibrated_for not in (None, *fingerprints):
+        raise RefusalError(
+            f"the sparse plan was calibrated for another model ({config.sparse.calibrated_for}, "
+            f"and this is {fingerprints[0]}): calibrate it again, or remove its calibrated_for"
+        )

@@ -1,0 +1,80 @@
+"""Runs requests to their end, for a caller that waits. Other threads may step the same engine."""
+
+import random
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+
+from dsa_jax.engine.engine import Engine
+from dsa_jax.engine.processor import Prompt
+from dsa_jax.engine.request import Request
+from dsa_jax.errors import RefusalError
+from dsa_jax.outputs import RequestOutput
+from dsa_jax.sampling_params import SamplingParams
+from dsa_jax.sharding import hosts
+
+
+def generate(
+    engine: Engine,
+    prompts: Sequence[Prompt],
+    params: SamplingParams | Sequence[SamplingParams],
+) -> list[RequestOutput]:
+    """Completes each prompt. If one is refused, none is started."""
+    each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+    requests = []
+    for i, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+        try:
+            requests.append(engine.processor.make_request(prompt, own))
+        except RefusalError as error:
+            raise RefusalError(f"prompt {i}: {error}" if len(prompts) > 1 else str(error)) from None
+
+    sequences = [sequence for request in requests for sequence in request.sequences]
+    total, report_due = sum(sequence.max_len for sequence in sequences), 0.0
+    try:
+        _add(engine, requests)
+        with engine.progress.task("Generating", total) as report:
+            for sequence in sequences:
+                while not sequence.finished:
+                    engine.step()
+                    if (now := time.monotonic()) > report_due:
+                        report(sum(s.max_len if s.finished else s.cached_len for s in sequences))
+                        report_due = now + 0.1 + 1e-5 * len(sequences)  # Counting takes time too.
+    finally:
+        engine.abort(*requests)
+    return [request.output() for request in requests]
+
+
+def stream(engine: Engine, request: Request) -> Iterator[str]:
+    """The text of a request with one sequence, in pieces. Dropping the iterator aborts it."""
+    [sequence], shown, finished = request.sequences, 0, False
+    try:
+        _add(engine, [request])
+        while not finished:
+            with engine.lock:
+                if not sequence.finished:
+                    engine.step()
+                finished, text = sequence.finished, sequence.text()
+            if len(text) > shown:
+                piece, shown = text[shown:], len(text)
+                yield piece
+    finally:
+        engine.abort(request)
+
+
+def _add(engine: Engine, requests: list[Request]) -> None:
+    if hosts.joined():
+        _agree(requests)
+    with engine.lock:  # So that no other thread's step sees only some of them.
+        for request in requests:
+            engine.add_request(request)
+
+
+def _agree(requests: list[Request]) -> None:
+    """Several processes must have the same requests, and draw the same tokens for them."""
+    description = repr([(request.prompt_token_ids, request.params) for request in requests])
+    hosts.require_same("prompts or sampling_params", description.encode())
+    seeds = random.Random(hosts.from_all(secrets.randbits(64))[0])
+    for request in requests:
+        if request.params.seed is None:
+            for sequence in request.sequences:
+                sequence.stream = sequence.stream._replace(seed=seeds.getrandbits(64))

@@ -1,0 +1,82 @@
+"""Turns prompts into checked requests. All that can be refused is refused here, before any work."""
+
+import collections.abc
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from dsa_jax.common import checks
+from dsa_jax.engine.request import Request
+from dsa_jax.engine.sequence import Sequence
+from dsa_jax.errors import RefusalError
+from dsa_jax.models.config import ModelConfig
+from dsa_jax.runtime.limits import Limits
+from dsa_jax.sampling_params import SamplingParams
+from dsa_jax.text.tokenizer import Tokenizer
+
+type Prompt = str | collections.abc.Sequence[int] | np.ndarray
+
+
+class Processor:
+    """It holds no state of a run, so any thread can use it while the engine steps."""
+
+    def __init__(self, model: ModelConfig, limits: Limits, tokenizer: Tokenizer | None) -> None:
+        self.tokenizer, self.eos_ids = tokenizer, set(model.eos_ids)
+        self._vocab_size, self._limits = model.vocab_size, limits
+        # Many checkpoints name the end of a turn only in their tokenizer's settings.
+        if tokenizer is not None and tokenizer.eos_id is not None:
+            self.eos_ids.add(tokenizer.eos_id)
+
+    def require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RefusalError(
+                f"{purpose} needs a tokenizer.json, and this model has none: use token ids"
+            )
+        return self.tokenizer
+
+    def encode_chat(self, messages: Any, template_kwargs: Mapping[str, Any] | None) -> list[int]:
+        """The prompt of one conversation."""
+        if not isinstance(template_kwargs, Mapping | None):
+            raise RefusalError(f"chat_template_kwargs must be a dict, not {template_kwargs!r}")
+        return self.require_tokenizer("chat").encode_chat(
+            messages, template_kwargs or {}, max_model_len=self._limits.max_model_len
+        )
+
+    def make_request(self, prompt: Prompt, params: SamplingParams) -> Request:
+        ids, limits = self._token_ids(prompt), self._limits
+        max_len = min(len(ids) + (params.max_tokens or limits.max_model_len), limits.max_model_len)
+        if (pages := limits.pages_for(limits.cached_positions(max_len))) > limits.num_pages:
+            raise RefusalError(
+                f"the prompt and its output can need {pages} pages, and "
+                f"num_pages={limits.num_pages}: raise it, or lower max_tokens"
+            )
+        for token in params.stop_token_ids or ():
+            checks.integer("each of stop_token_ids", token, 0, self._vocab_size - 1)
+        if params.stop:
+            self.require_tokenizer("stop")
+        sequences = [
+            Sequence(ids, params, max_len, index, self.eos_ids, self.tokenizer)
+            for index in range(params.n)
+        ]
+        return Request(prompt if isinstance(prompt, str) else None, ids, params, sequences)
+
+    def _token_ids(self, prompt: Prompt) -> list[int]:
+        max_model_len, vocab_size = self._limits.max_model_len, self._vocab_size
+        ids: Any = prompt.tolist() if isinstance(prompt, np.ndarray | jax.Array) else prompt
+        if isinstance(ids, str):
+            tokenizer = self.require_tokenizer("a text prompt")
+            ids = tokenizer.encode(ids, max_model_len=max_model_len) if ids else []
+        if not isinstance(ids, list | tuple | range):
+            raise RefusalError(f"a prompt must be text or token ids, not {type(prompt).__name__}")
+        if not ids:
+            raise RefusalError("the prompt is empty")
+        if len(ids) >= max_model_len:
+            raise RefusalError(
+                f"the prompt has {len(ids)} tokens, which leaves no room for output within "
+                f"max_model_len={max_model_len}: shorten it, or raise max_model_len"
+            )
+        if all(type(token) is int and 0 <= token < vocab_size for token in ids):
+            return list(ids)  # The usual case, which is quicker than the full check below.
+        return [checks.integer("a token id", token, 0, vocab_size - 1) for token in ids]

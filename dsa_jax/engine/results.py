@@ -1,0 +1,89 @@
+"""Reads a finished step's tokens and logprobs into its sequences."""
+
+import dataclasses
+from collections.abc import Container
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from dsa_jax.engine.executor import Launched
+from dsa_jax.engine.scheduler import Work
+from dsa_jax.engine.sequence import Sequence
+from dsa_jax.outputs import Logprob, Logprobs
+from dsa_jax.runtime.runner import Runner
+from dsa_jax.sampling.logprobs import TopLogprobs
+from dsa_jax.sharding import hosts
+from dsa_jax.sharding.vocabulary import NO_TOKEN
+from dsa_jax.text.tokenizer import Tokenizer
+
+NOT_FINITE = "the model's logits are NaN or infinite: its weights are damaged, or they overflow"
+
+
+@dataclasses.dataclass
+class Stats:
+    """Totals over an engine's life."""
+
+    tokens: int = 0
+    rounds: int = 0  # Of a draft.
+    accepted: int = 0  # Proposals, in those rounds.
+
+
+class ResultReader:
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self.stats = Stats()
+        self._tokenizer = tokenizer
+
+    def read(self, launched: Launched, live: Container[Sequence]) -> list[Sequence]:
+        """Waits for the step, and returns the live sequences that it added to or ended."""
+        emitted, placement = jax.device_get(launched.emitted), launched.placement
+        if launched.hidden is not None:
+            hidden = hosts.fetch(launched.hidden)
+            for work, rows in placement.prompt_rows:
+                self._read_prompt_logprobs(work, hidden[rows], launched.runner)
+
+        tokens, accepted = emitted.tokens.tolist(), emitted.count_accepted().tolist()
+        # A sequence that stopped a step ago has been given one step too many.
+        emitters = {i: sequence for i, sequence in placement.emitters.items() if sequence in live}
+        for i, sequence in emitters.items():
+            sequence.in_flight -= 1
+            if emitted.proposals is not None:
+                sequence.accepted.append(accepted[i])
+                self.stats.rounds += 1
+                self.stats.accepted += accepted[i]
+            count = sequence.params.logprobs
+            for j, token in enumerate(tokens[i][: accepted[i] + 1]):
+                if token == NO_TOKEN:
+                    sequence.fail(NOT_FINITE)
+                    break
+                logprobs = None if count is None else self._row(emitted.logprobs, (i, j), count)
+                sequence.append(token, logprobs)
+                self.stats.tokens += 1
+                if sequence.finished:
+                    break
+        return list(emitters.values())
+
+    def _read_prompt_logprobs(
+        self, work: Work, hidden: Float[np.ndarray, "rows E"], runner: Runner
+    ) -> None:
+        sequence = work.sequence
+        # The row at a position gives the logprob of the token after it.
+        start = len(sequence.prompt_logprobs) - 1
+        end = min(work.end, sequence.prompt_len - 1)
+        if start < end:
+            rows = hidden[start - work.start : end - work.start]
+            found = runner.prompt_logprobs(rows, sequence.token_ids[start + 1 : end + 1])
+            count = sequence.params.prompt_logprobs or 0
+            sequence.prompt_logprobs += [self._row(found, i, count) for i in range(len(rows))]
+
+    def _row(self, found: TopLogprobs, index: int | tuple[int, int], count: int) -> Logprobs:
+        """The entry of a row's own token, and those of the `count` likeliest."""
+        own, *others = zip(found.ids[index].tolist(), found.values[index].tolist(), strict=True)
+        likeliest = sorted(others, key=lambda pair: -pair[1])[:count]
+        ranked = [(int(found.rank[index]), own), *enumerate(likeliest, 1)]
+        return {token: Logprob(value, rank, self._decode(token)) for rank, (token, value) in ranked}
+
+    def _decode(self, token: int) -> str | None:
+        if self._tokenizer is None:
+            return None
+        return self._tokenizer.decode([token], skip_special_tokens=False)

@@ -1,0 +1,25 @@
+"""Keeps a step's temporaries at one address in a GPU's memory pool.
+
+When they move, XLA rewrites every node of the step's CUDA graph, which can take longer than the
+step. They move when small results that outlive a step take the start of their place. The pool's
+allocator picks the tightest free gap, so gaps of every size keep those results out of the way.
+"""
+
+import jax
+import numpy as np
+
+from dsa_jax.runtime.device_memory import free_bytes
+
+_WALL = 64 << 10
+_GAPS = [_WALL << i for i in range(10)] * 3
+GAP_BYTES = sum(_GAPS) + _WALL * len(_GAPS)
+
+
+def leave_gaps(device: jax.Device) -> list[jax.Array]:
+    """The walls between the gaps, which the caller must keep. A nearly full pool gets none."""
+    if device.platform != "gpu" or free_bytes(device) < 2 * GAP_BYTES:
+        return []
+    pairs = [[jax.device_put(np.zeros(n, "u1"), device) for n in (gap, _WALL)] for gap in _GAPS]
+    for gap, _ in jax.block_until_ready(pairs):
+        gap.delete()
+    return [wall for _, wall in pairs]

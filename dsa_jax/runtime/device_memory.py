@@ -1,0 +1,89 @@
+"""How much memory a device has left, and what to say when it runs out."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+
+import jax
+import psutil
+
+from dsa_jax.errors import RefusalError
+from dsa_jax.sharding import hosts
+
+SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_JAX_SHARE = 0.75  # Of a GPU, if the variable is not set.
+LARGE_SHARE = 0.92  # It leaves room for CUDA's own context, and for NCCL.
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceMemory:
+    """What an engine may use of each of its devices, in bytes."""
+
+    name: str
+    free: int
+    unclaimed: int = 0  # What JAX's pool would gain with `LARGE_SHARE`.
+    host_devices: int = 0  # For CPUs: how many share the host's memory.
+
+    @staticmethod
+    def of(devices: Sequence[jax.Device]) -> "DeviceMemory":
+        """The least that is free on these devices, and on those of the other processes."""
+        first, free = devices[0], min(map(free_bytes, devices))
+        if first.platform == "cpu":
+            least = min(hosts.from_all(free // len(devices)))
+            return DeviceMemory(first.device_kind, least, host_devices=len(devices))
+        card = first.memory_stats()["bytes_limit"] / _share(_JAX_SHARE)
+        unclaimed = max(int(card * (LARGE_SHARE - _share(_JAX_SHARE))), 0)
+        return DeviceMemory(first.device_kind, min(hosts.from_all(free)), unclaimed)
+
+    @staticmethod
+    def of_card(size: int) -> "DeviceMemory":
+        """A GPU of this size that is not here, as the command line would use it."""
+        return DeviceMemory(f"a card of {format_bytes(size)}", int(size * _share(LARGE_SHARE)))
+
+
+def _share(default: float) -> float:
+    given = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(SHARE_VARIABLE)
+    return float(given) if given else default
+
+
+def free_bytes(device: jax.Device) -> int:
+    """What JAX can still allocate on `device`."""
+    if device.platform == "cpu":
+        return psutil.virtual_memory().available
+    stats = device.memory_stats()
+    if not stats or not stats.get("bytes_limit"):
+        raise RefusalError(
+            f"cannot tell how much memory {device.device_kind} has: "
+            "unset XLA_PYTHON_CLIENT_ALLOCATOR"
+        )
+    return stats["bytes_limit"] - stats["bytes_in_use"]
+
+
+@contextlib.contextmanager
+def running_on(device: jax.Device, num_pages: int) -> Iterator[None]:
+    """Makes `device` JAX's default, and turns running out of memory into advice."""
+    try:
+        with jax.default_device(device):
+            yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise RefusalError(out_of_memory_advice(device, error, num_pages)) from error
+
+
+def out_of_memory_advice(device: jax.Device, error: Exception, num_pages: int) -> str:
+    """JAX's pool and the rest of the card run out for opposite reasons."""
+    if "CUDA_ERROR_OUT_OF_MEMORY" in str(error):
+        return (
+            f"{device.device_kind} ran out of memory outside JAX's pool: stop other processes that "
+            f"use it (nvidia-smi lists them), or lower {SHARE_VARIABLE}."
+        )
+    advice = f"lower num_pages (now {num_pages}), max_num_batched_tokens or max_num_seqs"
+    if device.platform != "cpu" and _share(_JAX_SHARE) < LARGE_SHARE:
+        advice += f", or set {SHARE_VARIABLE}={LARGE_SHARE} before JAX starts"
+    return f"{device.device_kind} ran out of memory: {advice}."
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

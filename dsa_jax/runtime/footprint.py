@@ -1,0 +1,80 @@
+"""What an engine needs of each device's memory, worked out before anything is loaded."""
+
+import dataclasses
+
+from dsa_jax.models.layers.cache import total_bytes
+from dsa_jax.pallas_kernels.indexer import MEMORY_BUDGET
+from dsa_jax.runtime.limits import TRANSFER_CHUNK_TOKENS
+from dsa_jax.runtime.runner_config import RunnerConfig
+from dsa_jax.runtime.steps import PROMPT_LOGPROB_CHUNK_ROWS, SAMPLER_CHUNK_ROWS
+from dsa_jax.runtime.weights import parameters
+
+_WORD = 4  # Bytes in a float32 or an int32.
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """Bytes on one device."""
+
+    weights: int
+    page: int  # One page, over all layers.
+    workspace: int  # An upper estimate of a step's temporaries.
+    states: int  # What layers keep for each sequence, over all seats.
+
+    @property
+    def fixed(self) -> int:
+        """All but the pages."""
+        return self.weights + self.workspace + self.states
+
+    def pages_within(self, size: int) -> int:
+        return max((size - self.fixed) // self.page, 0)
+
+
+def footprint(config: RunnerConfig) -> Footprint:
+    limits, tp, itemsize = config.limits, config.mesh.tp, config.dtype.itemsize
+    sizes = [parameter.local_bytes for part in parameters(config) for parameter in part]
+    weights = sum(sizes)
+    if config.draft and (domino := config.draft.config.domino):
+        # A table with a row for each token replaces the GRU's input matrix.
+        rows = config.model.vocab_size - config.model.hidden_size
+        weights += 3 * domino.gru_size * rows * itemsize
+
+    page = total_bytes(config.cache_shapes(pages=1, seats=0)) // tp
+    seat_caches = config.cache_shapes(pages=0, seats=1)
+    state = total_bytes(seat_caches) // tp
+    workspace = _activations(config) + _logits(config)
+    workspace += max(sizes)  # To compile a step, XLA times each matmul on a copy of its weight.
+    # A decode step gathers, updates and scatters one layer's states at a time.
+    workspace += 3 * limits.max_num_seqs * max(map(total_bytes, seat_caches)) // tp
+    if config.has_handoff:  # A chunk, as it is packed, moved and joined.
+        workspace += 3 * (page * TRANSFER_CHUNK_TOKENS // limits.page_size + state)
+    return Footprint(weights, page, workspace, state * limits.max_num_seqs)
+
+
+def _activations(config: RunnerConfig) -> int:
+    """The temporaries that grow with a step's rows."""
+    limits, model, itemsize = config.limits, config.model, config.dtype.itemsize
+    rows = max(limits.max_num_batched_tokens, limits.max_num_seqs * limits.round_rows)
+    per_row = sum(part.workspace_per_row(config.mesh, itemsize) for part in model.parts)
+    if config.draft:
+        per_row += 2 * len(config.draft.config.target_layers) * model.hidden_size * itemsize
+    if config.sparse is None:
+        return rows * per_row
+    per_row += _WORD * (4 * config.sparse.top_k + 2 * config.sparse.candidate_blocks)
+    scores = 4 * min(MEMORY_BUDGET, _WORD * rows * limits.max_model_len)
+    return rows * per_row + scores
+
+
+def _logits(config: RunnerConfig) -> int:
+    """The temporaries that are as wide as the vocabulary."""
+    limits, row = config.limits, _WORD * config.model.vocab_size
+    round_rows = limits.max_num_seqs * limits.round_rows
+    sampled = max(
+        limits.max_num_seqs, min(round_rows, SAMPLER_CHUNK_ROWS), PROMPT_LOGPROB_CHUNK_ROWS
+    )
+    total = 8 * sampled * row
+    if draft := config.draft:
+        stays_sharded = draft.pool_path != "gather" and draft.pool_size is not None
+        # The draft's logits, and the target's of this round and the last.
+        total += 3 * round_rows * row // (config.mesh.tp if stays_sharded else 1)
+    return total

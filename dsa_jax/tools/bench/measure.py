@@ -1,0 +1,66 @@
+"""Times an engine's work, leaving its compilation out."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from dsa_jax.engine import executor, offline
+from dsa_jax.engine.data_parallel import DataParallelScheduler
+from dsa_jax.engine.engine import Engine
+from dsa_jax.outputs import RequestOutput
+from dsa_jax.sampling_params import SamplingParams
+
+type Prompts = list[list[int]]
+
+
+class Timed(NamedTuple):
+    seconds: float
+    results: list[RequestOutput]
+
+
+def greedy(max_tokens: int, **changes: Any) -> SamplingParams:
+    """Generates exactly `max_tokens`."""
+    changes.setdefault("temperature", 0)
+    return SamplingParams(max_tokens=max_tokens, ignore_eos=True, **changes)
+
+
+def precompile(engine: Engine, batches: Iterable[Prompts]) -> None:
+    """Compiles the programs of these batches together, without running their long prefills."""
+    steps = []
+    for prompts in batches:
+        scheduler = DataParallelScheduler(engine.config.limits)
+        for _ in ("new", "from the prefix cache"):
+            requests = (engine.processor.make_request(prompt, greedy(2)) for prompt in prompts)
+            sequences = [sequence for request in requests for sequence in request.sequences]
+            scheduler.queue.extend(sequences)
+            steps += scheduler.upcoming_steps()
+            while (step := scheduler.schedule()) and not step.is_decode:
+                pass
+            scheduler.remove(set(sequences))
+    executor.compile_steps(engine.runner, steps)
+
+
+def timed(
+    engine: Engine,
+    make_prompts: Callable[[], Prompts],
+    params: SamplingParams | list[SamplingParams],
+) -> Timed:
+    """Repeats a run until it compiles nothing, and returns that one."""
+    while True:
+        prompts, compile_seconds = make_prompts(), engine.compile_seconds
+        start = time.perf_counter()
+        results = offline.generate(engine, prompts, params)
+        if engine.compile_seconds == compile_seconds:
+            return Timed(time.perf_counter() - start, results)
+
+
+def time_decoding(engine: Engine, prompts: Prompts, tokens: int, **sampling: Any) -> Timed:
+    """What `tokens` cost beyond the first, from cached prompts: the median of three runs."""
+    offline.generate(engine, prompts, greedy(4))  # Fills the prefix cache.
+    timed(engine, lambda: prompts, greedy(4))
+    differences = []
+    for _ in range(3):
+        first, whole = (timed(engine, lambda: prompts, greedy(n, **sampling)) for n in (1, tokens))
+        differences.append(whole.seconds - first.seconds)
+    return Timed(statistics.median(differences), whole.results)

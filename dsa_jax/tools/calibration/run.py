@@ -1,0 +1,69 @@
+"""Calibrates a sparse plan for an engine's model."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from dsa_jax.common import checks
+from dsa_jax.engine.engine import Engine
+from dsa_jax.errors import RefusalError
+from dsa_jax.models.sparse_config import SparseConfig
+from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, cdiv
+from dsa_jax.pallas_kernels.common.dispatch import requested
+from dsa_jax.sharding import hosts
+from dsa_jax.tools.calibration.roles import Calibration, choose_plan
+from dsa_jax.tools.calibration.text import plant_facts
+from dsa_jax.tools.calibration.trials import Trials
+
+SHORTEST_PASSAGE = 512
+# Where the candidates hold most of the context, any plan would look good.
+_PASSAGE_TO_CANDIDATES = 1.5
+_SMALLEST_TOP_K = 256  # Rows always keep 136 tokens, so a smaller budget leaves little to choose.
+
+
+def calibrate(
+    engine: Engine, budgets: SparseConfig | Mapping[str, Any], text: str | None, tokens: int | None
+) -> Calibration:
+    """`budgets` is a whole config, or some of its fields. The others then suit `tokens`."""
+    model, most = engine.config.model, engine.config.limits.max_model_len - 1
+    if len(model.attention_layers) < len(model.layers):
+        raise RefusalError("calibrate cannot probe a model with DeltaNet layers: use sparse=True")
+    if not isinstance(text, str | None):
+        raise RefusalError(f"text must be a string, not {type(text).__name__}")
+    tokens = most if tokens is None else checks.integer("tokens", tokens, 1, most)
+    if not isinstance(budgets, SparseConfig):
+        budgets = budgets_for(tokens, budgets)
+    budgets = dataclasses.replace(budgets, roles=None, calibrated_for=engine.loaded.fingerprint)
+    passage = plant_facts(engine.processor.require_tokenizer("calibrate"), text, tokens)
+    _check_length(budgets, min(len(passage.ids), tokens))
+    hosts.require_same("text or budgets", repr((passage, budgets)).encode())
+
+    def run_trials() -> Calibration:
+        with requested(engine.config.implementation):
+            trials = Trials(engine.runner, engine.progress, passage)
+            return choose_plan(trials, budgets, len(passage.ids))
+
+    return engine.without_cache(run_trials)
+
+
+def budgets_for(tokens: int, given: Mapping[str, Any]) -> SparseConfig:
+    """The default budgets, halved until a passage of `tokens` can test them, and then `given`."""
+    block_tokens = BLOCK_SIZE * checks.integer("compress_ratio", given.get("compress_ratio", 1))
+    blocks = SparseConfig().candidate_blocks
+    while _PASSAGE_TO_CANDIDATES * blocks * block_tokens > max(tokens, SHORTEST_PASSAGE):
+        blocks //= 2
+    top_k = checks.integer("top_k", given.get("top_k", max(blocks, _SMALLEST_TOP_K)))
+    blocks = max(blocks, cdiv(top_k, block_tokens))
+    fields: dict[str, Any] = {"top_k": top_k, "candidate_blocks": blocks, **given}
+    return SparseConfig(**fields)
+
+
+def _check_length(budgets: SparseConfig, tokens: int) -> None:
+    dataclasses.replace(budgets, roles=["source", "consumer"])  # Refuses too few candidates.
+    candidates = budgets.candidate_blocks * BLOCK_SIZE * budgets.compress_ratio
+    least = max(int(_PASSAGE_TO_CANDIDATES * candidates), SHORTEST_PASSAGE)
+    if tokens < least:
+        raise RefusalError(
+            f"calibration has {tokens:,} tokens, and candidate_blocks={budgets.candidate_blocks} "
+            f"needs {least:,}: give more text, raise max_model_len, or lower the budgets"
+        )

@@ -1,0 +1,143 @@
+"""Checked access to a Hugging Face `config.json`, and the keys that all families spell alike."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dsa_jax.common import checks
+from dsa_jax.errors import RefusalError
+from dsa_jax.models.config import ModelConfig, TensorNames
+from dsa_jax.models.hf_rope import read_rope
+from dsa_jax.models.layers.attention import AttentionSpec
+from dsa_jax.models.layers.block import LayerSpec
+from dsa_jax.models.layers.mlp import MlpSpec
+from dsa_jax.models.layers.norm import NormSpec
+
+FULL_ATTENTION = "full_attention"
+# Far beyond any model. They keep a damaged config from starting hours of work.
+_MAX_COUNT, _MAX_SIZE = 1 << 10, 1 << 30
+
+
+class HFConfig:
+    """The keys of a `config.json`. A key whose value is null counts as absent."""
+
+    def __init__(
+        self, values: Mapping[str, Any], rope_scaling: Mapping[str, Any] | None = None
+    ) -> None:
+        """`rope_scaling` is the user's, and replaces the checkpoint's own."""
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self.rope_scaling = rope_scaling
+
+    def with_defaults(self, **defaults: Any) -> "HFConfig":
+        return HFConfig(defaults | self.values, self.rope_scaling)
+
+    def size(self, key: str, default: int | None = None, most: int = _MAX_SIZE) -> int:
+        """A positive integer, which is required unless it has a default."""
+        if key not in self.values and default is None:
+            raise RefusalError(f"{key} is missing")
+        return checks.integer(key, self.values.get(key, default), 1, most)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        """A number of layers or heads."""
+        return self.size(key, default, _MAX_COUNT)
+
+    def choice(self, key: str, *supported: Any) -> Any:
+        """The key's value, which must be a supported one. The first is the default."""
+        value = self.values.get(key, supported[0])
+        if value not in supported:
+            only = checks.one_of(map(repr, supported))
+            raise RefusalError(f"{key}={value!r} is not supported, only {only}")
+        return value
+
+    def layer_types(self, *supported: str) -> list[str]:
+        """The type of each layer. Without `layer_types`, all are the first supported one."""
+        count = self.count("num_hidden_layers")
+        types = self.values.get("layer_types", [supported[0]] * count)
+        if not isinstance(types, list) or any(kind not in supported for kind in types):
+            raise RefusalError(f"layer_types must all be among {list(supported)}, not {types!r}")
+        if len(supported) == 1:  # Tools that prune layers often leave the list as it was.
+            return [supported[0]] * count
+        if len(types) != count:
+            raise RefusalError(f"layer_types must have {count} entries, not {len(types)}")
+        return types
+
+    def norm(self) -> NormSpec:
+        eps = self.values.get("rms_norm_eps", 1e-6)
+        return NormSpec(checks.number("rms_norm_eps", eps, 0, above=True))
+
+    def mlp(self) -> MlpSpec:
+        self.choice("hidden_act", "silu", "swish")
+        self.choice("mlp_bias", False)
+        return MlpSpec(self.size("hidden_size"), self.size("intermediate_size"))
+
+    def attention(
+        self, qk_norm: NormSpec | None, output_gate: bool = False, partial_rope: bool = False
+    ) -> AttentionSpec:
+        """Causal attention to the whole context. `partial_rope` allows `partial_rotary_factor`."""
+        self.choice("attention_bias", False)
+        self.choice("rope_interleaved", False)
+        self.choice("use_sliding_window", False)
+        hidden, heads = self.size("hidden_size"), self.count("num_attention_heads")
+        kv_heads = self.count("num_key_value_heads", heads)
+        if heads % kv_heads:
+            raise RefusalError(f"num_key_value_heads={kv_heads} does not divide the {heads} heads")
+        head_dim = self.size("head_dim", hidden // heads)
+        if head_dim % 2:
+            raise RefusalError(f"head_dim must be even, not {head_dim}")
+        positions = self.size("max_position_embeddings")
+        rope = read_rope(self.values, self.rope_scaling, positions, partial_rope)
+        if (rotating := head_dim * rope.rotary_share) % 2:
+            raise RefusalError(
+                f"partial_rotary_factor must give an even number of channels, not {rotating}"
+            )
+        return AttentionSpec(hidden, heads, kv_heads, head_dim, rope, qk_norm, output_gate)
+
+    def model(
+        self, layers: Sequence[LayerSpec], norm: NormSpec, tensor_names: TensorNames | None = None
+    ) -> ModelConfig:
+        """A language model with these layers."""
+        self._refuse_other_heads()
+        config = ModelConfig(
+            model_type=self.values["model_type"],
+            layers=tuple(layers),
+            hidden_size=self.size("hidden_size"),
+            vocab_size=self.size("vocab_size"),
+            norm=norm,
+            tie_embeddings=checks.flag(
+                "tie_word_embeddings", self.values.get("tie_word_embeddings", False)
+            ),
+            max_positions=self.size("max_position_embeddings"),
+            eos_ids=self.eos_ids(),
+            fp8_block=self._fp8_block(),
+            tensor_names=tensor_names or TensorNames(),
+        )
+        if not config.attention_layers:
+            raise RefusalError(f"layer_types must have some {FULL_ATTENTION!r}")
+        positions = max(config.max_positions, config.attention.rope.extended_positions)
+        return dataclasses.replace(config, max_positions=positions)
+
+    def eos_ids(self) -> tuple[int, ...]:
+        ids = self.values.get("eos_token_id", [])
+        ids = ids if isinstance(ids, list) else [ids]
+        return tuple(checks.integer("eos_token_id", i, 0) for i in ids if i is not None)
+
+    def _refuse_other_heads(self) -> None:
+        """`model_type` decides the family, but a classifier has no head that predicts tokens."""
+        names = self.values.get("architectures", [])
+        for name in names if isinstance(names, list) else [names]:
+            task = str(name).partition("For")[2]
+            if task not in ("", "CausalLM", "ConditionalGeneration"):
+                raise RefusalError(f"architectures has {name!r}, which does not generate text")
+
+    def _fp8_block(self) -> tuple[int, int] | None:
+        settings = self.values.get("quantization_config")
+        if settings is None:
+            return None
+        method = settings.get("quant_method") if isinstance(settings, dict) else settings
+        if method != "fp8" or not isinstance(settings, dict):
+            raise RefusalError(f"quantisation {method!r} is not supported: use bf16 or fp8 weights")
+        block = settings.get("weight_block_size")
+        if not isinstance(block, list) or len(block) != 2:
+            raise RefusalError(f"fp8 needs a weight_block_size such as [128, 128], not {block!r}")
+        rows, columns = (checks.integer("weight_block_size", n) for n in block)
+        return rows, columns

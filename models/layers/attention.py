@@ -1,0 +1,149 @@
+"""Grouped-query attention over a paged KV cache."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.models.layers.block import Context, Mode
+from dsa_jax.models.layers.cache import CacheSizes, LayerCache
+from dsa_jax.models.layers.linear import Linear
+from dsa_jax.models.layers.norm import NormSpec
+from dsa_jax.models.layers.rope import Rope
+from dsa_jax.models.layers.sparse_attention import Selected, attend
+from dsa_jax.models.layers.weights import Weights
+from dsa_jax.models.sparse_config import Role
+from dsa_jax.pallas_kernels.common.arrays import FP8, pad_axis
+from dsa_jax.pallas_kernels.common.dispatch import has_fp8
+from dsa_jax.pallas_kernels.heads import (
+    Angles,
+    KVCache,
+    Queries,
+    as_queries,
+    norm_and_rope,
+    prepare_heads,
+)
+from dsa_jax.sharding.collectives import gather_cp, own_rows
+from dsa_jax.sharding.mesh import CP, MeshShape
+from dsa_jax.sharding.parameters import Tensor
+
+
+def index_dtype(dtype: DTypeLike) -> DTypeLike:
+    """The dtype of the keys that sparse layers score, in a model of this dtype."""
+    return FP8 if dtype == jnp.bfloat16 and has_fp8() else dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSpec:
+    hidden_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rope: Rope
+    qk_norm: NormSpec | None = None  # Of each query and key head, before RoPE.
+    output_gate: bool = False  # `q_proj` also yields a sigmoid gate for each head's output.
+
+    def build(self, weights: Weights) -> "Attention":
+        return Attention(weights / "self_attn", self)
+
+    def angles(self, positions: Int[Array, " R"]) -> Angles:
+        """RoPE's angles for the rows of every `cp` rank, from this rank's positions."""
+        return self.rope.angles(gather_cp(positions), self.head_dim)
+
+    def projection(self, weights: Weights, name: str) -> Tensor:
+        """The tensor that projects to "q", "k" or "v". A head's gate follows its query."""
+        width = self.head_dim * (2 if name == "q" and self.output_gate else 1)
+        heads = self.num_heads if name == "q" else self.num_kv_heads
+        return weights.tensor(f"{name}_proj", heads * width, self.hidden_size, head_dim=width)
+
+    def cache_shapes(self, sizes: CacheSizes, role: Role) -> LayerCache:
+        heads = max(self.num_kv_heads, sizes.tp), self.head_dim
+        vectors = jax.ShapeDtypeStruct((sizes.pages, sizes.page_size, *heads), sizes.dtype)
+        index_keys = index_scales = None
+        if sizes.sparse is not None and role in ("source", "consumer"):
+            ratio = sizes.sparse.compress_ratio
+            shape = sizes.pages, sizes.page_size // ratio, *heads
+            if index_dtype(sizes.dtype) == FP8:
+                index_keys = jax.ShapeDtypeStruct(shape, jnp.uint8)
+                index_scales = jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
+            elif ratio > 1:  # Keys that are neither paired nor narrowed are their own index keys.
+                index_keys = jax.ShapeDtypeStruct(shape, sizes.dtype)
+        return LayerCache(paged=KVCache._make([vectors, vectors, index_keys, index_scales]))
+
+    def mesh_obstacle(self, mesh: MeshShape) -> str | None:
+        # With too few KV heads, ranks repeat them.
+        kv_heads_fit = self.num_kv_heads % mesh.tp == 0 or mesh.tp % self.num_kv_heads == 0
+        if kv_heads_fit and self.num_heads % mesh.tp == 0:
+            return None
+        return f"{self.num_heads} heads and {self.num_kv_heads} KV heads"
+
+    def workspace_per_row(self, mesh: MeshShape, itemsize: int) -> int:
+        own = 8 * max(self.hidden_size, self.num_heads * self.head_dim)
+        gathered_over_cp = 2 * mesh.cp * self.num_kv_heads * self.head_dim
+        return (own + gathered_over_cp) * itemsize
+
+
+class Attention(nnx.Module):
+    def __init__(self, weights: Weights, spec: AttentionSpec) -> None:
+        self.spec = spec
+        qkv = (spec.projection(weights, name) for name in "qkv")
+        self.qkv = Linear(weights, *qkv, axes=("heads", "embed"))
+        output = weights.tensor("o_proj", spec.hidden_size, spec.num_heads * spec.head_dim)
+        self.output = Linear(weights, output, axes=("embed", "heads"))
+        norms = (weights.tensor(f"{name}_norm", spec.head_dim) for name in "qk")
+        self.qk_norm_weights = weights.elementwise(*norms) if spec.qk_norm else None
+
+    def __call__(
+        self, x: Float[Array, "R E"], cache: LayerCache, context: Context, mode: Mode
+    ) -> tuple[Float[Array, "R E"], LayerCache, Selected]:
+        queries, gates, cache = self.queries(x, cache, context)
+        out, selected = attend(
+            queries, cache.paged, context.rows, context.selected, mode.role, mode.sparsity
+        )
+        out = pad_axis(out, 0, len(x))
+        if gates is not None:
+            out = (out * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(out.dtype)
+        return self.output(out.reshape(len(out), -1)), cache, selected
+
+    def queries(
+        self, x: Float[Array, "R E"], cache: LayerCache, context: Context
+    ) -> tuple[Queries, Float[Array, "R H D"] | None, LayerCache]:
+        """The rows' queries, any output gates, and the cache with their keys and values."""
+        spec, slots, kv_heads = self.spec, context.rows.slots, cache.paged.keys.shape[2]
+        qkv, gates = self.qkv(x).reshape(len(x), -1, spec.head_dim), None
+        if spec.output_gate or spec.rope.is_partial:
+            q, k, v = jnp.split(qkv, [-2 * kv_heads, -kv_heads], axis=1)
+            if spec.output_gate:
+                q, gates = q[:, ::2], q[:, 1::2]
+            qkv = jnp.concatenate([spec.rope.arrange(q), spec.rope.arrange(k), v], axis=1)
+        gains, eps = self._qk_norm()
+        cp = lax.axis_size(CP)
+        if cp == 1:
+            queries, written = prepare_heads(qkv, gains, eps, context.angles, cache.paged, slots)
+            return queries, gates, LayerCache(written)
+        # A `cp` rank keeps its own queries, but caches the keys and values of all ranks.
+        q, kv = jnp.split(qkv[: len(slots) // cp], [-2 * kv_heads], axis=1)
+        q_gain = None if gains is None else gains[: spec.head_dim]
+        q = norm_and_rope(q, q_gain, eps, own_rows(context.angles))
+        return as_queries(q, cache.paged), gates, self.append_context(kv, cache, context)
+
+    def append_context(
+        self, kv: Float[Array, "R 2*G D"], cache: LayerCache, context: Context
+    ) -> LayerCache:
+        """Caches the rows' keys and values, as projected, together with other `cp` ranks'."""
+        _, written = prepare_heads(
+            gather_cp(kv), *self._qk_norm(), context.angles, cache.paged, context.rows.slots
+        )
+        return LayerCache(written)
+
+    def _qk_norm(self) -> tuple[Float[Array, " 2*D"] | None, float]:
+        """The queries' and then the keys' gains, in RoPE's order of channels, and their epsilon."""
+        norm = self.spec.qk_norm
+        if norm is None or self.qk_norm_weights is None:
+            return None, 0.0
+        gains = norm.gain(self.qk_norm_weights[...])
+        return self.spec.rope.arrange(gains.reshape(2, -1)).ravel(), norm.eps

@@ -1,0 +1,41 @@
+"""The two ends of the network, both cut along the vocabulary."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.models.layers.linear import Linear
+from dsa_jax.models.layers.norm import NormSpec, RMSNorm
+from dsa_jax.models.layers.rows import pad_for_matmuls
+from dsa_jax.models.layers.weights import Weights
+from dsa_jax.sharding.vocabulary import Vocabulary
+
+
+class Embedding(nnx.Module):
+    def __init__(self, weights: Weights, vocab_size: int, hidden_size: int) -> None:
+        self.vocabulary = Vocabulary.over(vocab_size, weights.tp)
+        table = weights.tensor("model.embed_tokens", vocab_size, hidden_size)
+        self.table = Linear(weights, table, axes=("vocab", "embed"))
+
+    def __call__(self, tokens: Int[Array, " R"]) -> Float[Array, "R E"]:
+        return self.vocabulary.embed(self.table.matrix, tokens)
+
+
+class LMHead(nnx.Module):
+    """The final norm, and the projection to this rank's share of the logits."""
+
+    def __init__(self, weights: Weights, embedding: Embedding, norm: NormSpec, tied: bool) -> None:
+        self.vocabulary = embedding.vocabulary
+        hidden_size = embedding.table.matrix.shape[1]
+        self.norm = RMSNorm(weights, "model.norm", hidden_size, norm)
+        if tied:
+            self.projection = nnx.clone(embedding.table)  # It shares the array.
+        else:
+            head = weights.tensor("lm_head", self.vocabulary.size, hidden_size)
+            self.projection = Linear(weights, head, axes=("vocab", "embed"))
+
+    def __call__(self, x: Float[Array, "R E"]) -> Float[Array, "R V/tp"]:
+        logits = self.projection(self.norm(pad_for_matmuls(x)), jnp.float32)
+        # Without the barrier, XLA would move the slice before the matmul and undo the padding.
+        return lax.optimization_barrier(logits)[: len(x)]

@@ -1,0 +1,43 @@
+"""The linear layer behind every projection."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from dsa_jax.models.layers.weights import Weights
+from dsa_jax.pallas_kernels.common.arrays import PRECISION
+from dsa_jax.sharding.collectives import sum_tp
+from dsa_jax.sharding.parameters import MESH_AXES, LogicalAxis, Tensor
+
+
+class Linear(nnx.Module):
+    """`x @ weight.T`, for one or more `[outputs, inputs]` tensors that are fused along `outputs`.
+
+    `axes` names the two logical axes. If `tp` cuts the outputs, each rank returns its share. If it
+    cuts the inputs, the ranks' partial results are summed.
+    """
+
+    def __init__(
+        self, weights: Weights, *tensors: Tensor, axes: tuple[LogicalAxis, LogicalAxis]
+    ) -> None:
+        self.weight = weights.matrix(*tensors, axes=axes)
+        self.inputs_are_cut = MESH_AXES[axes[1]] is not None
+
+    @property
+    def matrix(self) -> Float[Array, "O I"]:
+        """The weight as a plain array, for a caller that looks rows up or rearranges it."""
+        return self.weight.get_value()
+
+    def __call__(self, x: Float[Array, "*B I"], dtype: Any = None) -> Float[Array, "*B O"]:
+        out = project(x, self.matrix, dtype)
+        return sum_tp(out) if self.inputs_are_cut else out
+
+
+def project(
+    x: Float[Array, "*B I"], matrix: Float[Array, "O I"], dtype: Any = None
+) -> Float[Array, "*B O"]:
+    """`x @ matrix.T` in `dtype`, or in the dtype of `x`. float32 gets its full precision."""
+    precision = PRECISION if x.dtype == jnp.float32 else None
+    return jnp.einsum("...i,oi->...o", x, matrix, precision=precision, preferred_element_type=dtype)

@@ -1,0 +1,30 @@
+"""RMSNorm."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float
+
+from dsa_jax.models.layers.weights import Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class NormSpec:
+    eps: float
+    zero_centered: bool = False  # The gain is 1 + weight.
+
+    def gain(self, weight: Float[Array, " D"]) -> Float[Array, " D"]:
+        return 1 + weight if self.zero_centered else weight
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, weights: Weights, name: str, width: int, spec: NormSpec) -> None:
+        self.spec = spec
+        self.weight = weights.elementwise(weights.tensor(name, width))
+
+    def __call__(self, x: Float[Array, "*B D"]) -> Float[Array, "*B D"]:
+        wide = x.astype(jnp.float32)
+        scale = lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.spec.eps)
+        return (wide * scale * self.spec.gain(self.weight[...])).astype(x.dtype)

@@ -1,0 +1,47 @@
+"""The rows (query tokens) of a step, and where each reads and writes the cache."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int, Shaped
+
+from dsa_jax.pallas_kernels.common.arrays import pad_axis, round_up
+from dsa_jax.sharding.collectives import gather_cp
+
+
+class Rows(NamedTuple):
+    """One rank's flat batch. Each of its S spans is R / S neighbouring rows of one request."""
+
+    positions: Int[Array, " R"]
+    # How many positions the row sees: its own and all before, or 0 if it is padding.
+    lengths: Int[Array, " R"]
+    # Where keys and values go, or -1 for padding. Each `cp` rank writes the rows of all ranks.
+    slots: Int[Array, " cp*R"]
+    page_table: Int[Array, "S W"]
+    starts: Int[Array, " R"] | None = None  # Under a sliding window: the first position it sees.
+    seats: Int[Array, " S"] | None = None  # The sequence whose state each span continues.
+
+    @staticmethod
+    def of_spans(
+        starts: Int[Array, " S"],
+        ends: Int[Array, " S"],
+        page_table: Int[Array, "S W"],
+        span_rows: int,
+        page_size: int,
+    ) -> "Rows":
+        """A span's rows have the positions from its start on, and are padding from its end on."""
+        positions = starts[:, None] + jnp.arange(span_rows, dtype=jnp.int32)
+        real = positions < ends[:, None]
+        positions = jnp.where(real, positions, 0)
+        pages = jnp.take_along_axis(page_table, positions // page_size, axis=1)
+        slots = jnp.where(real, pages * page_size + positions % page_size, -1)
+        lengths = jnp.where(real, positions + 1, 0)
+        return Rows(positions.ravel(), lengths.ravel(), gather_cp(slots.ravel()), page_table)
+
+
+def pad_for_matmuls(x: Shaped[Array, "R ..."]) -> Shaped[Array, "padded ..."]:
+    """Pads to a multiple of 8 rows, once.
+
+    XLA would otherwise pad before each matmul, and for one row convert the LM head to float32.
+    """
+    return pad_axis(x, 0, round_up(len(x), 8))

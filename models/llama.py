@@ -1,0 +1,11 @@
+"""Llama, and models that share its layout, such as SmolLM2."""
+
+from dsa_jax.models.config import ModelConfig
+from dsa_jax.models.hf_config import FULL_ATTENTION, HFConfig
+from dsa_jax.models.layers.block import LayerSpec
+
+
+def read_config(config: HFConfig) -> ModelConfig:
+    config = config.with_defaults(max_position_embeddings=2048)
+    layer = LayerSpec(config.attention(qk_norm=None), config.mlp())
+    return config.model([layer for _ in config.layer_types(FULL_ATTENTION)], config.norm())

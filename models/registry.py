@@ -1,0 +1,48 @@
+"""The model families, by the `model_type` of their `config.json`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dsa_jax.common import checks
+from dsa_jax.common.files import read_json
+from dsa_jax.errors import RefusalError
+from dsa_jax.models import llama, qwen3, qwen3_5
+from dsa_jax.models.config import ModelConfig
+from dsa_jax.models.hf_config import HFConfig
+
+FAMILIES: dict[str, Callable[[HFConfig], ModelConfig]] = {
+    "llama": llama.read_config,
+    "qwen3": qwen3.read_config,
+    "qwen3_5": qwen3_5.read_multimodal_config,
+    "qwen3_5_text": qwen3_5.read_config,
+}
+
+
+def read_config(config: HFConfig) -> ModelConfig:
+    """Hands a config to its family."""
+    model_type = config.values.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise RefusalError(
+            f"model_type {model_type!r} is not supported, only {checks.one_of(FAMILIES)}"
+        )
+    return FAMILIES[model_type](config)
+
+
+def load_config(folder: Path, rope_scaling: Mapping[str, Any] | None = None) -> ModelConfig:
+    """The architecture of a checkpoint. `rope_scaling` replaces its own."""
+    path = folder / "config.json"
+    values = read_json(path)
+    generation = read_json(folder / "generation_config.json", optional=True)
+    try:
+        if values.get("dflash_config") is not None:
+            raise RefusalError(
+                "this is a draft: pass it as `draft`, beside the model that it was made for"
+            )
+        config = read_config(HFConfig(values, rope_scaling))
+        eos_ids = {*config.eos_ids, *HFConfig(generation).eos_ids()}
+    except RefusalError as error:
+        changed = "" if rope_scaling is None else " with the given rope_scaling"
+        raise RefusalError(f"{path}{changed}: {error}") from None
+    return dataclasses.replace(config, eos_ids=tuple(sorted(eos_ids)))

@@ -1,0 +1,103 @@
+"""In float32 the engine gives transformers' tokens, however a request is scheduled."""
+
+import json
+
+import numpy as np
+import pytest
+
+from dsa_jax import LLM, SamplingParams, SparseConfig
+from tests.support import (
+    DATA,
+    SMOLLM2,
+    assert_reproduces,
+    checkpoint,
+    expected,
+    greedy,
+    long_prompt,
+    output_logprobs,
+    preemptions,
+    prompt_logprobs,
+    small_llm,
+    token_ids,
+)
+
+each_model = pytest.mark.parametrize("name", ["nano", "mini"])
+
+
+@each_model
+def test_alone_and_then_from_a_cached_prefix(name):
+    llm = small_llm(checkpoint(name))
+    for case in expected(name):
+        [first], [again] = (assert_reproduces(llm, [case]) for _ in range(2))
+        assert first.num_cached_tokens == 0
+        assert again.num_cached_tokens == (len(case["prompt_ids"]) - 1) // 16 * 16
+
+
+@each_model
+def test_batched_in_one_prefill(name):
+    assert_reproduces(LLM(checkpoint(name), dtype="float32", num_pages=40), expected(name))
+
+
+@each_model
+def test_chunked(name):
+    assert_reproduces(small_llm(checkpoint(name), max_num_batched_tokens=32), expected(name))
+
+
+@each_model
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_preempted(name, prefix_caching):
+    llm = small_llm(checkpoint(name), enable_prefix_caching=prefix_caching)
+    by_length = sorted(expected(name), key=lambda case: -len(case["prompt_ids"]))
+    assert_reproduces(llm, by_length)
+    assert preemptions(llm) > 0
+
+
+def test_yarn():
+    case = json.loads((DATA / "nano.yarn.json").read_text())
+    ids = case["prompt_ids"]
+    llm = small_llm(rope_scaling=case["rope_scaling"], max_model_len=len(ids) + 1, num_pages=None)
+    [result] = llm.generate(ids, greedy(1, prompt_logprobs=0))
+    np.testing.assert_allclose(prompt_logprobs(result), case["prompt_logprobs"], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("ratio", [1, 2])
+def test_sparse_equals_dense_when_the_budget_covers_the_context(ratio):
+    roles = ["source", "consumer", "reuse", "source"]
+    plan = SparseConfig(top_k=280, candidate_blocks=36 // ratio, compress_ratio=ratio, roles=roles)
+    llm, cases = small_llm(sparse=plan, num_pages=64), expected("nano")
+    # A request beyond the budget decodes beside them throughout, so that every step selects.
+    prompts = [long_prompt(300), *(case["prompt"] for case in cases)]
+    _, *results = llm.generate(prompts, [greedy(150), *[greedy(logprobs=0)] * len(cases)])
+    assert token_ids(results) == [case["greedy_ids"] for case in cases]
+    for result, case in zip(results, cases, strict=True):
+        found = output_logprobs(result.outputs[0])
+        np.testing.assert_allclose(found, case["greedy_logprobs"], atol=1e-4, rtol=0)
+    decodes = [
+        key for key in llm._engine.runner.programs.compiled if getattr(key, "span_rows", 0) == 1
+    ]
+    assert decodes and all(bucket.sparsity for bucket in decodes)
+
+
+@each_model
+def test_bfloat16_is_close_and_repeats_exactly(name):
+    llm = small_llm(checkpoint(name), dtype="bfloat16", enable_prefix_caching=False)
+    cases = expected(name)
+    prompts = [case["prompt_ids"] + case["greedy_ids"] for case in cases]
+    first, again = (
+        llm.generate(prompts, greedy(8, prompt_logprobs=0, logprobs=2)) for _ in range(2)
+    )
+    assert first == again
+    for result, case in zip(first, cases, strict=True):
+        errors = np.abs(prompt_logprobs(result)[-48:] - case["greedy_logprobs"])
+        assert errors.max() < 0.25 and errors.mean() < 0.03
+
+
+@pytest.mark.hub
+def test_smollm2():
+    cases = json.loads((DATA / "smollm2.expected.json").read_text())["cases"]
+    results = small_llm(SMOLLM2).chat(
+        [case["messages"] for case in cases], SamplingParams(temperature=0, max_tokens=32)
+    )
+    assert [result.prompt_token_ids for result in results] == [case["prompt_ids"] for case in cases]
+    assert token_ids(results) == [case["greedy_ids"] for case in cases]
+    assert [result.outputs[0].text for result in results] == [case["text"] for case in cases]

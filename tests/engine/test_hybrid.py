@@ -1,0 +1,190 @@
+"""Qwen3.5: DeltaNet layers and gated attention, in the same engine."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from dsa_jax import LLM, RefusalError, SamplingParams, SparseConfig
+from dsa_jax.entrypoints import cli
+from dsa_jax.models.layers.cache import total_bytes
+from tests.support import (
+    DATA,
+    ROOT,
+    abstract_programs,
+    assert_reproduces,
+    assert_same,
+    changed_config,
+    changed_weights,
+    expected,
+    greedy,
+    long_prompt,
+    preemptions,
+    prompt_logprobs,
+    rounds_of,
+    small_llm,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:prefix caching is off")
+HYBRID, DRAFT, CASES = DATA / "hybrid", DATA / "hybrid-domino", expected("hybrid")
+LARGE = ROOT / "scripts" / "qwen3.6-27b-shape"
+
+
+@pytest.mark.parametrize("mesh", [{}, {"tp": 2}, {"dp": 2}], ids=str)
+def test_expected_tokens_alone_and_batched_chunked_and_preempted(devices, mesh):
+    devices(math.prod(mesh.values()))
+    llm = small_llm(HYBRID, mesh=mesh)
+    for case in CASES:
+        assert_reproduces(llm, [case])
+    results = assert_reproduces(llm, sorted(CASES, key=lambda case: -len(case["prompt_ids"])))
+    assert not any(result.num_cached_tokens for result in results)
+    assert preemptions(llm) > 0 or "dp" in mesh
+
+
+@pytest.mark.parametrize("pool", [0, 16])
+@pytest.mark.parametrize("tp", [1, 2])
+def test_every_round_is_the_references(devices, tp, pool):
+    devices(tp)
+    llm = small_llm(HYBRID, draft=DRAFT, draft_pool_size=pool, mesh={"tp": tp}, num_pages=64)
+    wanted = [case["rounds"][f"domino/pool={pool}"] for case in CASES]
+    assert rounds_of(llm, CASES)[1] == wanted
+    assert [rounds_of(llm, [case])[1][0] for case in CASES] == wanted
+
+
+def test_sampled_rounds_roll_back_to_what_the_sampler_accepted():
+    params = [
+        SamplingParams(seed=i, temperature=0.5, max_tokens=70, ignore_eos=True, logprobs=0)
+        for i in range(6)
+    ]
+    prompts, llm = [case["prompt"] for case in CASES][::-1], small_llm(HYBRID, draft=DRAFT)
+    assert_same(llm.generate(prompts, params), small_llm(HYBRID).generate(prompts, params))
+    assert preemptions(llm) > 0
+
+
+def test_the_state_moves_in_a_handoff(devices):
+    devices(4)
+    options = {
+        "prefill_mesh": {"tp": 2},
+        "mesh": {"dp": 2},
+        "prefill_page_size": 64,
+        "num_pages": 64,
+    }
+    results = assert_reproduces(small_llm(HYBRID, draft=DRAFT, **options), CASES)
+    wanted = [[r["accepted"] for r in case["rounds"]["domino/pool=0"]] for case in CASES]
+    assert [result.metrics.accepted for result in results] == wanted
+
+
+def test_its_attention_layer_can_be_sparse(devices):
+    prompt, params = long_prompt(400, "hybrid"), greedy(20, logprobs=0, prompt_logprobs=0)
+    options = {
+        "sparse": SparseConfig(top_k=160, tile_top_k=176, roles=["source"] * 4),
+        "num_pages": 32,
+    }
+    [dense], sparse = (
+        small_llm(HYBRID, **x).generate(prompt, params) for x in ({"num_pages": 32}, options)
+    )
+    change = np.abs(prompt_logprobs(sparse[0]) - prompt_logprobs(dense))
+    assert change[:160].max() < 1e-4 and change[176:].max() > 1e-2 and change.mean() < 0.1
+    devices(2)
+    assert_same(
+        small_llm(HYBRID, **options, draft=DRAFT, mesh={"tp": 2}).generate(prompt, params), sparse
+    )
+
+
+def test_bfloat16_is_close_with_and_without_a_draft():
+    for options in ({}, {"draft": DRAFT}):
+        results = small_llm(HYBRID, dtype="bfloat16", **options).generate(
+            [c["prompt"] for c in CASES], greedy(logprobs=0)
+        )
+        errors = []
+        for result, case in zip(results, CASES, strict=True):
+            [output] = result.outputs
+            for row, token, wanted, logprob in zip(
+                output.logprobs,
+                output.token_ids,
+                case["greedy_ids"],
+                case["greedy_logprobs"],
+                strict=True,
+            ):
+                if token != wanted:
+                    break
+                errors.append(abs(row[token].logprob - logprob))
+        assert len(errors) > 100 and max(errors) < 0.25 and np.mean(errors) < 0.03
+
+
+def test_the_multimodal_layout_loads_and_converts(tmp_path):
+    folder, text = (
+        changed_config(HYBRID, tmp_path / "vl"),
+        json.loads((HYBRID / "config.json").read_text()),
+    )
+    del text["layer_types"], text["partial_rotary_factor"]
+    text["rope_parameters"] |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+    config = {
+        "model_type": "qwen3_5",
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "vision_config": {},
+    }
+    (folder / "config.json").write_text(
+        json.dumps(config | {"text_config": text | {"full_attention_interval": 4}})
+    )
+    stored = safetensors.numpy.load_file(HYBRID / "model.safetensors")
+    tensors = {name.replace("model.", "model.language_model."): x for name, x in stored.items()}
+    extra = dict.fromkeys(
+        ["model.visual.pos_embed.weight", "mtp.fc.weight"], np.zeros((2, 2), "f4")
+    )
+    safetensors.numpy.save_file(tensors | extra, folder / "model.safetensors")
+    assert cli.run(["convert", f"--model={folder}", f"--output={tmp_path / 'new'}"]) == 0
+    for model in (folder, tmp_path / "new"):
+        assert_reproduces(small_llm(model), CASES[:2])
+
+
+def test_what_it_cannot_do_is_said(tmp_path):
+    with pytest.warns(UserWarning, match="prefix caching is off"):
+        llm = small_llm(HYBRID)
+    image = [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]
+    for attempt, cause in (
+        (lambda: llm.chat(image), "images"),
+        (llm.calibrate, "DeltaNet"),
+        (lambda: small_llm(HYBRID, mesh={"cp": 2}), "cp=2 cannot.*use tp or dp"),
+        (lambda: small_llm(HYBRID, prefill_mesh={"cp": 2}), "cp=2 cannot"),
+        (lambda: small_llm(HYBRID, mesh={"tp": 4}), "tp can be 1 or 2"),
+        (lambda: LLM(changed_config(HYBRID, tmp_path, model_type="qwen3_5_moe")), "qwen3_5_moe"),
+    ):
+        with pytest.raises(RefusalError, match=cause):
+            attempt()
+
+
+def test_the_27b_shape_keeps_under_two_copies_of_a_state():
+    drafts = None, LARGE.with_name("qwen3.6-27b-domino-shape")
+    configs = (abstract_programs(LARGE, draft=draft)[1] for draft in drafts)
+    plain, with_rounds = (total_bytes(config.cache_shapes(0, 1)) for config in configs)
+    assert 48 * 48 * 128 * 128 * 4 < plain < with_rounds < 2 * plain
+
+
+def test_decay_rates_keep_their_float32_values_in_a_bfloat16_model(tmp_path):
+    def nudge(tensors):
+        for name in [name for name in tensors if name.endswith("A_log")]:
+            tensors[name] = tensors[name].astype(np.float32) * 1.0019  # Under half a bfloat16 step.
+
+    models = HYBRID, changed_weights(HYBRID, tmp_path, nudge)
+    prompt, params = CASES[0]["prompt"], greedy(1, prompt_logprobs=0)
+    [before], [after] = (small_llm(x, dtype="bfloat16").generate(prompt, params) for x in models)
+    assert (prompt_logprobs(before) != prompt_logprobs(after)).any()
+
+
+def test_the_output_gates_activation_follows_the_config(tmp_path):
+    def with_gate(name):
+        return small_llm(changed_config(HYBRID, tmp_path / name, output_gate_type=name))
+
+    assert_reproduces(with_gate("swish"), CASES[:1])
+    results = with_gate("sigmoid").generate(CASES[0]["prompt"], greedy())
+    assert results[0].outputs[0].token_ids != CASES[0]["greedy_ids"]
+    with pytest.raises(RefusalError, match="output_gate_type='gelu'"):
+        with_gate("gelu")
+
+
+def test_a_plan_that_leaves_every_layer_dense_is_pointed_out():
+    with pytest.warns(UserWarning, match="none of this model's attention layers"):
+        small_llm(HYBRID, sparse=SparseConfig(top_k=160))

@@ -1,0 +1,100 @@
+"""Every mesh gives one device's results."""
+
+import math
+
+import numpy as np
+import pytest
+
+from dsa_jax import LLM, RefusalError, SamplingParams
+from tests.support import (
+    MESHES,
+    NANO,
+    assert_idle,
+    assert_reproduces,
+    checkpoint,
+    expected,
+    greedy,
+    output_logprobs,
+    preemptions,
+    prompt_logprobs,
+    small_llm,
+    token_ids,
+    watching_launches,
+)
+
+CASES = expected("nano")
+
+
+@pytest.mark.parametrize(("name", "mesh", "layout"), MESHES, ids=str)
+def test_dense_gives_the_expected_tokens(devices, name, mesh, layout):
+    used = devices(math.prod(mesh.values()))
+    llm = small_llm(checkpoint(name), mesh=mesh, cp_layout=layout)
+    assert llm._engine.runner.caches[0].paged.keys.devices() == set(used)
+    by_length = sorted(expected(name), key=lambda case: -len(case["prompt_ids"]))
+    assert_reproduces(llm, by_length)
+    assert preemptions(llm) > 0 or "dp" in mesh
+
+
+def test_sampling_penalties_and_logprobs_are_one_devices(devices):
+    devices(8)
+    settings = [{"top_p": 0.9}, {"n": 3}, {"frequency_penalty": 1.5}, {"temperature": 0}]
+    settings += [{"repetition_penalty": 1.5}, {"top_k": 5, "presence_penalty": 1}]
+    common = {"max_tokens": 24, "ignore_eos": True, "logprobs": 3, "prompt_logprobs": 0}
+    params = [SamplingParams(seed=i, **common, **s) for i, s in enumerate(settings)]
+    one, many = small_llm(), small_llm(mesh={"dp": 2, "cp": 2, "tp": 2}, cp_layout="zigzag")
+    wanted, found = (
+        llm.generate([case["prompt"] for case in CASES], params) for llm in (one, many)
+    )
+    assert token_ids(found) == token_ids(wanted)
+    for a, b in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(prompt_logprobs(a), prompt_logprobs(b), atol=1e-4)
+        np.testing.assert_allclose(*(output_logprobs(x.outputs[-1]) for x in (a, b)), atol=1e-4)
+        ranks = [
+            [{t: x.rank for t, x in row.items()} for row in r.outputs[0].logprobs] for r in (a, b)
+        ]
+        assert ranks[0] == ranks[1]
+    assert_idle(many)
+
+
+def test_replicas_share_the_requests_and_a_repeat_finds_its_prefix(devices):
+    devices(8)
+    llm, steps = small_llm(mesh={"dp": 2, "cp": 2, "tp": 2}, cp_layout="zigzag"), []
+    cases = sorted(CASES, key=lambda case: len(case["prompt_ids"]))[1:5]
+    with watching_launches(lambda _, step: steps.append(step)):
+        llm.generate([case["prompt"] for case in cases], greedy(4))
+    assert [work.sequence.replica for work in steps[-1].work] == [0, 0, 1, 1]
+    for case in cases:
+        [result] = assert_reproduces(llm, [case])
+        assert result.num_cached_tokens == (len(case["prompt_ids"]) - 1) // 16 * 16 > 0
+
+
+def test_a_preempted_sequence_waits_until_its_last_step_is_read(devices):
+    """While one replica preempts, the other frees pages and prefills."""
+    devices(2)
+    prompts, params = [[1] * 17, [2] * 5, [3] * 31], [greedy(n) for n in (2, 1, 20)]
+    llm = small_llm(mesh={"dp": 2}, num_pages=4, max_model_len=64)
+    wanted = small_llm().generate(prompts, params)
+    assert token_ids(llm.generate(prompts, params)) == token_ids(wanted)
+    assert preemptions(llm) > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"mesh": {"tp": 3}}, "tp=3 cannot share out the model's 4 heads.*tp can be 1, 2 or 4"),
+        ({"mesh": {"tp": 8}}, "tp can be 1, 2 or 4"),
+        (
+            {"mesh": {"dp": 1000, "tp": 2}},
+            r"needs 2000 devices, and JAX finds \d+.*make dp \* cp \* tp 1",
+        ),
+        ({"mesh": {"pp": 2}}, "unknown mesh axis 'pp'"),
+        ({"mesh": {"tp": 0}}, "mesh's tp must be an integer"),
+        ({"mesh": {"cp": 2.0}}, "mesh's cp must be an integer"),
+        ({"mesh": (1, 2, 2)}, "mesh must be a dict"),
+        ({"cp_layout": "zig-zag"}, "cp_layout must be 'interleave' or 'zigzag'"),
+    ],
+)
+def test_a_mesh_that_does_not_fit_is_refused_before_loading(tmp_path, options, cause):
+    (tmp_path / "config.json").write_bytes((NANO / "config.json").read_bytes())
+    with pytest.raises(RefusalError, match=cause):
+        LLM(tmp_path, **options)

@@ -1,0 +1,179 @@
+import dataclasses
+import json
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from dsa_jax import LLM, SamplingParams, SparseConfig
+from dsa_jax.entrypoints import cli
+from dsa_jax.pallas_kernels.common.dispatch import choose_backend
+from dsa_jax.runtime.footprint import footprint
+from dsa_jax.text.tokenizer import Tokenizer
+from tests.engine import numpy_model
+from tests.hlo import KERNELS, kernel_names, launched
+from tests.support import (
+    DATA,
+    MESHES,
+    NANO,
+    PLANS,
+    ROOT,
+    assert_same,
+    checkpoint,
+    greedy,
+    long_prompt,
+    output_logprobs,
+    planted_prompts,
+    preemptions,
+    prompt_logprobs,
+    small_llm,
+    traced_step,
+)
+
+each_ratio = pytest.mark.parametrize("plan", PLANS, ids=["ratio 1", "ratio 2"])
+# Rows are dense to 240, in tiles to their tail, and then select for themselves.
+LATE = dataclasses.replace(PLANS[0], dense_below=240)
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [*PLANS, LATE, dataclasses.replace(PLANS[0], query_tile=1, tile_top_k=None)],
+    ids=["ratio 1", "ratio 2", "dense below 240", "no tiles"],
+)
+def test_prefill_and_decode_match_a_numpy_model(plan):
+    [result] = small_llm(sparse=plan, num_pages=32).generate(
+        long_prompt(451), greedy(30, prompt_logprobs=0, logprobs=0)
+    )
+    [output] = result.outputs
+    found, ids = (
+        [*prompt_logprobs(result), *output_logprobs(output)],
+        result.prompt_token_ids + output.token_ids,
+    )
+    np.testing.assert_allclose(
+        found, numpy_model.next_token_logprobs(NANO, ids, 451, plan), atol=2e-4
+    )
+    dense = numpy_model.next_token_logprobs(NANO, ids, 451, SparseConfig(roles=["dense"] * 4))
+    assert np.abs(found - dense)[:320].max() > 0.005 < np.abs(found - dense)[320:].max()
+
+
+@pytest.mark.parametrize("plan", [PLANS[1], LATE], ids=["ratio 2", "dense below 240"])
+def test_a_result_depends_on_its_request_alone(plan):
+    """The first three start alike, but their tails start at 272, 320 and 176."""
+    prompts = [
+        long_prompt(401),
+        long_prompt(450),
+        long_prompt(310),
+        long_prompt(230)[5:],
+        long_prompt(230)[9:],
+    ]
+    params = greedy(60, logprobs=0)
+    alone = small_llm(sparse=plan, num_pages=32, enable_prefix_caching=False)
+    wanted = [alone.generate(prompt, params)[0] for prompt in prompts]
+    llm = small_llm(sparse=plan, num_pages=32)
+    results = llm.generate(prompts, params)
+    assert_same(results, wanted)
+    assert preemptions(llm) > 0
+    assert [r.num_cached_tokens for r in results[1:3]] == [272, max(176, plan.dense_length)]
+
+
+@each_ratio
+@pytest.mark.parametrize(
+    ("name", "mesh", "layout"),
+    MESHES,
+    ids=str,
+)
+def test_every_mesh_gives_one_devices_tokens(devices, plan, name, mesh, layout):
+    """The mesh also prefills in other chunks, since each `cp` rank takes 128 rows."""
+    if name == "mini":
+        plan = dataclasses.replace(plan, roles=["dense"] * 5 + ["source", "consumer", "reuse"])
+    options = {"model": checkpoint(name), "sparse": plan, "num_pages": 32}
+    prompts, params = [long_prompt(451, name), long_prompt(200, name)[3:]], greedy(12, logprobs=0)
+    wanted = small_llm(**options).generate(prompts, params)
+    devices(math.prod(mesh.values()))
+    assert_same(small_llm(**options, mesh=mesh, cp_layout=layout).generate(prompts, params), wanted)
+
+
+@pytest.mark.parametrize(("plan", "mesh"), [(LATE, {}), (PLANS[1], {"cp": 2})], ids=["late", "cp"])
+def test_a_draft_changes_nothing(devices, plan, mesh):
+    prompts = [long_prompt(451), long_prompt(230)[5:], long_prompt(150)]
+    params = [
+        greedy(41, logprobs=0),
+        SamplingParams(seed=1, temperature=0.3, max_tokens=40, logprobs=0, ignore_eos=True),
+    ]
+    params.append(params[0])
+    wanted = small_llm(sparse=plan, num_pages=32).generate(prompts, params)
+    devices(math.prod(mesh.values()))
+    found = small_llm(sparse=plan, num_pages=64, mesh=mesh, draft=DATA / "nano-domino").generate(
+        prompts, params
+    )
+    assert_same(found, wanted)
+    assert all(max(result.metrics.accepted) >= 2 for result in found)
+
+
+def mini_steps(num_pages):
+    options = {"sparse": mini_plan(160, 24), "num_pages": num_pages}
+    yield "tiles", traced_step(checkpoint("mini"), "prefill", 256, 1024, rest=200, **options)
+    yield "tail", traced_step(checkpoint("mini"), "prefill", 256, 128, **options)
+    yield "decode", traced_step(checkpoint("mini"), "decode", 400, **options)
+
+
+def test_steps_lower_to_the_mosaic_kernels(assume_h100):
+    for kind, traced in mini_steps(8):
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert kernel_names(text) == KERNELS["mosaic"][kind]
+
+
+@pytest.mark.gpu
+def test_compiled_steps_hold_the_kernels_and_copy_no_cache():
+    smallest_pool = 4096 * 64 * 2 * 128  # FP8 index keys.
+    for kind, traced in mini_steps(4096):
+        program = traced.lower().compile()
+        assert launched(program) == KERNELS[choose_backend(None).name][kind]
+        assert program.memory_analysis().temp_size_in_bytes < smallest_pool
+
+
+def mini_plan(top_k, candidate_blocks, ratio=1):
+    roles = ["dense", "dense", "source", "consumer", "source", "consumer", "consumer", "consumer"]
+    return SparseConfig(
+        top_k=top_k, candidate_blocks=candidate_blocks, compress_ratio=ratio, roles=roles
+    )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "blocks", "ratio"),
+    [(1000, 64, 1), *(pytest.param(8000, 128, ratio, marks=pytest.mark.gpu) for ratio in (1, 2))],
+)
+def test_mini_retrieves_planted_codes(tokens, blocks, ratio, tmp_path, capsys):
+    mini = checkpoint("mini")
+    prompts, codes = planted_prompts(Tokenizer(mini), tokens)
+    mini_plan(256, blocks, ratio).save(tmp_path / "plan.json")
+    flags = [f"--model={mini}", f"--sparse-plan={tmp_path / 'plan.json'}", "--temperature=0"]
+    sizes = ["--max-tokens=6", f"--max-model-len={max(tokens + 24, 1024)}", "--max-num-seqs=8"]
+    assert cli.run(["generate", *flags, *sizes, "--json", *prompts]) == 0
+    results = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    answers = [result["outputs"][0]["text"] for result in results]
+    found = sum(answer.startswith(code) for answer, code in zip(answers, codes, strict=True))
+    print(f"{found} of 8 codes from {len(results[0]['prompt_token_ids'])} tokens at ratio {ratio}")
+    assert found >= 7
+
+
+@pytest.mark.gpu
+def test_the_qwen3_8b_shape_prefills_32k_tokens_and_decodes():
+    roles = ["dense"] * 2 + ["source", "consumer", "consumer", "reuse"] * 8 + ["consumer"] * 2
+    llm = LLM(
+        ROOT / "scripts" / "qwen3-8b-shape", random_weights=True, sparse=SparseConfig(roles=roles),
+        max_model_len=32832, num_pages=520,
+    )  # fmt: skip
+    prompt = jax.random.randint(jax.random.key(0), (32768,), 0, 151936)
+    [output] = llm.generate(prompt, greedy(16, logprobs=0))[0].outputs
+    logprobs = [row[i].logprob for i, row in zip(output.token_ids, output.logprobs, strict=True)]
+    assert len(logprobs) == 16
+    # The default number of pages leaves only this much free.
+    runner = llm._engine.runner
+    reserved = footprint(runner.config).workspace
+    assert (
+        max(p.memory_analysis().temp_size_in_bytes for p in runner.programs.compiled.values())
+        < reserved
+    )
+    assert all(-np.log(151936) < logprob < 0 for logprob in logprobs)

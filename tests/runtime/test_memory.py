@@ -1,0 +1,153 @@
+"""Sizing, on devices whose memory is pretended."""
+
+import re
+import types
+
+import jax
+import pytest
+
+from dsa_jax import LLM, RefusalError
+from dsa_jax.config import EngineConfig
+from dsa_jax.entrypoints import cli
+from dsa_jax.runtime import device_memory
+from dsa_jax.runtime.allocator_gaps import GAP_BYTES, leave_gaps
+from dsa_jax.runtime.device_memory import DeviceMemory, free_bytes, out_of_memory_advice
+from dsa_jax.runtime.footprint import footprint
+from dsa_jax.runtime.memory import fit_memory
+from dsa_jax.runtime.runner_config import resolve
+from tests.support import NANO, QWEN3_8B, published
+
+GIB = 1 << 30
+QWEN3_27B = QWEN3_8B.with_name("qwen3.6-27b-shape")
+DRAFT_8B = QWEN3_8B.with_name("qwen3-8b-domino-shape")
+DRAFT_27B = QWEN3_8B.with_name("qwen3.6-27b-domino-shape")
+
+
+@pytest.fixture(autouse=True)
+def jax_has_its_default_share(monkeypatch):
+    for name in ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def gpu(stats):
+    return types.SimpleNamespace(platform="gpu", device_kind="A GPU", memory_stats=lambda: stats)
+
+
+def fit(model, free_gib, **keywords):
+    """On a GPU of which JAX has taken its default share."""
+    settings = EngineConfig(model=model, **keywords)
+    configs = resolve(settings)
+    memory = DeviceMemory.of([gpu({"bytes_limit": int(free_gib * GIB), "bytes_in_use": 0})])
+    fitted = fit_memory(configs, [memory] * len(configs), settings.given)
+    for config in fitted:
+        needs = footprint(config)
+        assert needs.fixed + config.limits.num_pages * needs.page <= memory.free
+    return [config.limits for config in fitted]
+
+
+@pytest.mark.parametrize(
+    ("model", "free_gib", "draft"),
+    [
+        (QWEN3_27B, 59.4, None),
+        (QWEN3_27B, 73, DRAFT_27B),
+        (QWEN3_8B, 21.7, None),
+        (QWEN3_8B, 29.6, DRAFT_8B),
+    ],
+)
+def test_batches_shrink_before_the_context_does(model, free_gib, draft):
+    [limits] = fit(model, free_gib, draft=draft)
+    assert limits.max_model_len == 32768 <= limits.num_pages * limits.page_size
+    assert limits.max_num_seqs >= 16 and limits.max_num_batched_tokens >= 1024
+
+
+def test_the_published_27b_fits_jaxs_default_share_of_an_h100():
+    [limits] = fit(published("Qwen3.6-27B"), 59.4)
+    assert limits.max_model_len == 32768 and limits.max_num_seqs >= 16
+
+
+def test_nothing_shrinks_where_all_fits():
+    [limits] = fit(QWEN3_8B, 59.4)
+    assert (limits.max_num_seqs, limits.max_num_batched_tokens) == (256, 8192)
+
+
+def test_the_context_shrinks_last_and_alike_on_both_meshes():
+    [limits] = fit(QWEN3_8B, 17.7)
+    assert 3800 < limits.max_model_len < 4100
+    assert (limits.max_num_seqs, limits.max_num_batched_tokens) == (16, 1024)
+    decode, prefill = fit(QWEN3_8B, 18.5, mesh={"tp": 2}, prefill_mesh={})
+    assert decode.max_model_len == prefill.max_model_len < 32768
+
+
+def test_sizes_that_were_given_stay():
+    [limits] = fit(QWEN3_8B, 21.7, max_num_seqs=256, max_num_batched_tokens=8192)
+    assert (limits.max_num_seqs, limits.max_num_batched_tokens) == (256, 8192)
+    assert limits.max_model_len < 32768
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "keywords", "cure"),
+    [
+        (17.7, {"max_model_len": 32768}, "set XLA_PYTHON_CLIENT_MEM_FRACTION=0.92"),
+        (17.7, {"max_model_len": 40960}, r"lower (max_model_len) to (\d+)"),
+        (30, {"num_pages": 9999}, r"lower (num_pages) to (\d+)"),
+        (30, {"max_num_batched_tokens": 1 << 20}, r"lower (max_num_batched_tokens) to (\d+)"),
+        (10, {}, "spread it over more devices with tp=2"),
+        (0.5, {}, "use a smaller model"),
+    ],
+)
+def test_a_refusal_names_one_change_that_works(free_gib, keywords, cure):
+    with pytest.raises(RefusalError, match=f"does not fit.*To make it fit, {cure}") as refusal:
+        fit(QWEN3_8B, free_gib, **keywords)
+    if change := re.search(cure, str(refusal.value)).groups():
+        fit(QWEN3_8B, free_gib, **keywords | {change[0]: int(change[1])})
+
+
+def test_a_model_too_large_is_refused_before_any_weight_is_made(monkeypatch):
+    monkeypatch.setattr(device_memory, "free_bytes", lambda device: 8 * GIB)
+    with pytest.raises(RefusalError, match=r"8.0 GiB free.*15.3 GiB for weights"):
+        LLM(QWEN3_8B, random_weights=True)
+
+
+def test_an_engine_says_what_it_shrank(monkeypatch):
+    monkeypatch.setattr(device_memory, "free_bytes", lambda device: 30 << 20)
+    with pytest.warns(UserWarning, match=r"max_num_batched_tokens is [\d,]+ \(not 8,192\)"):
+        LLM(NANO)
+
+
+def test_info_answers_for_a_card_that_is_not_here(capsys):
+    with pytest.warns(UserWarning, match="to fit in 22.1 GiB"):
+        assert cli.run(["info", f"--model={QWEN3_8B}", "--device-memory=24GiB"]) == 0
+    assert "max_model_len 32,768" in capsys.readouterr().out
+
+
+def test_only_pages_that_nobody_asked_for_make_room_for_the_gaps():
+    [config] = resolve(EngineConfig(model=QWEN3_8B))
+    needs = footprint(config)
+    most = needs.pages_within(40 * GIB)
+    assert fit(QWEN3_8B, 40)[0].num_pages == needs.pages_within(40 * GIB - GAP_BYTES) < most
+    assert fit(QWEN3_8B, 40, num_pages=most)[0].num_pages == most
+
+
+def test_a_gpu_has_what_is_left_of_jaxs_share():
+    assert free_bytes(gpu({"bytes_limit": 100, "bytes_in_use": 30})) == 70
+    with pytest.raises(RefusalError, match="XLA_PYTHON_CLIENT_ALLOCATOR"):
+        free_bytes(gpu(None))
+
+
+def test_a_full_card_is_not_cured_by_a_larger_pool():
+    pool, card = (
+        out_of_memory_advice(gpu({}), Exception(f"RESOURCE_EXHAUSTED: {cause}"), 24)
+        for cause in ("Out of memory", "CUDA_ERROR_OUT_OF_MEMORY")
+    )
+    assert "num_pages (now 24)" in pool and "0.92" in pool
+    assert "other processes" in card and "num_pages" not in card and "0.92" not in card
+
+
+def test_each_gap_is_freed_and_followed_by_a_wall_that_is_kept(monkeypatch):
+    made, put = [], jax.device_put
+    monkeypatch.setattr(jax, "device_put", lambda x, _: made.append(put(x)) or made[-1])
+    assert not leave_gaps(gpu({"bytes_limit": 2 * GAP_BYTES, "bytes_in_use": 1})) and not made
+    walls = leave_gaps(gpu({"bytes_limit": 2 * GAP_BYTES, "bytes_in_use": 0}))
+    assert list(map(id, walls)) == list(map(id, made[1::2]))
+    assert [x.is_deleted() for x in made] == [True, False] * len(walls)
+    assert sum(x.nbytes for x in made) == GAP_BYTES

@@ -1,0 +1,176 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from dsa_jax import RefusalError, SamplingParams
+from dsa_jax.sampling import sampler
+from dsa_jax.sampling.settings import SHORTLIST, Settings, Stream, needs_search
+from tests.support import expected, greedy, preemptions, prompt_logprobs, small_llm, token_ids
+
+PROMPTS = [case["prompt"] for case in expected("nano")]
+DRAWS = 8000
+sample = jax.jit(sampler.sample, static_argnums=4)
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return small_llm()
+
+
+@pytest.mark.parametrize(
+    ("settings", "odds"),
+    [
+        ({}, [1, 8, 2, 4, 1]),
+        ({"temperature": 0.5}, [1, 64, 4, 16, 1]),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1e-30}, [0, 1, 0, 0, 0]),
+        ({"top_k": 2}, [0, 8, 0, 4, 0]),
+        ({"top_p": 0.76}, [0, 8, 2, 4, 0]),
+        ({"top_p": 1e-40}, [0, 1, 0, 0, 0]),
+        ({"top_p": 0.6, "top_k": 2}, [0, 1, 0, 0, 0]),
+        ({"min_p": 0.2}, [0, 8, 2, 4, 0]),
+        # Token 0 is in the prompt, token 1 was generated twice, and token 3 once.
+        ({"presence_penalty": np.log(2)}, [1, 4, 2, 2, 1]),
+        ({"frequency_penalty": np.log(2)}, [1, 2, 2, 2, 1]),
+        ({"repetition_penalty": 2}, [0.5, 4, 2, 8**0.5, 1]),
+    ],
+)
+@pytest.mark.parametrize("search", [False, True])
+def test_distribution(settings, odds, search):
+    values = dataclasses.asdict(SamplingParams(top_k=5)) | settings
+    floats = (np.full(DRAWS, values[name], np.float32) for name in Settings._fields[:6])
+    arrays = Settings(*floats, np.full(DRAWS, values["top_k"]), np.zeros((DRAWS, 3), "u4"))
+    logits, counts = np.log([0.5, 4, 1, 2, 0.5]), [1, 4, 0, 2, 0]
+    tokens = sample(
+        np.tile(logits, (DRAWS, 1)), np.tile(counts, (DRAWS, 1)), np.arange(DRAWS), arrays, search
+    )
+    shares, wanted = np.bincount(tokens, minlength=5) / DRAWS, np.array(odds) / sum(odds)
+    np.testing.assert_array_less(
+        abs(shares - wanted), 4 * (wanted * (1 - wanted) / DRAWS) ** 0.5 + 1e-9
+    )
+
+
+@pytest.mark.parametrize("levels", [3, 40, 10**6])
+def test_the_shortlist_gives_the_searchs_tokens_whenever_it_is_used(levels):
+    """With few levels, ties reach beyond the shortlist."""
+    rng, vocab = np.random.default_rng(levels), 1000
+    logits = rng.integers(levels, size=(600, vocab)).astype(np.float32) * 4 / levels
+    limits = 0, -1, 1, 20, SHORTLIST, SHORTLIST + 1, 500, vocab + 1
+    params = [
+        SamplingParams(
+            temperature=rng.choice([0, 0.2, 1]), top_k=int(rng.choice(limits)),
+            top_p=rng.choice([1, rng.uniform(0.01, 1)]), min_p=rng.choice([0, 0.3]),
+            frequency_penalty=rng.choice([0, 0.5]),
+        )
+        for _ in logits
+    ]  # fmt: skip
+    emitters = {i: (p, Stream(i, 0)) for i, p in enumerate(params)}
+    settings = Settings.unpack(Settings.pack(emitters, len(params), vocab))
+    operands = logits, rng.choice([0, 2], logits.shape), np.arange(len(logits)), settings
+    short, searched = (np.asarray(sample(*operands, search)) for search in (False, True))
+    needed = np.array(list(map(needs_search, params)))
+    np.testing.assert_array_equal(short[~needed], searched[~needed])
+    assert (short != searched).any() and needed.mean() < 0.5
+
+
+def test_a_seeded_request_is_the_same_alone_and_in_a_preempting_batch(llm):
+    settings = [{"top_p": 0.9}, {"n": 2}, {"frequency_penalty": 1.5}, {"temperature": 0}]
+    settings += [{"repetition_penalty": 1.5, "temperature": 0}, {"top_k": 5, "presence_penalty": 1}]
+    params = [
+        SamplingParams(seed=-2 * i, max_tokens=100, ignore_eos=True, **s)
+        for i, s in enumerate(settings)
+    ]
+    alone = [llm.generate(*request)[0] for request in zip(PROMPTS, params, strict=True)]
+    before = preemptions(llm)
+    assert token_ids(llm.generate(PROMPTS, params)) == token_ids(alone)
+    assert preemptions(llm) > before
+
+
+def test_completions_seeds_and_unseeded_runs_all_differ(llm):
+    params = [
+        SamplingParams(n=3, seed=seed, max_tokens=30, ignore_eos=True)
+        for seed in (1, 1 + 2**32, None, None, -1, -1)
+    ]
+    results = llm.generate([PROMPTS[0]] * 6, params)
+    assert len(set(map(tuple, token_ids(results)))) == 18
+    assert [output.index for output in results[0].outputs] == [0, 1, 2]
+
+
+def test_penalties_count_the_prompt_and_each_generated_token(llm):
+    params = greedy(40, presence_penalty=0.75, frequency_penalty=0.5, logprobs=20)
+    [output] = llm.generate(PROMPTS[0], params)[0].outputs
+    for i, row in enumerate(output.logprobs):
+        seen = {token: output.token_ids[:i].count(token) for token in row}
+        best = max(row, key=lambda t: row[t].logprob - 0.5 * seen[t] - 0.75 * bool(seen[t]))
+        assert output.token_ids[i] == best
+    assert output.token_ids != expected("nano")[0]["greedy_ids"][:40]
+    [result] = llm.generate(PROMPTS[0], greedy(20, repetition_penalty=1e6))
+    [new] = token_ids([result])
+    assert len(set(new) - set(result.prompt_token_ids)) == 20
+
+
+def test_logprobs_hold_the_chosen_token_and_the_likeliest(llm):
+    params = SamplingParams(temperature=3, seed=0, ignore_eos=True, logprobs=3)
+    [result] = llm.generate(PROMPTS[0], params)
+    [output] = result.outputs
+    # The same rows again as a prompt, which must not come from the cache.
+    [again] = llm.generate(
+        result.prompt_token_ids + output.token_ids, greedy(1, prompt_logprobs=20)
+    )
+    for token, row, wide in zip(
+        output.token_ids, output.logprobs, again.prompt_logprobs[-16:], strict=True
+    ):
+        assert set(row) == {token, *sorted(wide, key=lambda t: -wide[t].logprob)[:3]}
+        for t, entry in row.items():
+            assert (entry.rank, entry.decoded_token) == (wide[t].rank, wide[t].decoded_token)
+            assert entry.logprob == pytest.approx(wide[t].logprob, abs=1e-4)
+    assert max(row[t].rank for t, row in zip(output.token_ids, output.logprobs, strict=True)) > 3
+    assert result.prompt_logprobs is None and again.outputs[0].logprobs is None
+
+
+def test_prompt_logprobs_survive_batching_and_preemption(llm):
+    params = greedy(100, prompt_logprobs=1, n=2)
+    together = llm.generate(PROMPTS, params)
+    for prompt, result in zip(PROMPTS, together, strict=True):
+        [alone] = llm.generate(prompt, greedy(1, prompt_logprobs=1))
+        np.testing.assert_allclose(prompt_logprobs(result), prompt_logprobs(alone), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("temperature", x) for x in (-1, float("nan"), float("inf"), "0", None)),
+        *(("top_p", x) for x in (0, 1.5)),
+        *(("top_k", x) for x in (-2, 0.5)),
+        *(("stop", x) for x in ("", [3], 3)),
+        *(("stop_token_ids", x) for x in (3, [-1], ["a"])),
+        *(("max_tokens", x) for x in (0, 1.0, True)),
+        ("n", 0),
+        ("n", 16385),
+        ("min_p", 2),
+        ("presence_penalty", 3),
+        ("frequency_penalty", -3),
+        ("repetition_penalty", 0),
+        ("seed", 2**64),
+        ("logprobs", 21),
+        ("prompt_logprobs", -1),
+        ("ignore_eos", "no"),
+    ],
+)
+def test_impossible_values_are_named(name, value):
+    with pytest.raises(RefusalError, match=name):
+        SamplingParams(**{name: value})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [np.float16, np.float32, np.float64])
+def test_numpy_numbers_pass_without_a_warning(kind):
+    names = "temperature", "top_p", "min_p", "repetition_penalty"
+    assert SamplingParams(**dict.fromkeys(names, kind(0.5))).temperature == 0.5
+
+
+def test_an_unknown_keyword_gets_a_suggestion():
+    with pytest.raises(RefusalError, match=r"'temprature'.*did you mean 'temperature'"):
+        SamplingParams(temprature=0)
