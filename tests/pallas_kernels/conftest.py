@@ -1,10 +1,27 @@
 import dataclasses
+import functools
 
+import jax
+import numpy as np
 import pytest
 
 from dsa_jax.pallas_kernels.common import dispatch
 from tests.cards import CARDS, H100, native, need_triton, on_gpu
 from tests.pallas_kernels import emulator
+
+
+@functools.lru_cache(maxsize=4096)
+def device_int(value):
+    return jax.device_put(np.int32(value))
+
+
+def io_callback(*args, callback, **_):
+    """As JAX's, but it reuses arrays for the many integers that Mosaic's interpreter passes."""
+    args = [
+        device_int(int(x)) if x.shape == () and x.dtype == np.int32 else jax.device_put(x)
+        for x in args
+    ]
+    return jax.tree.map(np.asarray, callback(*args))
 
 
 @pytest.fixture(params=dispatch.IMPLEMENTATIONS)
@@ -18,7 +35,9 @@ def implementation(request, monkeypatch, capsys):
     card = dataclasses.replace(real, sm_count=4, interpreted=True)
     monkeypatch.setattr(dispatch, "default_card", lambda: card)
     monkeypatch.setattr("dsa_jax.pallas_kernels.selection.mosaic.top_k", emulator.top_k)
-    if request.param == "triton":
+    if request.param == "mosaic":
+        monkeypatch.setattr("jax._src.callback.io_callback_impl", io_callback)
+    else:
         need_triton()
         monkeypatch.setattr("jax_triton.triton_call", request.getfixturevalue("triton_call"))
     yield request.param

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -27,10 +28,9 @@ def test_norms_rope_and_every_pool(implementation, heads, kv_heads, dim, norm, r
             np.full((2, 16 // ratio, kv_heads, dim), 7, "u1"),
             np.ones((2, 16 // ratio, kv_heads), "f4"),
         ]
+    run = jax.jit(prepare_heads, static_argnames=("eps", "implementation"))
     operands = joined, gains if norm else None, 1e-3, (turns.real, turns.imag)
-    queries, cache = prepare_heads(
-        *operands, KVCache(*map(jnp.asarray, pools)), slots, implementation=implementation
-    )
+    queries, cache = run(*operands, KVCache(*pools), slots, implementation=implementation)
 
     def turned(x, gain):
         x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-3) * gain if norm else x
@@ -49,11 +49,11 @@ def test_norms_rope_and_every_pool(implementation, heads, kv_heads, dim, norm, r
     np.testing.assert_allclose(found[0], wanted[0], rtol=2**-8, atol=1e-5)
     if ratio:
         written = slots[real & (slots % ratio == ratio - 1)] // ratio
-        index, scales = quantize_fp8(
+        index, scales = jax.jit(quantize_fp8)(
             found[0].reshape(-1, ratio, kv_heads, dim).mean(1)[written].astype("f4")
         )
         wanted[2][written], wanted[3][written] = index.view(jnp.uint8), scales
-        index, scales = quantize_fp8(queries.heads)
+        index, scales = jax.jit(quantize_fp8)(queries.heads)
         np.testing.assert_array_equal(f64(queries.for_index), f64(index))
         np.testing.assert_allclose(queries.weights, scales / dim**0.5, rtol=1e-6)
     for a, b in zip(found[1:], wanted[1:], strict=True):

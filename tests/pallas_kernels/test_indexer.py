@@ -58,6 +58,7 @@ class Problem:
         return oracle.with_kept(scores, self.lengths[r], self.ratio, *self.keep)
 
     def check(self, found, layer, blocks=None):
+        found, blocks = jax.device_get((found, blocks))
         for r, length in enumerate(self.lengths):
             candidates = None if blocks is None else np.asarray(blocks[r])
             positions = oracle.select_row(self.scores(layer, r), length, K, self.ratio, candidates)
@@ -72,7 +73,7 @@ def test_source_then_consumer(implementation, ratio, keep):
     problem = Problem(ratio, ratio, keep)
     source = problem.source(implementation=implementation)
     problem.check(source, 0)
-    for r, blocks in enumerate(source.blocks):
+    for r, blocks in enumerate(np.asarray(source.blocks)):
         expected = oracle.candidate_blocks_row(problem.scores(0, r), BLOCKS)
         np.testing.assert_array_equal(blocks, expected)
     problem.check(problem.consumer(source.blocks, implementation=implementation), 1, source.blocks)

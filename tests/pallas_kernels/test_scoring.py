@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -34,7 +35,7 @@ class Case:
         if self.dtype == "bf16":
             return q.astype(jnp.bfloat16), keys.astype(jnp.bfloat16), weights, None
         need_fp8()
-        (q, q_scales), (keys, scales) = quantize_fp8(q), quantize_fp8(keys)
+        (q, q_scales), (keys, scales) = map(jax.jit(quantize_fp8), (q, keys))
         return tuple(map(np.asarray, (q, keys, weights * q_scales, scales)))
 
     def check(self, found, visible, q, keys, scales, weights):

@@ -122,9 +122,8 @@ def test_candidate_blocks(implementation, num_blocks, block_size):
     scores = np.delete(awkward_rows(rng, 1003), 9, axis=0)  # XLA's maximum flushes subnormals.
     lengths = rng.integers(0, 1004, len(scores), np.int32)
     lengths[:4] = 0, 1, 8, 2000
-    found = candidate_blocks(
-        scores, lengths, num_blocks=num_blocks, block_size=block_size, implementation=implementation
-    )
+    options = {"num_blocks": num_blocks, "block_size": block_size, "implementation": implementation}
+    found = np.asarray(jax.jit(lambda *x: candidate_blocks(*x, **options))(scores, lengths))
     for row, length, blocks in zip(scores, lengths, found, strict=True):
         expected = oracle.candidate_blocks_row(row[:length], num_blocks, block_size)
         np.testing.assert_array_equal(blocks, expected)

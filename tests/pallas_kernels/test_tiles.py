@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -65,9 +66,9 @@ def test_the_first_and_latest_blocks_come_before_the_heaviest():
 
     def best(count, ratio=1):
         blocks = tiles.Blocks.all_of(table, 2)
-        found = tiles.best_blocks(
-            mass, blocks, ends, count, compress_ratio=ratio, keep_first=8, keep_last=32
-        )
+        options = {"compress_ratio": ratio, "keep_first": 8, "keep_last": 32}
+        found = jax.jit(lambda: tiles.best_blocks(mass, blocks, ends, count, **options))()
+        found = jax.device_get(found)
         physical = table[0, found.logical // 2] * 2 + found.logical % 2
         np.testing.assert_array_equal(found.physical, np.where(found.logical < 0, -1, physical))
         return found.logical.tolist()

@@ -34,7 +34,7 @@ def shaped(dtype, *shape):
 bf16, f32, i32 = (functools.partial(shaped, x) for x in (jnp.bfloat16, jnp.float32, jnp.int32))
 
 
-def calls(dim):
+def calls(dim, skip_as_on_sm86=False):
     """With Qwen3-8B's 32/8 heads over 128K keys, and with the largest tiles of each kernel."""
     narrow = FP8 if dispatch.has_fp8() else jnp.bfloat16
     pool, keys = bf16(2048, 64, 8, dim), shaped(narrow, 2048, 64, 8, dim)
@@ -45,7 +45,8 @@ def calls(dim):
 
     for rows in (1, 32):
         table, q = i32(1, 2048), shaped(narrow, rows, 32, dim)
-        yield ops.paged_attention, bf16(rows, 32, dim), pool, pool, table, i32(rows)
+        if not skip_as_on_sm86:
+            yield ops.paged_attention, bf16(rows, 32, dim), pool, pool, table, i32(rows)
         yield (
             scored(ops.paged_scores, score="mass"),
             scales,
@@ -71,7 +72,8 @@ def calls(dim):
     )
     if dim == 128:
         yield ops.selected_attention, bf16(32, 32, dim), pool, pool, i32(32, 2048)
-        yield lambda x, ends: ops.top_k(x, 2048, ends=ends), f32(64, 131072), i32(64)
+        if not skip_as_on_sm86:
+            yield lambda x, ends: ops.top_k(x, 2048, ends=ends), f32(64, 131072), i32(64)
         index = shaped(jnp.uint8, *keys.shape), scales
         cache = heads.KVCache(pool, pool, *(index if narrow == FP8 else ()))
         yield (
@@ -115,9 +117,12 @@ def test_kernels_compile_and_fit(name, dim, assume_card, tmp_path, monkeypatch):
     need_triton()
     monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")  # It only slows the compilers down.
     assume_card(card := CARDS[name])
+    # For paged attention and top-k, an L40S gets the RTX 3090's PTX, but for its `.target` line.
+    skip = name == "L40S"
     found = set()
-    for kernel, shared_memory, ptx in lower_to_ptx(calls(dim)):
+    for kernel, shared_memory, ptx in lower_to_ptx(calls(dim, skip)):
         assert shared_memory <= card.shared_memory, kernel
         assert f"'{kernel}'" in assemble(ptx, card.capability, tmp_path)
         found.add(kernel)
-    assert found == KERNELS or dim != 128
+    expected = KERNELS - {"dsa_group_maxima", "dsa_top_k"} if skip else KERNELS
+    assert found == expected or dim != 128

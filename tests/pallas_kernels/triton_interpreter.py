@@ -64,8 +64,7 @@ def _start():
     floats = {tl.float32: "f4", tl.float16: "f2"}
     floats |= {tl.bfloat16: ml_dtypes.bfloat16, tl.float8e4nv: ml_dtypes.float8_e4m3fn}
     builder = inside.interpreter_builder
-    # It would repeat each integer operation in 64 bits, for an assertion that is switched off.
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    _skip_needless_work(inside)
 
     # Its own conversions do not round as a GPU does, and it multiplies bfloat16's bits as integers.
     def convert(data, source, target, rounding=None):
@@ -94,6 +93,33 @@ def _start():
     # It would swap the whole language for its own again at each call, which takes most of a run.
     inside._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     inside._patch_lang = lambda _: inside._LangPatchScope()
+
+
+def _skip_needless_work(inside):
+    """Most of the interpreter's time is overhead on each small integer operation."""
+    import triton.language as tl
+
+    # It would repeat each operation in 64 bits, for an assertion that is switched off.
+    builder = inside.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    numpy_dtype = inside._get_np_dtype
+    inside._get_np_dtype = lambda x: np.dtype("i4") if x is tl.int32 else numpy_dtype(x)
+
+    semantic = inside.interpreter_semantic
+    promote = semantic.binary_op_type_checking_impl
+
+    def promote_unless_int32(left, right, *args, **kwargs):
+        if isinstance(left, tl.tensor) and left.dtype is tl.int32:
+            shape = left.handle.data.shape
+            if type(right) is int and abs(right) < 2**31:
+                constant = inside.TensorHandle(np.full(shape, right, np.int32), tl.int32)
+                return left, tl.tensor(constant, left.type)
+            if isinstance(right, tl.tensor) and right.type == left.type:
+                return left, right
+        return promote(left, right, *args, **kwargs)
+
+    semantic.binary_op_type_checking_impl = promote_unless_int32
 
 
 def _run(module, name, programs, buffers, rest, written):
