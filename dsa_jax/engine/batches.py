@@ -108,7 +108,10 @@ def build_batch(
 
 
 def _page_table(work: list[Work], width: int) -> Int[np.ndarray, "work W"]:
-    table = np.zeros((len(work), width), np.int32)
+    # Padding is a sequence's own page. Masked values are still multiplied by 0, and another
+    # sequence's might be NaN.
+    first_pages = np.array([piece.sequence.pages[0] for piece in work], np.int32)
+    table = first_pages[:, None].repeat(width, axis=1)
     for row, piece in zip(table, work, strict=True):
         pages = piece.sequence.pages[:width]
         row[: len(pages)] = pages

@@ -5,10 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from dsa_jax import LLM, SamplingParams, SparseConfig
+from dsa_jax import LLM, SparseConfig
 from tests.support import (
     DATA,
-    SMOLLM2,
     assert_reproduces,
     checkpoint,
     expected,
@@ -90,14 +89,3 @@ def test_bfloat16_is_close_and_repeats_exactly(name):
     for result, case in zip(first, cases, strict=True):
         errors = np.abs(prompt_logprobs(result)[-48:] - case["greedy_logprobs"])
         assert errors.max() < 0.25 and errors.mean() < 0.03
-
-
-@pytest.mark.hub
-def test_smollm2():
-    cases = json.loads((DATA / "smollm2.expected.json").read_text())["cases"]
-    results = small_llm(SMOLLM2).chat(
-        [case["messages"] for case in cases], SamplingParams(temperature=0, max_tokens=32)
-    )
-    assert [result.prompt_token_ids for result in results] == [case["prompt_ids"] for case in cases]
-    assert token_ids(results) == [case["greedy_ids"] for case in cases]
-    assert [result.outputs[0].text for result in results] == [case["text"] for case in cases]

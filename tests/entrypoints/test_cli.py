@@ -188,8 +188,9 @@ def test_info_shows_each_devices_share_even_of_a_mesh_that_is_not_here(run):
         "--max-num-batched-tokens=32",
     )
     out = run("info", f"--model={QWEN3_8B}", *flags)
-    # A 16th of 15.26 GiB and half a KV head more. A token has one KV head of 128 in 36 layers.
-    assert "weights    1,013.0 MiB" in out and "needs 1024 devices" in out
+    # A 16th of 15.26 GiB, half a KV head more, and the norms in float32.
+    # A token has one KV head of 128 in 36 layers.
+    assert "weights    1,013.6 MiB" in out and "needs 1024 devices" in out
     assert (
         f"{6400 * 36 * 512 / 2**20:.1f} MiB: 100 pages, 6,400 tokens (409,600 over 64 replicas)"
         in out
