@@ -129,12 +129,19 @@ def device_obstacle(name: Implementation) -> str | None:
     return missing_triton() if name == "triton" else None
 
 
-def head_obstacle(dtype: DTypeLike, head_dim: int) -> str | None:
-    """Why the kernels cannot take heads of this dtype and size, or None if they can."""
+def dtype_obstacle(dtype: DTypeLike) -> str | None:
+    """Why the kernels cannot compute in this dtype, or None if they can."""
     if dtype == jnp.float32:
         return "it takes bfloat16, not float32"
     if dtype == FP8 and not has_fp8():
         return f"{default_device().device_kind} has no FP8, so pass bfloat16"
+    return None
+
+
+def head_obstacle(dtype: DTypeLike, head_dim: int) -> str | None:
+    """Why the kernels cannot take heads of this dtype and size, or None if they can."""
+    if obstacle := dtype_obstacle(dtype):
+        return obstacle
     return None if head_dim in HEAD_DIMS else f"it takes head_dim {HEAD_DIMS}, not {head_dim}"
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 from dsa_jax import pallas_kernels as ops
-from dsa_jax.pallas_kernels import heads, tiles
+from dsa_jax.pallas_kernels import heads, matmul, tiles
 from dsa_jax.pallas_kernels.common import dispatch
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from tests.cards import CARDS, need_triton
@@ -22,6 +22,7 @@ KERNELS = {
     "dsa_paged_attention",
     "dsa_prepare_heads",
     "dsa_row_scores",
+    "dsa_scaled_matmul",
     "dsa_tile_scores",
     "dsa_top_k",
 }
@@ -74,6 +75,13 @@ def calls(dim, skip_as_on_sm86=False):
         yield ops.selected_attention, bf16(32, 32, dim), pool, pool, i32(32, 2048)
         if not skip_as_on_sm86:
             yield lambda x, ends: ops.top_k(x, 2048, ends=ends), f32(64, 131072), i32(64)
+        weights = shaped(FP8, 4096, 4096), f32(32, 32)
+        yield matmul.scaled_matmul, bf16(64, 4096), *weights
+        if narrow == FP8:
+            yield (
+                lambda x_scales, *rest: matmul.scaled_matmul(*rest, x_scales=x_scales),
+                f32(8192, 32), shaped(FP8, 8192, 4096), *weights,
+            )  # fmt: skip
         index = shaped(jnp.uint8, *keys.shape), scales
         cache = heads.KVCache(pool, pool, *(index if narrow == FP8 else ()))
         yield (

@@ -35,7 +35,8 @@ from dsa_jax.pallas_kernels.common.mosaic.simt import (
 )
 
 
-def _thread() -> Word:
+def thread_index() -> Word:
+    """`threadIdx.x`, which the compiler may hoist and reuse, unlike `ThreadBlock.thread`."""
     return Word(utils.thread_idx())
 
 
@@ -47,7 +48,7 @@ def _elements(register: Any) -> Iterator[Any]:
         yield register
 
 
-def _words(array: Any) -> list[Word]:
+def thread_words(array: Any) -> list[Word]:
     """This thread's elements of a 32-bit array, in register order."""
     values = (x for register in array.registers.flat for x in _elements(register))
     return [Word(utils.bitcast(x, int_type(32))) for x in values]
@@ -102,9 +103,9 @@ class Intrinsics:
             # A thread holds two adjacent columns out of every 8, in two rows.
             pair = ir.VectorType.get([2], source.type.element_type)
             origin = utils.memref_ptr(source)
-            base = address(source) + ((_thread() & 3) * 2 * size).to_int64()
+            base = address(source) + ((thread_index() & 3) * 2 * size).to_int64()
             registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(result.shape), object)
-            for half, row in enumerate(_words(rows)):
+            for half, row in enumerate(thread_words(rows)):
                 start = base + row.to_int64() * (ref.shape[1] * size)
                 for i in range(ref.shape[1] // 8):
                     at = llvm.inttoptr(origin.type, (start + 8 * size * i).value)
@@ -123,7 +124,7 @@ class Intrinsics:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, PER_ROW))
         def store(_: Any, target: Any, indices: Any, values: Any) -> None:
             base = address(target)
-            for i, value in zip(_words(indices), _words(values), strict=True):
+            for i, value in zip(thread_words(indices), thread_words(values), strict=True):
                 ptx("st.global.b32 [{}], {};", base + i.to_int64() * 4, value, when=i >= 0)
 
         store(ref, plgpu.layout_cast(indices, PER_ROW), plgpu.layout_cast(values, PER_ROW))
@@ -138,7 +139,7 @@ class Intrinsics:
         def store(_: Any, target: Any, *arrays: Any) -> None:
             base = address(target)
             stride, _ = target.type.get_strides_and_offset()[0]
-            for row, column, value in zip(*map(_words, arrays), strict=True):
+            for row, column, value in zip(*map(thread_words, arrays), strict=True):
                 at = base + (column.to_int64() * stride + row.to_int64()) * 4
                 ptx("st.global.b32 [{}], {};", at, value, when=column < ref.shape[0])
 
@@ -154,10 +155,10 @@ class Intrinsics:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MATRIX))
         def store(_: Any, target: Any, values: Any) -> None:
             stride, _ = target.type.get_strides_and_offset()[0]
-            thread = _thread() & 127
+            thread = thread_index() & 127
             base = address(target) + ((thread & 3) * (4 * stride) + (thread >> 2) * 4).to_int64()
             # Of every 8 columns, a thread has two in its upper row and then two in its lower.
-            for i, (upper, lower) in enumerate(np.array(_words(values)).reshape(-1, 2, 2)):
+            for i, (upper, lower) in enumerate(np.array(thread_words(values)).reshape(-1, 2, 2)):
                 for j in range(2):
                     [pair] = ptx("cvt.rn.f16x2.f32 {}, {}, {};", lower[j], upper[j], results=1)
                     ptx("st.global.b32 [{}], {};", base + (8 * i + j) * 2 * stride, pair)
@@ -178,9 +179,10 @@ class Intrinsics:
             pairs = values.registers.reshape(-1, 2)
             origin = utils.memref_ptr(target)
             base = (
-                Word(llvm.ptrtoint(int_type(64), origin)) + ((_thread() & 3) * 2 * size).to_int64()
+                Word(llvm.ptrtoint(int_type(64), origin))
+                + ((thread_index() & 3) * 2 * size).to_int64()
             )
-            for half, row in enumerate(_words(rows)):
+            for half, row in enumerate(thread_words(rows)):
                 start = base + row.to_int64() * (ref.shape[1] * size)
                 with utils.when((row >= 0).value):
                     for i, pair in enumerate(pairs[:, half]):
@@ -203,11 +205,11 @@ class Intrinsics:
         @plgpu.inline_mgpu(arg_types=(READ_ONLY_REF, PER_ROW, target_type))
         def copy(_: Any, source: Any, rows: Any, target: Any) -> None:
             cta = ThreadBlock()
-            lane, warp = _thread() & 31, (_thread() >> 5) & 3
+            lane, warp = thread_index() & 31, (thread_index() >> 5) & 3
             chunk = lane & (lanes - 1)
             origin = address(source) + (16 * chunk).to_int64()
             # Register i of lanes 4r to 4r + 3 names row r of the warp's i-th group of 8 rows.
-            for i, row_register in enumerate(_words(rows)):
+            for i, row_register in enumerate(thread_words(rows)):
                 group = address(target) + (64 * (i // 2) + 16 * warp + 8 * (i % 2)) * row_bytes
                 for first in range(0, 8, 32 // lanes):
                     r = first + lane // lanes

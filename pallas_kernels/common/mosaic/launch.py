@@ -92,8 +92,8 @@ def per_column(values: Shaped[Array, " N"], like: Shaped[Array, "M N"]) -> Shape
     return lax.broadcast_in_dim(values, like.shape, [1])
 
 
-def matmul_nt(left: Ref, right: Ref) -> Float[Array, "M N"]:
-    """Computes `left @ right.T` of two operand buffers with wgmma, and waits for the result."""
+def matmul_nt(left: Ref | Float[Array, "M K"], right: Ref) -> Float[Array, "M N"]:
+    """Computes `left @ right.T` with wgmma, and waits for it. Refs must be operand buffers."""
 
     def multiply(acc: Ref) -> Float[Array, "M N"]:
         plgpu.wgmma(acc, left, right.transpose((1, 0)))

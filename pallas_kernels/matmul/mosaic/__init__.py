@@ -1,0 +1,17 @@
+"""The scaled FP8 matmul on Hopper: a memory-bound kernel for few rows, and a GEMM for many."""
+
+from jaxtyping import Array, Float
+
+from dsa_jax.pallas_kernels.common.dispatch import Card
+from dsa_jax.pallas_kernels.matmul.contract import MatmulArgs
+from dsa_jax.pallas_kernels.matmul.mosaic.gemm import gemm
+from dsa_jax.pallas_kernels.matmul.mosaic.plan import GemmPlan, plan_matmul
+from dsa_jax.pallas_kernels.matmul.mosaic.streaming import streaming_matmul
+
+
+def scaled_matmul(args: MatmulArgs, card: Card) -> Float[Array, "M N"]:
+    channels, width = args.weights.shape
+    plan = plan_matmul(card, len(args.x), channels, width, args.weight_only)
+    if isinstance(plan, GemmPlan):
+        return gemm(args, plan, card)
+    return streaming_matmul(args, plan, card)

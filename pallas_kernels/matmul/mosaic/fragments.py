@@ -1,0 +1,148 @@
+"""The streaming kernel's two steps that need per-thread PTX, each with a form for the interpreter.
+
+In wgmma's register layout, a thread holds rows r and r + 8 of the 64, and in each of them two
+adjacent columns out of every 8.
+"""
+
+import itertools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.pallas_kernels.common.arrays import FP8
+from dsa_jax.pallas_kernels.common.dispatch import Card
+from dsa_jax.pallas_kernels.common.mosaic.intrinsics import thread_index, thread_words
+from dsa_jax.pallas_kernels.common.mosaic.launch import MATRIX, Ref, matmul_nt, operand_transforms
+from dsa_jax.pallas_kernels.common.mosaic.simt import ThreadBlock, Word, address, ptx
+from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
+
+# Hopper converts e4m3 only to float16. Instead, `prmt` sign-extends both bytes to 16 bits, and a
+# shift and a mask put their fields where bfloat16 has them. The exponent bias then differs by 120,
+# which the multiplication corrects exactly, for subnormals too.
+_WIDEN_PAIR = """{{
+    .reg .b32 pair, two_to_120;
+    prmt.b32 pair, {1}, 0, 0x9180;
+    shl.b32 pair, pair, 4;
+    and.b32 pair, pair, 0x87F087F0;
+    mov.b32 two_to_120, 0x7B807B80;
+    mul.rn.bf16x2 {0}, pair, two_to_120;
+}}"""
+
+
+def mixed_matmul_nt(weights: Ref, x: Ref, card: Card) -> Float[Array, "64 rows"]:
+    """Computes `weights @ x.T` for operand buffers of one group, in FP8 and in bfloat16."""
+    if card.interpreted:
+        return weights[...].astype(jnp.float32) @ x[...].astype(jnp.float32).T
+    return matmul_nt(_load_as_bf16(weights), x)
+
+
+def _load_as_bf16(weights: Ref) -> Float[Array, "64 128"]:
+    """Loads one group of FP8 weights into registers, as wgmma's bfloat16 left operand."""
+    result = plgpu.ShapeDtypeStruct(weights.shape, jnp.bfloat16, MATRIX)
+    buffer_type = plgpu.RefType(operand_transforms(GROUP_SIZE, FP8))
+
+    @plgpu.inline_mgpu(arg_types=(buffer_type,), return_type=result)
+    def load(_: Any, source: Any) -> Any:
+        bytes_per_8_rows = source.type.get_strides_and_offset()[0][0]
+        thread = thread_index() & 127
+        row = (thread >> 2) & 7
+        first = address(source) + (thread >> 5) * (2 * bytes_per_8_rows) + row * GROUP_SIZE
+        first = first + (thread & 3) * 2
+        # The XOR undoes the swizzle, which permutes a row's 16-byte chunks.
+        chunks = [first + 16 * (row ^ i) for i in range(GROUP_SIZE // 16)]
+        pair_type = ir.VectorType.get([2], ir.BF16Type.get())
+        registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(result.shape), object)
+        by_place = registers.reshape(len(chunks), 2, 2)
+        # All loads come first, so that they are in flight together.
+        for at in np.ndindex(by_place.shape):
+            chunk, right_half, lower_row = at
+            offset = lower_row * bytes_per_8_rows + 8 * right_half
+            [by_place[at]] = ptx("ld.shared.u16 {}, [{}];", chunks[chunk] + offset, results=1)
+        for at, pair in np.ndenumerate(by_place):
+            by_place[at] = llvm.bitcast(pair_type, ptx(_WIDEN_PAIR, pair, results=1)[0].value)
+        return mgpu.FragmentedArray(
+            _registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None
+        )
+
+    return load(weights)
+
+
+def store_cluster_sum(
+    out: Ref,
+    partial: Float[Array, "64 rows"],
+    scratch: Ref,
+    first_row: Int[Array, ""],
+    first_channel: Int[Array, ""],
+    rank: Int[Array, ""],
+    splits: int,
+    card: Card,
+) -> None:
+    """Sums `partial` over a cluster, and stores its transpose to the part of `out` that exists.
+
+    Each CTA leaves its registers in `scratch`, and adds up a share of them from all CTAs. The order
+    is fixed, so reruns are bit-identical.
+    """
+    if card.interpreted:
+        assert splits == 1, "the interpreter has no distributed shared memory"
+        _interpreted_store(out, partial.T.astype(out.dtype), first_row, first_channel)
+        return
+    scalar = plgpu.Layout.WG_SPLAT(())
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MATRIX, plgpu.RefType(), *[scalar] * 3))
+    def store(_: Any, target: Any, values: Any, shared: Any, *scalars: Any) -> None:
+        first_row, first_channel, rank = (Word(x.registers.item()) for x in scalars)
+        cta, thread, words = ThreadBlock(shared), thread_index() & 127, thread_words(values)
+        first_row = first_row + (thread & 3) * 2
+        first_channel = first_channel + (thread >> 5) * 16 + ((thread >> 2) & 7)
+
+        def store_register(i: Word, value: Word, when: Word) -> None:
+            """Stores this thread's i-th register of the sum."""
+            row = first_row + (i >> 2) * 8 + (i & 1)
+            channel = first_channel + (i & 2) * 4
+            pointer = cta.advance(cta.advance(address(target), row, 2 * out.shape[1]), channel, 2)
+            in_range = when & (row < out.shape[0]) & (channel < out.shape[1])
+            [rounded] = ptx("cvt.rn.bf16x2.f32 {}, {}, {};", value, value, results=1)
+            ptx("st.global.b16 [{}], {};", pointer, rounded, when=in_range)
+
+        if splits == 1:
+            for i, word in enumerate(words):
+                store_register(cta.word(i), word, thread >= 0)
+            return
+        for i, word in enumerate(words):
+            cta.store_shared(4 * (128 * i + thread), [word])
+        cta.cluster_barrier()
+        own = [rank + first for first in range(0, len(words), splits)]
+        offsets = [4 * (128 * cta.minimum(i, len(words) - 1) + thread) for i in own]
+        terms = [[cta.load_shared(at, peer=peer)[0] for peer in range(splits)] for at in offsets]
+        for index, (total, *others) in zip(own, terms, strict=True):
+            for term in others:
+                [total] = ptx("add.f32 {}, {}, {};", total, term, results=1)
+            store_register(index, total, index < len(words))
+        # A CTA must not exit while another still reads its shared memory.
+        ptx("barrier.cluster.arrive.relaxed.aligned;")
+        ptx("barrier.cluster.wait.aligned;")
+
+    store(out, partial, scratch, first_row, first_channel, rank)
+
+
+def _interpreted_store(
+    out: Ref, values: Float[Array, "R C"], first_row: Int[Array, ""], first_column: Int[Array, ""]
+) -> None:
+    """Stores what fits. A store's size is static, so each size at an edge has its own branch."""
+    (max_rows, max_columns), (all_rows, all_columns) = values.shape, out.shape
+    row_sizes = {min(max_rows, all_rows), all_rows % max_rows or max_rows}
+    column_sizes = {min(max_columns, all_columns), all_columns % max_columns or max_columns}
+    rows_left = jnp.minimum(max_rows, all_rows - first_row)
+    columns_left = jnp.minimum(max_columns, all_columns - first_column)
+    for rows, columns in itertools.product(row_sizes, column_sizes):
+
+        @pl.when((rows_left == rows) & (columns_left == columns))
+        def _(rows: int = rows, columns: int = columns) -> None:
+            out[pl.ds(first_row, rows), pl.ds(first_column, columns)] = values[:rows, :columns]

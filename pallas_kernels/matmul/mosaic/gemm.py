@@ -1,0 +1,193 @@
+"""The compute-bound W8A8 kernel, for many rows.
+
+It is persistent and warp-specialized: a producer warpgroup copies with TMA, and two or three
+consumers multiply 64 rows each. Tensor cores sum FP8 products in less than float32, so each group
+of 128 input channels starts from zero, and is then scaled and added to a float32 accumulator. While
+one consumer does that, another has the tensor cores.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv, pad_axis, round_up
+from dsa_jax.pallas_kernels.common.dispatch import Card
+from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
+from dsa_jax.pallas_kernels.common.mosaic.launch import (
+    MATRIX,
+    PER_COLUMN,
+    PER_ROW,
+    WGMMA_ROWS,
+    Ref,
+    drop_none,
+    full,
+    iota,
+    launch,
+    matmul_nt,
+    operand_buffer,
+    per_column,
+    per_row,
+)
+from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
+from dsa_jax.pallas_kernels.matmul.mosaic.plan import GemmPlan, pad_for_tma
+
+_CHANNELS = GROUP_SIZE  # In one CTA, so that its weights share their scale.
+_STORE_CHANNELS = 64  # Of the output in one TMA store. More would cost a pipeline stage.
+_BAND = 8  # Jobs along M that run together, so that their operands stay in L2.
+# By the number of consumers, the registers for a thread of the producer and of a consumer.
+_REGISTERS = {2: (40, 232), 3: (32, 160)}
+
+type _Scalar = Int[Array, ""]
+type _Accumulator = Float[Array, "64 128"]
+
+
+def gemm(args: MatmulArgs, plan: GemmPlan, card: Card) -> Float[Array, "M N"]:
+    rows, (channels, width) = len(args.x), args.weights.shape
+    padded_rows, padded_channels = round_up(rows, 8), round_up(channels, _STORE_CHANNELS)
+    groups, stages = cdiv(width, GROUP_SIZE), plan.stages
+    cta_rows = plan.consumers * WGMMA_ROWS
+    producer_registers, consumer_registers = _REGISTERS[plan.consumers]
+    # A job is the part of the output that a cluster computes at a time.
+    job_grid = cdiv(rows, cta_rows), cdiv(channels, plan.cluster * _CHANNELS)
+    jobs = job_grid[0] * job_grid[1]
+    clusters = min(jobs, card.sm_count // plan.cluster)
+    multicast = ("cluster",) if plan.cluster > 1 else None
+    ops = Intrinsics(card.interpreted)
+
+    def body(
+        refs: dict[str, Ref], out: Ref, x_smem: Ref, weight_smem: Ref, scale_smem: Ref,
+        out_smem: Ref, loaded: Ref, consumed: Ref,
+    ) -> None:  # fmt: skip
+        cluster, rank, warpgroup = map(lax.axis_index, ("work", "cluster", "warpgroup"))
+        own_jobs = lax.div(jobs - cluster + (clusters - 1), clusters)
+
+        def locate(i: _Scalar) -> tuple[_Scalar, _Scalar]:
+            """The first row and channel of this CTA's i-th job."""
+            band = min(_BAND, job_grid[0])
+            row, column = plgpu.planar_snake(i * clusters + cluster, job_grid, 0, band)
+            return row * cta_rows, (column * plan.cluster + rank) * _CHANNELS
+
+        def store(acc: _Accumulator, first_row: _Scalar, first_channel: _Scalar) -> None:
+            """Applies the scales that do not vary along K, and stores through shared memory."""
+            if "x_row_scales" in refs:
+                row = first_row + iota(WGMMA_ROWS, PER_ROW)
+                acc *= per_row(ops.gather(refs["x_row_scales"], row, PER_ROW), acc)
+            for first in range(0, _CHANNELS, _STORE_CHANNELS):
+                part = acc[:, first : first + _STORE_CHANNELS]
+                if "weight_channel_scales" in refs:
+                    channel = first_channel + first + iota(_STORE_CHANNELS, PER_COLUMN)
+                    scales = ops.gather(refs["weight_channel_scales"], channel, PER_COLUMN)
+                    part *= per_column(scales, part)
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                out_smem[warpgroup] = part.astype(jnp.bfloat16)
+                plgpu.commit_smem()
+                columns = pl.ds(first_channel + first, _STORE_CHANNELS)
+                target = out.at[pl.ds(first_row, WGMMA_ROWS), columns]
+                plgpu.copy_smem_to_gmem(out_smem.at[warpgroup], target)
+
+        @pl.when(warpgroup == plan.consumers)
+        def _producer() -> None:
+            plgpu.set_max_registers(producer_registers, action="decrease")
+
+            @pl.loop(0, own_jobs)
+            def _(i: _Scalar) -> None:
+                first_row, first_channel = locate(i)
+                job_rows = pl.ds(first_row, cta_rows)
+
+                @pl.loop(0, groups)
+                def _(group: _Scalar) -> None:
+                    step = i * groups + group
+                    stage, k = lax.rem(step, stages), pl.ds(group * GROUP_SIZE, GROUP_SIZE)
+                    pl.when(step >= stages)(lambda: plgpu.barrier_wait(consumed.at[stage]))
+                    x = refs["x"].at[job_rows, k]
+                    weights = refs["weights"].at[pl.ds(first_channel, _CHANNELS), k]
+                    barrier = loaded.at[stage]
+                    plgpu.copy_gmem_to_smem(x, x_smem.at[stage], barrier, collective_axes=multicast)
+                    plgpu.copy_gmem_to_smem(weights, weight_smem.at[stage], barrier)
+                    if "x_group_scales" in refs:
+                        scales = refs["x_group_scales"].at[group, job_rows]
+                        plgpu.copy_gmem_to_smem(scales, scale_smem.at[stage], barrier)
+
+            # A CTA must not exit while another can still arrive on its barriers.
+            @pl.loop(0, jnp.minimum(own_jobs * groups, stages))
+            def _(stage: _Scalar) -> None:
+                plgpu.barrier_wait(consumed.at[stage])
+
+        @pl.when(warpgroup < plan.consumers)
+        def _consumer() -> None:
+            plgpu.set_max_registers(consumer_registers, action="increase")
+            row_offset = pl.multiple_of(warpgroup * WGMMA_ROWS, WGMMA_ROWS)
+            own_rows = pl.ds(row_offset, WGMMA_ROWS)
+
+            @pl.loop(0, own_jobs)
+            def _(i: _Scalar) -> None:
+                first_row, first_channel = locate(i)
+                channel_group = lax.div(jnp.minimum(first_channel, channels - 1), GROUP_SIZE)
+
+                def add_group(group: _Scalar, acc: _Accumulator) -> _Accumulator:
+                    stage = lax.rem(i * groups + group, stages)
+                    weight_scale = x_scales = None
+                    if "weight_group_scales" in refs:
+                        weight_scale = refs["weight_group_scales"][channel_group, group]
+                    plgpu.barrier_wait(loaded.at[stage])
+                    if "x_group_scales" in refs:
+                        own_scales = scale_smem.at[stage, own_rows]
+                        x_scales = plgpu.load(own_scales, layout=PER_ROW, optimized=False)
+                    partial = matmul_nt(x_smem.at[stage, own_rows], weight_smem.at[stage])
+                    if card.interpreted:
+                        plgpu.commit_smem()  # The interpreter wants a fence after the scales' load.
+                    plgpu.barrier_arrive(consumed.at[stage])
+                    if x_scales is None:
+                        return acc + (partial if weight_scale is None else partial * weight_scale)
+                    scales = x_scales if weight_scale is None else x_scales * weight_scale
+                    return acc + partial * per_row(scales, partial)
+
+                zeros = full((WGMMA_ROWS, _CHANNELS), 0, MATRIX)
+                acc = lax.fori_loop(0, groups, add_group, zeros)
+                store(acc, first_row + row_offset, first_channel)
+
+            plgpu.wait_smem_to_gmem(0)
+
+    consumed: Any = plgpu.Barrier(num_arrivals=plan.consumers, num_barriers=stages)
+    if multicast:
+        # A multicast overwrites a stage in every CTA, so it waits for the consumers of all.
+        consumed = plgpu.ClusterBarrier(
+            collective_axes=multicast, num_arrivals=plan.consumers, num_barriers=stages
+        )
+    kernel = launch(
+        body,
+        "dsa_fp8_gemm",
+        card,
+        {"work": clusters},
+        cluster=(plan.cluster,),
+        cluster_names=("cluster",),
+        num_threads=plan.consumers + 1,
+        thread_name="warpgroup",
+        out_type=jax.ShapeDtypeStruct((padded_rows, padded_channels), jnp.bfloat16),
+        scratch_types=[
+            operand_buffer((stages, cta_rows, GROUP_SIZE), FP8),
+            operand_buffer((stages, _CHANNELS, GROUP_SIZE), FP8),
+            plgpu.SMEM((stages, cta_rows), jnp.float32),
+            operand_buffer((plan.consumers, WGMMA_ROWS, _STORE_CHANNELS), jnp.bfloat16),
+            plgpu.Barrier(num_arrivals=2 + (args.x_group_scales is not None), num_barriers=stages),
+            consumed,
+        ],
+    )
+    x_group_scales = None
+    if args.x_group_scales is not None:
+        # Transposed, so that one group's scales are contiguous for TMA.
+        x_group_scales = pad_axis(args.x_group_scales.T, 1, padded_rows)
+    operands = {
+        "x": pad_for_tma(args.x),
+        "weights": pad_for_tma(args.weights),
+        "x_group_scales": x_group_scales,
+        "x_row_scales": args.x_row_scales,
+        "weight_group_scales": args.weight_group_scales,
+        "weight_channel_scales": args.weight_channel_scales,
+    }
+    return kernel(drop_none(operands))[:rows, :channels]

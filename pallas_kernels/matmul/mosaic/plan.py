@@ -1,0 +1,70 @@
+"""Chooses the matmul kernel and its launch, as a pure function of the GPU and the shape."""
+
+import dataclasses
+
+from jaxtyping import Array, Float
+
+from dsa_jax.pallas_kernels.common.arrays import cdiv, pad_axis, round_up
+from dsa_jax.pallas_kernels.common.dispatch import Card
+from dsa_jax.pallas_kernels.common.mosaic.launch import WGMMA_ROWS
+from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
+
+STEP_GROUPS = 2  # Groups of 128 input channels in one stage of the streaming kernel's pipeline.
+STEP_WIDTH = STEP_GROUPS * GROUP_SIZE
+_MAX_STREAMING_ROWS = 64
+_MAX_CLUSTER = 8  # The largest cluster that CUDA calls portable.
+
+
+@dataclasses.dataclass(frozen=True)
+class StreamingPlan:
+    """A launch of the streaming kernel, in which a CTA has 64 output channels."""
+
+    rows: int  # Of x, in one CTA.
+    splits: int  # CTAs that divide K between them, as one cluster.
+    stages: int
+
+
+@dataclasses.dataclass(frozen=True)
+class GemmPlan:
+    """A launch of the GEMM, in which a CTA has 128 output channels."""
+
+    consumers: int  # Warpgroups that each take 64 rows of x.
+    cluster: int  # CTAs that share their rows of x by multicast.
+    stages: int
+
+
+def plan_matmul(
+    card: Card, rows: int, channels: int, width: int, weight_only: bool
+) -> StreamingPlan | GemmPlan:
+    gemm_ctas = cdiv(rows, 2 * WGMMA_ROWS) * cdiv(channels, GROUP_SIZE)
+    if weight_only or rows <= _MAX_STREAMING_ROWS or 4 * gemm_ctas <= card.sm_count:
+        return _plan_streaming(card, rows, channels, width)
+    cluster = 2 if gemm_ctas > card.sm_count else 1
+
+    def waves(consumers: int) -> int:
+        jobs = cdiv(rows, consumers * WGMMA_ROWS) * cdiv(channels, cluster * GROUP_SIZE)
+        return cdiv(jobs, card.sm_count // cluster)
+
+    # Three consumers keep the tensor cores busier: they do 1.5 times the work in 1.3 of the time.
+    if 1.3 * waves(3) < waves(2):
+        return GemmPlan(consumers=3, cluster=cluster, stages=4)
+    return GemmPlan(consumers=2, cluster=cluster, stages=6)
+
+
+def _plan_streaming(card: Card, rows: int, channels: int, width: int) -> StreamingPlan:
+    cta_rows = min(round_up(rows, 8), _MAX_STREAMING_ROWS)
+    ctas = cdiv(rows, cta_rows) * cdiv(channels, WGMMA_ROWS)
+    # About one CTA for each SM saturates memory, and further splits only add to the reduction.
+    # Pallas's interpreter has no distributed shared memory, so it cannot split.
+    max_splits = 1 if card.interpreted else min(_MAX_CLUSTER, width // STEP_WIDTH)
+    splits = 1
+    while 2 * splits <= max_splits and 2 * splits * ctas <= 1.5 * card.sm_count:
+        splits *= 2
+    # A CTA that has an SM to itself needs more bytes in flight.
+    return StreamingPlan(cta_rows, splits, stages=3 if ctas * splits <= card.sm_count else 2)
+
+
+def pad_for_tma(x: Float[Array, "rows K"]) -> Float[Array, "padded_rows padded_K"]:
+    """Pads an operand to whole swizzle units of 8 x 128. Past those, TMA itself reads zeros."""
+    rows, width = x.shape
+    return pad_axis(pad_axis(x, 0, round_up(rows, 8)), 1, round_up(width, GROUP_SIZE))

@@ -1,0 +1,154 @@
+"""The memory-bound matmul kernel, which streams the weights past a few rows.
+
+It computes `weights @ x.T`, since wgmma's M is always 64 while its N can be as small as 8. A CTA is
+one warpgroup with a TMA pipeline of its own, and takes 64 output channels. Where those are too few
+CTAs to fill the GPU, the CTAs of a cluster also divide K (split-K).
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.pallas_kernels.common.arrays import cdiv
+from dsa_jax.pallas_kernels.common.dispatch import Card
+from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
+from dsa_jax.pallas_kernels.common.mosaic.launch import (
+    MATRIX,
+    PER_COLUMN,
+    PER_ROW,
+    WGMMA_ROWS,
+    Ref,
+    drop_none,
+    full,
+    iota,
+    launch,
+    matmul_nt,
+    operand_buffer,
+    per_column,
+    per_row,
+)
+from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
+from dsa_jax.pallas_kernels.matmul.mosaic.fragments import mixed_matmul_nt, store_cluster_sum
+from dsa_jax.pallas_kernels.matmul.mosaic.plan import (
+    STEP_GROUPS,
+    STEP_WIDTH,
+    StreamingPlan,
+    pad_for_tma,
+)
+
+_CHANNELS = WGMMA_ROWS  # Output channels in one CTA.
+
+type _Index = Int[Array, ""] | int
+type _Scales = list[tuple[Float[Array, ""] | None, Float[Array, " rows"] | None]]
+type _Carry = tuple[Float[Array, "64 rows"], _Scales]
+
+
+def streaming_matmul(args: MatmulArgs, plan: StreamingPlan, card: Card) -> Float[Array, "M N"]:
+    rows, (channels, width) = len(args.x), args.weights.shape
+    groups = cdiv(width, GROUP_SIZE)
+    all_steps = cdiv(width, STEP_WIDTH)
+    split_steps = cdiv(all_steps, plan.splits)
+    stages = min(plan.stages, split_steps)
+    row_ranges = cdiv(rows, plan.rows)
+    ops = Intrinsics(card.interpreted)
+
+    def body(
+        refs: dict[str, Ref], out: Ref, weight_smem: Ref, x_smem: Ref, sum_smem: Ref, loaded: Ref
+    ) -> None:
+        # Rows vary fastest, so that the weights are read from memory once.
+        work, rank = lax.axis_index("work"), lax.axis_index("split")
+        first_row = lax.rem(work, row_ranges) * plan.rows
+        first_channel = lax.div(work, row_ranges) * _CHANNELS
+        first_step = rank * split_steps
+        steps = jnp.clip(all_steps - first_step, 0, split_steps)
+
+        def start_copy(step: _Index) -> None:
+            @pl.when(step < steps)
+            def _() -> None:
+                stage = lax.rem(step, stages)
+                k = pl.ds((first_step + step) * STEP_WIDTH, STEP_WIDTH)
+                x = refs["x"].at[pl.ds(first_row, plan.rows), k]
+                weights = refs["weights"].at[pl.ds(first_channel, _CHANNELS), k]
+                plgpu.copy_gmem_to_smem(weights, weight_smem.at[stage], loaded.at[stage])
+                plgpu.copy_gmem_to_smem(x, x_smem.at[stage], loaded.at[stage])
+
+        def load_scales(step: _Index) -> _Scales:
+            """The weights' scale and the rows' scales, for each group of a step."""
+            scales: _Scales = []
+            for i in range(STEP_GROUPS):
+                group = jnp.minimum((first_step + step) * STEP_GROUPS + i, groups - 1)
+                weight_scale = x_scales = None
+                if "weight_group_scales" in refs:
+                    channel_group = lax.div(first_channel, GROUP_SIZE)
+                    weight_scale = refs["weight_group_scales"][channel_group, group]
+                if "x_group_scales" in refs:
+                    index = (first_row + iota(plan.rows, PER_COLUMN)) * groups + group
+                    x_scales = ops.gather(refs["x_group_scales"], index, PER_COLUMN)
+                scales.append((weight_scale, x_scales))
+            return scales
+
+        def add_step(step: Int[Array, ""], carry: _Carry) -> _Carry:
+            acc, scales = carry
+            next_scales = load_scales(step + 1)  # A step early, to hide their latency.
+            stage = lax.rem(step, stages)
+            plgpu.barrier_wait(loaded.at[stage])
+            for i, (weight_scale, x_scales) in enumerate(scales):
+                k = pl.ds(i * GROUP_SIZE, GROUP_SIZE)
+                weights, x = weight_smem.at[stage, :, k], x_smem.at[stage, :, k]
+                if args.weight_only:
+                    partial = mixed_matmul_nt(weights, x, card)
+                else:
+                    partial = matmul_nt(weights, x)
+                if x_scales is not None:
+                    partial *= per_column(x_scales, partial)
+                acc += partial if weight_scale is None else partial * weight_scale
+            if card.interpreted:
+                plgpu.commit_smem()  # Its reads were not wgmma's, so they need a fence.
+            start_copy(step + stages)
+            return acc, next_scales
+
+        for step in range(stages):
+            start_copy(step)
+        channel_scales = row_scales = None
+        if "weight_channel_scales" in refs:
+            channel = first_channel + iota(_CHANNELS, PER_ROW)
+            channel_scales = ops.gather(refs["weight_channel_scales"], channel, PER_ROW)
+        if "x_row_scales" in refs:
+            row = first_row + iota(plan.rows, PER_COLUMN)
+            row_scales = ops.gather(refs["x_row_scales"], row, PER_COLUMN)
+        zeros = full((_CHANNELS, plan.rows), 0, MATRIX)
+        acc, _ = lax.fori_loop(0, steps, add_step, (zeros, load_scales(0)))
+        if channel_scales is not None:
+            acc *= per_row(channel_scales, acc)
+        if row_scales is not None:
+            acc *= per_column(row_scales, acc)
+        store_cluster_sum(out, acc, sum_smem, first_row, first_channel, rank, plan.splits, card)
+
+    kernel = launch(
+        body,
+        "dsa_streaming_matmul",
+        card,
+        {"work": cdiv(channels, _CHANNELS) * row_ranges},
+        cluster=(plan.splits,),
+        cluster_names=("split",),
+        out_type=jax.ShapeDtypeStruct((rows, channels), jnp.bfloat16),
+        scratch_types=[
+            operand_buffer((stages, _CHANNELS, STEP_WIDTH), args.weights.dtype),
+            operand_buffer((stages, plan.rows, STEP_WIDTH), args.x.dtype),
+            plgpu.SMEM((_CHANNELS * plan.rows if plan.splits > 1 else 1,), jnp.float32),
+            plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+        ],
+    )
+
+    operands = {
+        "x": pad_for_tma(args.x),
+        "weights": pad_for_tma(args.weights),
+        "x_group_scales": None if args.x_group_scales is None else args.x_group_scales.ravel(),
+        "x_row_scales": args.x_row_scales,
+        "weight_group_scales": args.weight_group_scales,
+        "weight_channel_scales": args.weight_channel_scales,
+    }
+    return kernel(drop_none(operands))

@@ -1,0 +1,178 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dsa_jax.pallas_kernels.common.arrays import FP8
+from dsa_jax.pallas_kernels.matmul import quantize_activations, scaled_matmul
+from dsa_jax.pallas_kernels.matmul.mosaic.plan import GemmPlan, plan_matmul
+from tests.cards import H100, need_fp8, on_gpu
+from tests.pallas_kernels.oracle import f64
+
+# Relative to the sum of the terms' magnitudes. Hopper sums a group's FP8 products in about 14 bits.
+SUM_TOLERANCE = {"bf16": 1e-6, "f32": 1e-6, "group": 1e-3, "row": 1e-3}
+
+GEMM_SHAPES = [(250, 4104, 1100), (1500, 4104, 1100), (500, 8192, 384)]
+
+
+def expand(scales, rows, width, row_group):
+    """One scale for each element."""
+    scales = f64(scales)
+    if scales.shape == (rows, 1):
+        return scales
+    return scales.repeat(row_group, 0).repeat(128, 1)[:rows, :width]
+
+
+def operands(rows, channels, width, activations, weight_scales):
+    """With a zero row, a zero channel, outliers, and scales that differ by up to 16 times."""
+    rng = np.random.default_rng(rows)
+    x = rng.standard_normal((rows, width), np.float32) * 2 ** rng.uniform(-2, 2, (rows, 1))
+    x[2::5, rng.integers(width, size=2)] *= 1000
+    x[1:2] = 0
+    weights = (rng.standard_normal((channels, width), np.float32) * 100).clip(-448, 448).astype(FP8)
+    weights[1:2] = 0
+    shape = (channels, 1) if weight_scales == "channel" else (-(-channels // 128), -(-width // 128))
+    scales = (2 ** rng.uniform(-12, -8, shape)).astype(np.float32)
+    x, x_scales = x.astype(np.float32 if activations == "f32" else jnp.bfloat16), None
+    if activations in ("group", "row"):
+        need_fp8()
+        x, x_scales = jax.jit(lambda x: quantize_activations(x, per_row=activations == "row"))(x)
+    return x, weights, scales, x_scales
+
+
+def check(implementation, rows, channels, width, activations, weight_scales):
+    x, weights, scales, x_scales = operands(rows, channels, width, activations, weight_scales)
+    options = {"x_scales": x_scales, "implementation": implementation}
+    found = scaled_matmul(x, weights, scales, **options)
+    assert found.shape == (rows, channels)
+    assert found.dtype == (np.float32 if activations == "f32" else jnp.bfloat16)
+    for _ in range(3 if on_gpu() else 0):
+        assert jnp.array_equal(scaled_matmul(x, weights, scales, **options), found)
+    x = f64(x) * (1 if x_scales is None else expand(x_scales, rows, width, 1))
+    weights = f64(weights) * expand(scales, channels, width, 128)
+    expected, sizes = x @ weights.T, np.abs(x) @ np.abs(weights).T
+    rounding = 0 if activations == "f32" else 2**-8
+    # This is zero for a zero row or channel, which must come out exactly.
+    bound = rounding * np.abs(expected) + SUM_TOLERANCE[activations] * sizes
+    wrong = ~(np.abs(f64(found) - expected) <= bound)
+    assert not wrong.any(), f"rows {np.flatnonzero(wrong.any(1))} are wrong"
+
+
+@pytest.mark.parametrize(
+    ("rows", "channels", "width", "activations", "weight_scales"),
+    [
+        (1, 192, 320, "bf16", "square"),
+        (11, 70, 1100, "bf16", "channel"),
+        (9, 192, 320, "group", "square"),
+        (3, 70, 200, "row", "channel"),
+        (300, 192, 200, "group", "square"),
+        (131, 70, 200, "row", "channel"),
+    ],
+)
+def test_ragged_edges_outliers_and_zero_rows(
+    implementation, rows, channels, width, activations, weight_scales
+):
+    check(implementation, rows, channels, width, activations, weight_scales)
+
+
+@pytest.mark.parametrize("weight_scales", ["square", "channel"])
+def test_float32_stays_float32(weight_scales):
+    check(None, 7, 192, 320, "f32", weight_scales)
+
+
+def test_every_weight_is_widened_exactly(implementation):
+    codes = np.arange(256, dtype=np.uint8)
+    codes[codes & 0x7F == 0x7F] = 0  # NaN.
+    weights = codes[np.add.outer(4 * np.arange(64), np.arange(128)) % 256].view(FP8)
+    x = np.eye(128, dtype=jnp.bfloat16)[:: 1 if on_gpu() else 17]
+    found = scaled_matmul(x, weights, np.ones((1, 1), np.float32), implementation=implementation)
+    np.testing.assert_array_equal(f64(found), f64(x) @ f64(weights).T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [8, 2048])
+def test_small_terms_survive_a_large_sum(kernels, rows):
+    """The first group sums to 2^14. Left in the tensor cores, that would swallow the others."""
+    need_fp8()
+    x, weights = np.ones((rows, 8192), FP8), np.full((4096, 8192), 0.25, FP8)
+    weights[:, :128] = 128
+    ones = np.ones((4096, 1), np.float32)
+    found = scaled_matmul(x, weights, ones, x_scales=ones[:rows], implementation=kernels)
+    np.testing.assert_allclose(f64(found), 2**14 + 8064 / 4, rtol=2**-8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("activations", "weight_scales"),
+    [("bf16", "square"), ("bf16", "channel"), ("group", "square"), ("row", "channel")],
+)
+@pytest.mark.parametrize(
+    ("rows", "channels", "width"),
+    [(1, 4096, 4096), (20, 6144, 1024), (100, 1000, 2890), (3, 200, 5000), *GEMM_SHAPES],
+)
+def test_full_sizes(kernels, rows, channels, width, activations, weight_scales):
+    check(kernels, rows, channels, width, activations, weight_scales)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("activations", "weight_scales"), [("group", "channel"), ("row", "square")]
+)
+@pytest.mark.parametrize("rows", [5, 1100])
+def test_the_kinds_of_scale_mix(kernels, rows, activations, weight_scales):
+    check(kernels, rows, 2100, 700, activations, weight_scales)
+
+
+@pytest.mark.parametrize("per_row", [False, True])
+def test_activations_fill_the_fp8_range(per_row):
+    x = np.random.default_rng(0).standard_normal((3, 200), np.float32)
+    x[1], x[2, 150] = 0, -3e30
+    values, scales = jax.jit(lambda x: quantize_activations(x, per_row=per_row))(x)
+    parts = [x] if per_row else [x[:, :128], x[:, 128:]]
+    expected = np.stack([np.maximum(np.abs(part).max(1), 1e-10) / 448 for part in parts], 1)
+    np.testing.assert_allclose(scales, expected, rtol=1e-6)
+    assert values.dtype == FP8
+    # Half a step of 3 mantissa bits, or of the subnormals.
+    scaled = x / expand(scales, 3, 200, 1)
+    np.testing.assert_allclose(f64(values), scaled, rtol=2**-4, atol=2**-10)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("x", {"x": np.zeros((4, 200), np.float16)}),
+        ("weights", {"weights": np.zeros((130, 200), jnp.bfloat16)}),
+        ("weights", {"weights": np.zeros((200, 130), FP8)}),
+        ("scales", {"scales": np.zeros((1, 2), np.float32)}),
+        ("scales", {"scales": np.zeros(130, np.float32)}),
+        ("scales", {"scales": np.zeros((2, 2), jnp.bfloat16)}),
+        ("x_scales", {"x_scales": np.zeros((4, 1), np.float32)}),
+        ("x_scales", {"x": np.zeros((4, 200), FP8)}),
+        ("x_scales", {"x": np.zeros((4, 200), FP8), "x_scales": np.zeros((4, 3), np.float32)}),
+    ],
+)
+def test_a_wrong_argument_is_named(name, changes):
+    valid = {
+        "x": np.zeros((4, 200), jnp.bfloat16),
+        "weights": np.zeros((130, 200), FP8),
+        "scales": np.zeros((2, 2), np.float32),
+    }
+    with pytest.raises(ValueError, match=f"^{name} "):
+        scaled_matmul(**valid | changes)
+
+
+def test_the_full_sizes_reach_each_kind_of_gemm():
+    plans = [plan_matmul(H100, *shape, weight_only=False) for shape in GEMM_SHAPES]
+    assert all(isinstance(plan, GemmPlan) for plan in plans)
+    assert {(plan.consumers, plan.cluster) for plan in plans} == {(2, 1), (2, 2), (3, 2)}
+
+
+def test_both_mosaic_kernels_lower(assume_h100):
+    shaped = jax.ShapeDtypeStruct
+    weights, scales = shaped((4096, 4096), FP8), shaped((32, 32), np.float32)
+    for x, x_scales, kernel in (
+        (shaped((1, 4096), jnp.bfloat16), None, "dsa_streaming_matmul"),
+        (shaped((8192, 4096), FP8), shaped((8192, 32), np.float32), "dsa_fp8_gemm"),
+    ):
+        traced = jax.jit(scaled_matmul).trace(x, weights, scales, x_scales=x_scales)
+        assert kernel in traced.lower(lowering_platforms=("cuda",)).as_text()
