@@ -1,1 +1,6 @@
-"""Runs a file of requests, so that each is answered exactly once whatever stops the process."""
+"""Answers a file of requests, each exactly once, whatever stops the process.
+
+`run` is the loop. It reads `input_file`, whose `lines` become engine requests through
+`dsa_jax.protocol`, and hands the finished `rows` to the `journal`. The journal works out what
+earlier runs have done, by the rules in `versions`, and stores rows through `output_file`.
+"""

@@ -1,144 +1,196 @@
-"""The output file, which is also the run's only record of what is done.
-
-Each row's `id` names the format's version, the input, the model with its settings, and the line.
-A row counts once its newline is written.
-"""
+"""The output as a run's only record: which lines are done, and which rows no longer hold."""
 
 import contextlib
-import fcntl
 import json
-import os
 import re
-import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from dsa_jax.entrypoints.batch.lines import Input
+from dsa_jax.common.files import encoding_of
+from dsa_jax.common.warn import warn
+from dsa_jax.entrypoints.batch.input_file import InputFile
+from dsa_jax.entrypoints.batch.output_file import OutputFile
+from dsa_jax.entrypoints.batch.rows import Row
+from dsa_jax.entrypoints.batch.versions import NEWEST_VERSION, VERSIONS, RowMatch
 from dsa_jax.errors import RefusalError
 
-_VERSION = 1
-_START = b'{"id": "dsa-jax-'
-_ID = re.compile(r"dsa-jax-(\d+)-([0-9a-f]{12})-([0-9a-f]{12})-(\d+)")
-_SYNC_SECONDS = 1.0
+_ROW_START = b'{"id": "dsa-jax-'
+_VERSION_OF_ID = re.compile(r"dsa-jax-([0-9]{1,9})-")
+_FOREIGN = "it was not written by dsa-jax batch: give another output, or remove that line"
 
 
-class Done(bytearray):
-    """A bit for each line of the input."""
+class LineSet:
+    """A set of line numbers that takes one bit for each line."""
 
-    def has(self, line: int) -> bool:
-        return bool(self[line >> 3] >> (line & 7) & 1)
+    def __init__(self, bits: bytes) -> None:
+        self.bits = bytearray(bits)
 
-    def add(self, line: int) -> None:
-        self[line >> 3] |= 1 << (line & 7)
+    def __contains__(self, number: object) -> bool:
+        return isinstance(number, int) and bool(self.bits[number // 8] & (1 << number % 8))
+
+    def __len__(self) -> int:
+        return int.from_bytes(self.bits).bit_count()
+
+    def add(self, number: int) -> None:
+        self.bits[number // 8] |= 1 << number % 8
+
+
+class _StoredRow(NamedTuple):
+    version: int
+    settings_digest: str
+    failed: bool
+    match: RowMatch
 
 
 class Journal:
-    def __init__(self, path: Path, source: Input) -> None:
-        """Locks the file and reads it. Nothing in it changes before `claim`."""
-        self.path, self._input = path, source.digest[:12]
-        self.done, self.rows, self.failed = Done(source.last_line // 8 + 1), 0, 0
-        self._model: str | None = None
-        self._size, self._synced = 0, time.monotonic()
-        if path.exists() and (not path.is_file() or path.samefile(source.path)):
+    """Locks an output and checks its rows against the input. Nothing changes before `start`.
+
+    Attributes:
+        version: The number of the output's format.
+        done: The input lines that earlier runs answered.
+        num_rows: The rows that hold, from earlier runs and this one.
+        num_failed: The error rows among them.
+    """
+
+    def __init__(self, path: Path, input_file: InputFile) -> None:
+        if path.exists() and (not path.is_file() or path.samefile(input_file.path)):
             raise RefusalError(f"{path} is the input, or not a plain file: give another output")
+        self.version = NEWEST_VERSION
+        self.done = LineSet(bytes(input_file.last_number // 8 + 1))
+        self.num_rows = self.num_failed = self._num_superseded = 0
+        self._path, self._input = path, input_file
+        self._settings_digest: str | None = None
+        self._intact_bytes = 0  # Up to a last row that was cut short.
+        self._lacks_newline = False
+        self._file = OutputFile(path)
         try:
-            self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-        except OSError as error:
-            raise RefusalError(f"cannot write {path}: {error.strerror}") from None
-        try:
-            self._lock()
-            self._read(source.last_line)
+            self._scan()
         except BaseException:
-            os.close(self._file)
+            self.close()
             raise
 
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RefusalError(f"another run is writing {self.path}: wait for it to end") from None
-        except OSError as error:
+    def start(self, settings_digest: str) -> None:
+        """Refuses if the rows come from other settings. Otherwise drops those that do not hold."""
+        if self._settings_digest not in (None, settings_digest):
             raise RefusalError(
-                f"cannot lock {self.path} ({error.strerror}): use a file system with locks"
-            ) from None
-
-    def _read(self, last_line: int) -> None:
-        with open(self._file, "rb", closefd=False) as file:
-            for number, text in enumerate(file, 1):
-                foreign = RefusalError(
-                    f"line {number} of {self.path} was not written by dsa-jax batch: "
-                    "give another output, or remove that"
-                )
-                # A kill leaves the start of a row, and a power cut can leave zeros after it.
-                if not text.endswith(b"\n"):
-                    if _START.startswith(text.rstrip(b"\0")[: len(_START)]) and (
-                        number > 1 or text[0]
-                    ):
-                        return
-                    raise foreign
-                try:
-                    row = json.loads(text)
-                    named, failed = _ID.fullmatch(row["id"]), row["error"] is not None
-                except (ValueError, KeyError, TypeError, RecursionError):
-                    raise foreign from None
-                if named is None:
-                    raise foreign
-                self._check(int(named[1]), named[2], named[3])
-                if (line := int(named[4])) > last_line or self.done.has(line):
-                    raise foreign
-                self._count(line, failed, len(text))
-
-    def _check(self, version: int, source: str, model: str) -> None:
-        if version > _VERSION:
-            raise RefusalError(f"{self.path} has version {version}, which needs a newer dsa-jax")
-        if source != self._input:
-            raise RefusalError(
-                f"{self.path} holds the results of another input: give another output"
+                f"{self._path} holds the results of another model, chat template, dtype, RoPE, "
+                "sparse plan or defaults: restore those, or give another output"
             )
-        if self._model not in (None, model):
-            raise RefusalError(
-                f"{self.path} holds the results of another model, dtype, sparse plan or default "
-                "sampling: restore those, or give another output"
-            )
-        self._model = model
+        with self._writing():
+            self._file.truncate(self._intact_bytes)
+            if self._lacks_newline:
+                self._file.append(b"\n")
+            if self._num_superseded:
+                self._file.replace(self._current_lines())
 
-    def _count(self, line: int, failed: bool, size: int) -> None:
-        self.done.add(line)
-        self.rows, self.failed, self._size = self.rows + 1, self.failed + failed, self._size + size
-
-    def claim(self, model: str) -> None:
-        """Raises unless the rows so far are this model's, and drops one that was cut short."""
-        self._check(_VERSION, self._input, model[:12])
-        os.ftruncate(self._file, self._size)
-
-    def row_id(self, line: int) -> str:
-        return f"dsa-jax-{_VERSION}-{self._input}-{self._model}-{line}"
-
-    def write(self, line: int, row: dict[str, Any]) -> None:
-        data = (json.dumps(row, allow_nan=False) + "\n").encode()
-        try:
-            rest = memoryview(data)
-            while rest:
-                rest = rest[os.write(self._file, rest) :]
-            self._count(line, row["error"] is not None, len(data))
-            if time.monotonic() > self._synced + _SYNC_SECONDS:
-                os.fsync(self._file)
-                self._synced = time.monotonic()
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                os.ftruncate(self._file, self._size)
-            raise self._unwritable(error) from None
-
-    def _unwritable(self, error: OSError) -> RefusalError:
-        return RefusalError(
-            f"cannot write {self.path}: {error.strerror}. Its {self.rows:,} results are kept: "
-            "make room, and run the same command again"
-        )
+    def write(self, row: Row) -> None:
+        with self._writing():
+            self._file.append(json.dumps(row, allow_nan=False).encode() + b"\n")
+        self.num_rows += 1
+        self.num_failed += row["error"] is not None
 
     def close(self) -> None:
+        with self._writing():
+            self._file.close()
+
+    def _scan(self) -> None:
+        matches_input = False
+        for number, text in enumerate(self._file.lines(), 1):
+            # Rows are appended as UTF-8, which would ruin a file that was saved as UTF-16.
+            if number == 1 and encoding_of(text[:4]) in ("utf-16", "utf-32"):
+                raise RefusalError(f"{self._path} is not UTF-8: save it as UTF-8")
+            if _is_cut_short(text, is_first=number == 1):
+                break
+            self._intact_bytes += len(text)
+            self._lacks_newline = not text.endswith(b"\n")
+            if _is_blank(text):
+                continue
+            try:
+                row = self._parse(text)
+                self._record(row)
+            except RefusalError as error:
+                raise RefusalError(f"line {number} of {self._path}: {error}") from None
+            matches_input = matches_input or row.match.same_request
+        if self._num_superseded and not matches_input:
+            raise RefusalError(
+                f"{self._path} holds the results of another input: none of its rows matches a "
+                f"line of {self._input.path}. Give another output, or delete this one"
+            )
+        if self._num_superseded:
+            # Now, so that the user can still stop the run while the model loads.
+            total = self.num_rows + self._num_superseded
+            warn(
+                f"{self._num_superseded:,} of the {total:,} rows of {self._path} will be dropped, "
+                "as their lines have changed or moved"
+            )
+
+    def _parse(self, text: bytes) -> _StoredRow:
         try:
-            os.fsync(self._file)
+            row = json.loads(text)
+            row_id, failed = row["id"], row["error"] is not None
+            custom_id, prefix = row.get("custom_id"), _VERSION_OF_ID.match(row_id)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise RefusalError(_FOREIGN) from None
+        if prefix is None or not isinstance(custom_id, str | None):
+            raise RefusalError(_FOREIGN)
+        number = int(prefix[1])
+        if number not in VERSIONS:
+            raise RefusalError(f"it has version {number}, which needs a newer dsa-jax")
+        version = VERSIONS[number](self._input)
+        if (parts := version.ROW_ID.fullmatch(row_id)) is None:
+            raise RefusalError(_FOREIGN)
+        return _StoredRow(number, parts["settings"], failed, version.match(parts, custom_id))
+
+    def _record(self, row: _StoredRow) -> None:
+        if self._settings_digest is None:
+            self.version, self._settings_digest = row.version, row.settings_digest
+        if (row.version, row.settings_digest) != (self.version, self._settings_digest):
+            raise RefusalError(
+                "it has another model, settings or version than the first row: remove one of them"
+            )
+        line = row.match.line
+        if line is None:
+            self._num_superseded += 1
+        elif line in self.done:
+            raise RefusalError(f"it answers line {line} of the input a second time: remove it")
+        else:
+            self.done.add(line)
+            self.num_rows += 1
+            self.num_failed += row.failed
+
+    def _current_lines(self) -> Iterator[bytes]:
+        """The rows that are not superseded. They are read again, to keep none in memory."""
+        for text in self._file.lines():
+            if not _is_blank(text) and self._parse(text).match.line is not None:
+                yield text
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
-            raise self._unwritable(error) from None
-        finally:
-            os.close(self._file)
+            raise RefusalError(
+                f"cannot write {self._path}: {error.strerror}. Its {self.num_rows:,} results are "
+                "kept: fix that, and run the same command again"
+            ) from None
+
+
+def _is_blank(text: bytes) -> bool:
+    return not text.decode("utf-8-sig", errors="replace").strip()
+
+
+def _is_cut_short(text: bytes, is_first: bool) -> bool:
+    """Whether a line is what a kill leaves: the start of a row, with zeros after a power cut."""
+    if text.endswith(b"\n"):
+        return False
+    start = text.rstrip(b"\0")
+    if not start:
+        return not is_first  # A file of nothing but zeros may be anyone's.
+    if not _ROW_START.startswith(start[: len(_ROW_START)]):
+        return False
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return True
+    return False  # A whole row, saved by an editor that adds no final newline.

@@ -1,103 +1,117 @@
-"""Reads a JSONL file as people save one, a line at a time."""
+"""Parses one line of the input: a request in OpenAI's batch format, or a plain body."""
 
-import codecs
+import dataclasses
 import hashlib
-import sqlite3
-from collections.abc import Iterator
-from pathlib import Path
+import json
 from typing import Any
 
-from dsa_jax.common.files import encoding_of, parse_json
+from dsa_jax.common import checks
+from dsa_jax.common.files import parse_json
 from dsa_jax.errors import RefusalError
+from dsa_jax.protocol.requests import REQUEST_TYPES, OpenAIRequest, normalize_body
 
-MAX_CHARACTERS, MAX_DEPTH = 1 << 24, 32
-
-# Text never decodes to a lone surrogate, so one marks bad bytes, and spoils only their line.
-_UNDECODABLE = "\udcff"
-codecs.register_error("dsa_jax.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
-
-
-class Input:
-    def __init__(self, path: Path) -> None:
-        """Reads it once, to count it and to know it again however it is saved."""
-        self.path = path
-        if path.exists() and not path.is_file():
-            raise RefusalError(
-                f"{path} is not a plain file, and a run must be able to read it again"
-            )
-        self.requests = self.last_line = 0
-        digest = hashlib.sha256()
-        for self.last_line, text in self:  # noqa: B020
-            digest.update(f"{self.last_line} {text}\n".encode(errors="surrogatepass"))
-            self.requests += 1
-        self.digest, self._stamp = digest.hexdigest(), self._read_stamp()
-
-    def _read_stamp(self) -> tuple[int, int] | None:
-        status = self.path.stat() if self.path.exists() else None
-        return (status.st_size, status.st_mtime_ns) if status else None
-
-    def check_unchanged(self) -> None:
-        if self._read_stamp() != self._stamp:
-            raise RefusalError(f"{self.path} changed during the run: restore it, and run again")
-
-    def __iter__(self) -> Iterator[tuple[int, str]]:
-        """Each line that is not blank, with its number. One that is too long is cut short."""
-        try:
-            with self.path.open("rb") as raw:
-                encoding = encoding_of(raw.read(4))
-            with self.path.open(encoding=encoding, errors="dsa_jax.mark") as file:
-                lines = iter(lambda: file.readline(MAX_CHARACTERS + 1), "")
-                for number, line in enumerate(lines, 1):
-                    if len(line) > MAX_CHARACTERS and not line.endswith("\n"):
-                        next((rest for rest in lines if rest.endswith("\n")), None)
-                        yield number, line
-                    # Joined files have a byte-order mark at the start of each.
-                    elif text := line.lstrip("\ufeff").strip():
-                        yield number, text
-        except OSError as error:
-            raise RefusalError(f"cannot read {self.path}: {error.strerror}") from None
+MAX_CHARACTERS = 1 << 24
+MAX_DEPTH = 32
+# Stands in a line for bytes that are not text. Text never decodes to a lone surrogate.
+UNDECODABLE = "\udcff"
+_LARGEST_EXACT_FLOAT = 2**53
 
 
-def parse_line(text: str) -> dict[str, Any]:
+@dataclasses.dataclass(frozen=True)
+class Line:
+    """A line of the input, which has either a `url` and a `body`, or an `error`.
+
+    Attributes:
+        number: Its place in the file, from 1. Blank lines count.
+        text: As it is in the file, without white space at its ends.
+        custom_id: None if it is unreadable, or if an earlier line has it.
+        error: Why the line is no request. The body's fields are checked later.
+    """
+
+    number: int
+    text: str
+    custom_id: str | None = None
+    url: str = ""
+    body: dict[str, Any] = dataclasses.field(default_factory=dict)
+    error: str | None = None
+
+    def request(self) -> OpenAIRequest:
+        """The request that the line holds. Refuses if it holds none."""
+        if self.error is not None:
+            raise RefusalError(self.error)
+        return REQUEST_TYPES[self.url].from_body(self.body)
+
+    def digest(self) -> str:
+        """A hash of the id and of what the line asks, but not of its spelling or its place.
+
+        Outputs of version 2 store it, so the recipe must not change.
+        """
+        if self.error is None:
+            parts = [self.custom_id, self.url, normalize_body(self.body)]
+        else:
+            parts = [self.custom_id, self.text]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def parse_line(number: int, text: str) -> Line:
+    """Reads as much of a line as it can, so that an error row still has the line's id."""
+    custom_id = None
+    try:
+        # A data frame writes null where a line lacks a field that others have.
+        fields = {name: x for name, x in parse_object(text).items() if x is not None}
+        custom_id = _custom_id(fields, number)
+        url, body = _url_and_body(fields)
+    except RefusalError as error:
+        return Line(number, text, custom_id, error=str(error))
+    return Line(number, text, custom_id, url, body)
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    """The JSON object that is the whole of `text`, within the limits on length and depth."""
     if len(text) > MAX_CHARACTERS:
         raise RefusalError(f"it is longer than {MAX_CHARACTERS:,} characters")
-    if _UNDECODABLE in text:
+    if UNDECODABLE in text:
         raise RefusalError("it has bytes that are not text: save the file as UTF-8")
-    too_deep = RefusalError(f"it nests deeper than {MAX_DEPTH} levels")
-    line = parse_json(text, "it")
-    if not isinstance(line, dict):
-        raise RefusalError(f"it must be a JSON object, not {type(line).__name__}")
-    level: list[Any] = [line]
+    value = parse_json(text, "it")
+    if not isinstance(value, dict):
+        raise RefusalError(f"it must be a JSON object, not {type(value).__name__}")
+    if _nests_too_deeply(value):
+        raise RefusalError(f"it nests deeper than {MAX_DEPTH} levels")
+    return value
+
+
+def _nests_too_deeply(value: dict[str, Any]) -> bool:
+    level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
-        inside = (
-            x for outer in level for x in (outer.values() if isinstance(outer, dict) else outer)
-        )
-        level = [x for x in inside if isinstance(x, dict | list)]
-    if level:
-        raise too_deep
-    return line
+        children = (parent.values() if isinstance(parent, dict) else parent for parent in level)
+        level = [x for siblings in children for x in siblings if isinstance(x, dict | list)]
+        if not level:
+            return False
+    return True
 
 
-class SeenIds:
-    """On disk, so that memory does not grow with the input."""
+def _custom_id(fields: dict[str, Any], number: int) -> str:
+    if "custom_id" not in fields and "body" not in fields:
+        return f"line-{number}"
+    given = fields.get("custom_id")
+    # A data frame writes 17.0 in a column with gaps. A larger float has lost digits of the id.
+    if isinstance(given, float) and given.is_integer() and abs(given) < _LARGEST_EXACT_FLOAT:
+        given = int(given)
+    if not isinstance(given, str | int) or isinstance(given, bool) or given == "":
+        raise RefusalError(f"custom_id must be a string, not {given!r}")
+    return str(given)
 
-    def __init__(self) -> None:
-        self._table = sqlite3.connect("")
-        self._table.execute("PRAGMA cache_size = -256")  # KiB.
-        self._table.execute("CREATE TABLE ids (digest BLOB PRIMARY KEY, line INT) WITHOUT ROWID")
 
-    def first_line(self, custom_id: str, line: int) -> int:
-        """Where the id was first seen, which is `line` if it is new."""
-        digest = hashlib.sha256(custom_id.encode(errors="surrogatepass")).digest()[:16]
-        try:
-            self._table.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (digest, line))
-            return self._table.execute(
-                "SELECT line FROM ids WHERE digest = ?", (digest,)
-            ).fetchone()[0]
-        except sqlite3.OperationalError as error:
-            raise OSError(
-                f"cannot keep the ids in a temporary file ({error}): set TMPDIR"
-            ) from None
-
-    def close(self) -> None:
-        self._table.close()
+def _url_and_body(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if "body" not in fields and "url" not in fields:
+        body = {name: value for name, value in fields.items() if name != "custom_id"}
+        return "/v1/chat/completions" if "messages" in body else "/v1/completions", body
+    checks.known_names("field", fields, ("custom_id", "method", "url", "body"))
+    if (method := fields.get("method", "POST")) != "POST":
+        raise RefusalError(f"method must be POST, not {method!r}")
+    url = fields.get("url")
+    if not isinstance(url, str) or url not in REQUEST_TYPES:
+        raise RefusalError(f"url must be {checks.one_of(REQUEST_TYPES)}, not {url!r}")
+    if not isinstance(fields.get("body"), dict):
+        raise RefusalError("body must be an object")
+    return url, fields["body"]

@@ -5,161 +5,171 @@ With several processes, all read the input and run the same steps. Process 0 alo
 
 import contextlib
 import dataclasses
-import functools
-import hashlib
-import json
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from dsa_jax.engine.builder import build_engine
 from dsa_jax.engine.engine import Engine
-from dsa_jax.entrypoints.batch import openai_format
-from dsa_jax.entrypoints.batch.journal import Done, Journal
-from dsa_jax.entrypoints.batch.lines import Input, SeenIds, parse_line
-from dsa_jax.entrypoints.batch.openai_format import Defaults, Job
+from dsa_jax.engine.request import Request
+from dsa_jax.entrypoints.batch import rows
+from dsa_jax.entrypoints.batch.input_file import InputFile
+from dsa_jax.entrypoints.batch.journal import Journal, LineSet
+from dsa_jax.entrypoints.batch.lines import Line
 from dsa_jax.entrypoints.batch.settings import Settings
+from dsa_jax.entrypoints.batch.versions import VERSIONS, OutputVersion
 from dsa_jax.errors import RefusalError
+from dsa_jax.protocol.requests import OpenAIRequest
+from dsa_jax.protocol.responses import build_response
 from dsa_jax.sharding import hosts
 
-# Takes a line's number, and what makes its row from the row's id.
-type Write = Callable[[int, Callable[[str], dict[str, Any]]], None]
 
-
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Summary:
-    requests: int
-    earlier: int  # Done by earlier runs.
-    failed: int = 0  # In this run or an earlier one.
-    tokens: int = 0
-    seconds: float = 0.0
+    """The totals of a run in which every line was answered."""
+
+    num_requests: int
+    num_earlier: int  # Answered by earlier runs.
+    num_failed: int  # In this run or an earlier one.
+    num_tokens: int
+    tokens_per_second: float
 
     def __str__(self) -> str:
-        failed = (
-            f'{self.failed:,} failed (see each row\'s "error")' if self.failed else "none failed"
+        earlier = f", {self.num_earlier:,} from earlier runs" if self.num_earlier else ""
+        failed = "none failed"
+        if self.num_failed:
+            failed = f'{self.num_failed:,} failed (see each row\'s "error")'
+        rate = f" at {self.tokens_per_second:,.0f} tokens/s" if self.num_tokens else ""
+        return (
+            f"{self.num_requests:,} requests{earlier}: {failed}. "
+            f"{self.num_tokens:,} tokens generated{rate}."
         )
-        earlier = f", {self.earlier:,} from earlier runs" if self.earlier else ""
-        rate = f" at {self.tokens / self.seconds:,.0f} tokens/s" if self.tokens else ""
-        tokens = f"{self.tokens:,} tokens generated{rate}"
-        return f"{self.requests:,} requests{earlier}: {failed}. {tokens}."
 
 
-def run_batch(settings: Settings, input_path: Path, output: Path) -> Summary:
-    source, model = Input(input_path), str(settings.engine.model)
-    hosts.require_same("input or defaults", repr((source.digest, settings.defaults)).encode())
+def run_batch(settings: Settings, input_path: Path, output_path: Path) -> Summary:
+    """Answers each line of the input that has no row in the output yet."""
     with contextlib.ExitStack() as stack:
-        # Before the model loads, so that a wrong file is refused at once.
-        journal = hosts.on_first(lambda: Journal(output, source))
+        # Both files are checked before the model loads, so that a wrong one is refused at once.
+        input_file = stack.enter_context(contextlib.closing(InputFile(input_path)))
+        description = repr((input_file.digest, settings.defaults))
+        hosts.require_same("input or defaults", description.encode())
+        journal = hosts.on_first(lambda: Journal(output_path, input_file))
         if journal is not None:
             stack.callback(journal.close)
-        engine = build_engine(settings.engine)
-        identity = _identity(engine, settings.defaults)
-        hosts.on_first(lambda: journal.claim(identity) if journal else None)
-        done = Done(hosts.from_first(bytes(journal.done if journal else source.last_line // 8 + 1)))
-        summary = Summary(source.requests, int.from_bytes(done).bit_count())
-        finished, start = summary.earlier, time.perf_counter()
-        report = stack.enter_context(engine.progress.requests(source.requests, finished))
+        version = VERSIONS[hosts.from_all(journal.version if journal else 0)[0]](input_file)
+        done = LineSet(hosts.from_first(bytes(journal.done.bits) if journal else b""))
 
-        def write(line: int, row: Callable[[str], dict[str, Any]]) -> None:
-            nonlocal finished
-            finished += 1
-            if journal is not None:
-                journal.write(line, row(journal.row_id(line)))
+        engine = build_engine(version.engine_config(settings.engine))
+        runner = BatchRunner(engine, settings, version, journal)
+        hosts.on_first(lambda: journal.start(runner.settings_digest) if journal else None)
 
-        jobs = _jobs(source, done, engine, settings.defaults, write)
-        for ended in _drive(engine, stack.enter_context(contextlib.closing(jobs))):
-            for job in ended:
-                write(job.line, lambda row_id: openai_format.result_row(row_id, job, model))  # noqa: B023
-            summary.tokens = engine.stats.tokens
-            summary.seconds = time.perf_counter() - start - engine.compile_seconds
-            report(finished, summary.tokens / summary.seconds)
-        summary.failed = hosts.from_all(journal.failed if journal else 0)[0]
-    return summary
+        num_earlier = len(done)
+        with engine.progress.requests(input_file.num_requests, num_earlier) as report:
+            for _ in runner.steps(input_file.lines_except(done)):
+                report(num_earlier + runner.num_answered, runner.tokens_per_second)
+        # Exit statuses 0 and 1 promise this.
+        if (missing := input_file.num_requests - num_earlier - runner.num_answered) != 0:
+            raise RuntimeError(f"the run ended with {missing} lines unanswered")
+        return Summary(
+            num_requests=input_file.num_requests,
+            num_earlier=num_earlier,
+            num_failed=hosts.from_all(journal.num_failed if journal else 0)[0],
+            num_tokens=engine.stats.tokens,
+            tokens_per_second=runner.tokens_per_second,
+        )
 
 
-def _identity(engine: Engine, defaults: Defaults) -> str:
-    """All that decides a line's result, but not the mesh, the draft or the sizes.
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """A line that is in the engine, with an engine request for each of its prompts."""
 
-    Output files rely on this recipe: a new setting may join it only where it is not the default.
-    """
-    options, sparse = engine.config, engine.config.sparse
-    rope = options.model.attention.rope
-    parts = [
-        engine.loaded.legacy_fingerprint,
-        options.dtype.name,
-        rope.theta,
-        rope.factor,
-        rope.original_positions,
-        *defaults,
-    ]
-    if sparse is not None:
-        parts += [sparse.top_k, sparse.candidate_blocks, sparse.compress_ratio, sparse.roles]
-        parts += [sparse.query_tile, sparse.tile_tokens, sparse.dense_length]
-    # A temperature of 0 in a file is the 0.0 of a flag.
-    plain = json.loads(json.dumps(parts, default=str), parse_float=lambda x: _number(float(x)))
-    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
+    line: Line
+    body: OpenAIRequest
+    requests: list[Request]
+
+    @property
+    def num_sequences(self) -> int:
+        return sum(request.params.n for request in self.requests)
 
 
-def _number(x: float) -> float:
-    return int(x) if x.is_integer() else x
+class BatchRunner:
+    """Turns lines into rows. `journal` is None in a process that does not write."""
 
+    def __init__(
+        self, engine: Engine, settings: Settings, version: OutputVersion, journal: Journal | None
+    ) -> None:
+        self.settings_digest = version.settings_digest(engine, settings.defaults)
+        self.num_answered = 0
+        self._engine, self._settings = engine, settings
+        self._version, self._journal = version, journal
+        self._jobs: dict[Request, _Job] = {}
+        self._num_sequences = 0  # Of those jobs.
+        self._started_at = time.perf_counter()
 
-def _jobs(
-    source: Input, done: Done, engine: Engine, defaults: Defaults, write: Write
-) -> Generator[Job]:
-    """The lines still to run. One that cannot is answered here."""
-    with contextlib.closing(SeenIds()) as seen:
-        for number, text in source:
-            source.check_unchanged()
-            custom_id, job = None, None
-            try:
-                line = parse_line(text)
-                name = openai_format.custom_id(line, number)
-                if (first := seen.first_line(name, number)) != number:
-                    raise RefusalError(f"custom_id {name!r} is already on line {first}")
-                custom_id = name
-                if not done.has(number):
-                    # So that a line's text does not depend on when its run was stopped.
-                    seed = int(
-                        hashlib.sha256(f"{source.digest}{number}".encode()).hexdigest()[:16], 16
-                    )
-                    job = openai_format.build_job(line, number, engine.processor, defaults, seed)
-            except RefusalError as error:
-                if not done.has(number):
-                    message = f"line {number}: {error}"
-                    write(
-                        number,
-                        functools.partial(
-                            openai_format.error_row,
-                            custom_id=custom_id,
-                            status=400,
-                            message=message,
-                        ),
-                    )
-            except OSError as error:
-                raise RefusalError(str(error)) from None
-            if job is not None:
-                yield job
+    @property
+    def tokens_per_second(self) -> float:
+        """The rate so far, without the time spent compiling."""
+        seconds = time.perf_counter() - self._started_at - self._engine.compile_seconds
+        return self._engine.stats.tokens / seconds
 
+    def steps(self, lines: Iterator[Line]) -> Iterator[None]:
+        """Answers all of `lines`, and yields after each step of the engine."""
+        limits = self._engine.config.limits
+        # Twice what can run, so that the engine never waits and the input is never held whole.
+        capacity = 2 * limits.mesh.dp * limits.max_num_seqs
+        while True:
+            while self._num_sequences < capacity and (line := next(lines, None)):
+                self._submit(line)
+            if not self._jobs:
+                return
+            for request in self._engine.step():
+                if request in self._jobs:
+                    self._answer_if_ended(self._jobs[request], request.error)
+            yield
 
-def _drive(engine: Engine, jobs: Iterator[Job]) -> Iterator[list[Job]]:
-    """Yields what each step finished. The engine holds twice what it can run, and no more."""
-    limits = engine.config.limits
-    active: list[Job] = []
-    room = 2 * limits.mesh.dp * limits.max_num_seqs
-    while True:
-        while room > 0 and (job := next(jobs, None)):
-            for request in job.requests:
-                engine.add_request(request)
-            active.append(job)
-            room -= len(job.sequences)
-        if not active:
+    def _submit(self, line: Line) -> None:
+        """Adds a line's requests to the engine, or answers it with an error if it is refused."""
+        defaults = self._settings.defaults
+        seed = self._version.default_seed(line, defaults.sampling.get("seed"))
+        defaults = dataclasses.replace(defaults, sampling={**defaults.sampling, "seed": seed})
+        try:
+            body = line.request()
+            job = _Job(line, body, body.to_engine_requests(self._engine.processor, defaults))
+        except RefusalError as error:
+            self._write_error(line, rows.BAD_REQUEST, str(error))
             return
-        engine.step()
-        ended: list[Job] = []
-        running, active = active, []
-        for job in running:
-            (ended if all(s.finish_reason for s in job.sequences) else active).append(job)
-        room += sum(len(job.sequences) for job in ended)
-        yield ended
+        for request in job.requests:
+            self._engine.add_request(request)
+            self._jobs[request] = job
+        self._num_sequences += job.num_sequences
+
+    def _answer_if_ended(self, job: _Job, error: str | None) -> None:
+        if error is not None:
+            self._engine.abort(*job.requests)  # The line's other choices are of no use now.
+            self._write_error(job.line, rows.SERVER_ERROR, error)
+        elif all(request.finished and request.error is None for request in job.requests):
+            self._write_result(job)
+        else:
+            return
+        for request in job.requests:
+            del self._jobs[request]
+        self._num_sequences -= job.num_sequences
+
+    def _write_result(self, job: _Job) -> None:
+        self.num_answered += 1
+        if self._journal is not None:
+            row_id = self._version.row_id(self.settings_digest, job.line, failed=False)
+            response = build_response(
+                job.body,
+                [request.output() for request in job.requests],
+                self._engine.processor.tokenizer,
+                request_id=row_id,
+                model=str(self._settings.engine.model),
+            )
+            self._journal.write(rows.result_row(row_id, job.line, response))
+
+    def _write_error(self, line: Line, status: int, reason: str) -> None:
+        self.num_answered += 1
+        if self._journal is not None:
+            row_id = self._version.row_id(self.settings_digest, line, failed=True)
+            self._journal.write(rows.error_row(row_id, line, status, reason))

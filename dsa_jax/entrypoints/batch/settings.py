@@ -1,6 +1,7 @@
-"""A run's TOML file."""
+"""A run's settings, from its TOML file and its flags."""
 
 import dataclasses
+import os
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 from dsa_jax.common import checks
 from dsa_jax.common.files import read_text
 from dsa_jax.config import EngineConfig
-from dsa_jax.entrypoints.batch.openai_format import SAMPLING_FIELDS, Defaults
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.sparse_config import SparseConfig
+from dsa_jax.protocol.requests import RequestDefaults, SamplingFields
 from dsa_jax.sampling_params import SamplingParams
 
 _TABLES = "sampling", "chat_template_kwargs"
@@ -19,42 +20,63 @@ _TABLES = "sampling", "chat_template_kwargs"
 @dataclasses.dataclass(frozen=True)
 class Settings:
     engine: EngineConfig
-    defaults: Defaults
+    defaults: RequestDefaults
 
 
-def load_settings(path: Path | None, keywords: dict[str, Any], given: Defaults) -> Settings:
-    """`keywords` and `given` come from flags, which override the file."""
-    stored = {} if path is None else _read(path)
-    tables = [stored.pop(name, {}) | own for name, own in zip(_TABLES, given, strict=True)]
-    if "model" not in stored | keywords:
+def load_settings(
+    path: Path | None, engine_flags: dict[str, Any], default_flags: RequestDefaults
+) -> Settings:
+    """Reads the config file, if there is one, and overrides it with what the flags gave."""
+    stored = {} if path is None else _read_config(path)
+    defaults = RequestDefaults(
+        sampling={**stored.pop("sampling", {}), **default_flags.sampling},
+        chat_template_kwargs={
+            **stored.pop("chat_template_kwargs", {}),
+            **default_flags.chat_template_kwargs,
+        },
+    )
+    keywords = stored | engine_flags
+    if "model" not in keywords:
         raise RefusalError("there is no model: give --model, or set model in --config")
-    settings = Settings(EngineConfig(**stored | keywords), Defaults._make(tables))
-    SamplingParams(**settings.defaults.sampling)
-    return settings
+    SamplingParams(**defaults.sampling)  # A bad default is refused once, not in every row.
+    return Settings(EngineConfig(**keywords), defaults)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         stored = tomllib.loads(text)
-        for name in stored.keys() & SAMPLING_FIELDS:
-            raise RefusalError(f"{name} belongs under [sampling]")
-        names = [*EngineConfig.model_fields, *_TABLES]
-        checks.known_names("key", stored, names)
-        for name in _TABLES:
-            if not isinstance(stored.get(name, {}), dict):
-                raise RefusalError(f"{name} must be a table, as in [{name}]")
-        for name in stored.get("sampling", {}).keys() & names:
-            raise RefusalError(f"{name} belongs above [sampling]")
-        checks.known_names("key in [sampling]", stored.get("sampling", {}), SAMPLING_FIELDS)
-        if isinstance(stored.get("sparse"), dict):
-            stored["sparse"] = SparseConfig(**stored["sparse"])
     except (ValueError, RecursionError) as error:
         raise RefusalError(f"{path}: {error}") from None
+    try:
+        _check_keys(stored)
+        if isinstance(stored.get("sparse"), dict):
+            stored["sparse"] = SparseConfig(**stored["sparse"])
+    except RefusalError as error:
+        raise RefusalError(f"{path}: {error}") from None
     for name in ("model", "draft", "sparse"):
-        # A path starts from the file's folder. A model that is not there is a hub id.
-        if isinstance(value := stored.get(name), str) and value:
-            beside = path.parent / Path(value).expanduser()
-            if name == "sparse" or beside.exists() or value.startswith("."):
-                stored[name] = str(beside)
+        if isinstance(stored.get(name), str) and stored[name]:
+            stored[name] = _from_folder(path.parent, stored[name], may_be_hub_id=name != "sparse")
     return stored
+
+
+def _check_keys(stored: dict[str, Any]) -> None:
+    top_keys, sampling_keys = [*EngineConfig.model_fields, *_TABLES], SamplingFields.model_fields
+    for name in stored:
+        if name in sampling_keys:
+            raise RefusalError(f"{name} belongs under [sampling]")
+    checks.known_names("key", stored, top_keys)
+    for name in _TABLES:
+        if not isinstance(stored.get(name, {}), dict):
+            raise RefusalError(f"{name} must be a table, as in [{name}]")
+    for name in stored.get("sampling", {}):
+        if name in top_keys:
+            raise RefusalError(f"{name} belongs above [sampling]")
+    checks.known_names("key in [sampling]", stored.get("sampling", {}), sampling_keys)
+
+
+def _from_folder(folder: Path, value: str, may_be_hub_id: bool) -> str:
+    """A path in a config file starts from the file's folder. A hub id is left as it is."""
+    path = os.path.join(folder, os.path.expanduser(value))
+    is_hub_id = may_be_hub_id and not os.path.exists(path) and not value.startswith(".")
+    return value if is_hub_id else str(Path(path))

@@ -1,6 +1,7 @@
-"""`dsa-jax batch`."""
+"""`dsa-jax batch`: its flags and its exit status."""
 
 import dataclasses
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -38,22 +39,30 @@ def batch(
     """Answer a file of requests in OpenAI's batch format, each exactly once.
 
     Sampling flags are defaults for lines that set none. Without --max-tokens, a chat runs to its
-    end and a completion to 16 tokens. The exit status is 1 if some lines failed.
+    end and a completion to 16 tokens. Exit status 1 means that every line is answered, some with
+    an error row.
     """
-    from dsa_jax.entrypoints.batch.openai_format import Defaults
+    # Imported here, so that --help does not wait for JAX.
     from dsa_jax.entrypoints.batch.run import run_batch
     from dsa_jax.entrypoints.batch.settings import load_settings
+    from dsa_jax.protocol.requests import RequestDefaults
 
     given = given_flags(context)
     if given & {"logprobs", "prompt_logprobs"}:
         raise RefusalError("logprobs are asked for in a line's body, not by a flag")
-    params = {name: x for name, x in dataclasses.asdict(sampling).items() if name in given}
-    defaults = Defaults(params, json_object(chat_template_kwargs, "--chat-template-kwargs"))
-    keywords = settings if model is None else settings | {"model": model}
-    run_settings = load_settings(config and config.expanduser(), keywords, defaults)
-    first_process = hosts.join()
-    summary = run_batch(run_settings, input_file.expanduser(), output_file.expanduser())
-    if first_process:
-        print(summary, file=sys.stderr)
-    if summary.failed:
+    defaults = RequestDefaults(
+        sampling={name: x for name, x in dataclasses.asdict(sampling).items() if name in given},
+        chat_template_kwargs=json_object(chat_template_kwargs, "--chat-template-kwargs"),
+    )
+    engine_flags = settings if model is None else settings | {"model": model}
+    run_settings = load_settings(config and config.expanduser(), engine_flags, defaults)
+    is_first_process = hosts.join()
+    try:
+        summary = run_batch(run_settings, input_file.expanduser(), output_file.expanduser())
+        if is_first_process:
+            print(summary, file=sys.stderr)
+    except BrokenPipeError:
+        # Typer would exit with status 1, which here promises that every line is answered.
+        raise typer.Exit(128 + signal.SIGPIPE) from None
+    if summary.num_failed:
         raise typer.Exit(1)

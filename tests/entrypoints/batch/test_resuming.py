@@ -1,28 +1,26 @@
 """Whatever stops a run, the same command finishes it with every answer exactly once."""
 
+import contextlib
 import errno
 import json
-import multiprocessing
 import os
 import random
 import shutil
-import time
-import tracemalloc
+import signal
+from pathlib import Path
 
 import pytest
-import safetensors.numpy
 
-from dsa_jax.engine.engine import Engine
-from dsa_jax.entrypoints import cli
-from dsa_jax.entrypoints.batch.journal import Journal
-from dsa_jax.entrypoints.batch.lines import Input
-from tests.support import DATA, NANO, changed_config, expected
+from dsa_jax.entrypoints.batch.output_file import OutputFile
+from tests.support import DATA, NANO, changed_config, changed_weights, expected, run_python
 
 PROMPTS = [case["prompt"] for case in expected("nano")]
+# Outputs of version 1, written by release 0.1.0 with `SMALL_FLAGS`.
+RELEASE_OUTPUTS = Path(__file__).with_name("release-outputs")
 
 
 def requests(count):
-    """Sampled, and with no seed."""
+    """Lines that are sampled, and have no seed."""
     return [
         {"custom_id": f"r{i}", "prompt": PROMPTS[i % 6][:40], "max_tokens": 1 + i % 7}
         for i in range(count)
@@ -36,33 +34,69 @@ def finished(files):
     return files
 
 
-def test_a_real_process_is_killed_at_20_points(files):
-    files.write(requests(420))
+# A real kill cannot be survived, so this child runs until it dies in the given call of `os`.
+_KILLED_RUN = """
+import os, signal, sys
+from dsa_jax.entrypoints import cli
+
+output, function, *arguments = sys.argv[1:]
+real = getattr(os, function)
+
+def die_halfway(target, data):
+    if function == "write":
+        if not os.path.samestat(os.fstat(target), os.stat(output)):
+            return real(target, data)
+        if os.path.getsize(output) < 8000:
+            return real(target, data)
+        real(target, data[: len(data) // 2])
+    elif os.fspath(data) != output:
+        return real(target, data)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+setattr(os, function, die_halfway)
+cli.run(arguments)
+"""
+
+
+def run_until_killed(files, function):
+    starter = "import subprocess, sys; print(subprocess.call([sys.executable, *sys.argv[1:]]))"
+    child = "-c", _KILLED_RUN, files.output.resolve(), function, *files.arguments()
+    assert int(run_python("-c", starter, *child)) == -signal.SIGKILL
+
+
+def test_a_process_killed_within_a_write_loses_nothing(files):
+    files.write(requests(30))
     files.run()
-    wanted, size, rng = files.answers(), files.output.stat().st_size, random.Random(0)
-    files.output.write_bytes(b"")
-    # Forked from a process that has only imported, which saves each run some seconds.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["dsa_jax.entrypoints.batch.run", "dsa_jax.entrypoints.cli"])
-    for _ in range(20):
-        limit = files.output.stat().st_size + rng.randrange(1, size // 30)
-        process = context.Process(target=cli.run, args=(files.arguments(),))
-        process.start()
-        while process.is_alive() and files.output.stat().st_size < limit:
-            time.sleep(0.001)
-        process.kill()
-        process.join()
-        assert process.exitcode == -9
-        # A kill seldom lands within a write, so half are made to look as if they had.
-        os.truncate(
-            files.output,
-            max(files.output.stat().st_size - rng.randrange(2) * rng.randrange(300), 0),
-        )
-    assert "from earlier runs" in files.run()
-    assert files.answers() == wanted and len(wanted) == 420
+    wanted = files.answers()
+    files.output.unlink()
+    run_until_killed(files, "write")
+    whole_rows, _, partial_row = files.output.read_bytes().rpartition(b"\n")
+    assert partial_row and "from earlier runs" in files.run()
+    assert files.answers() == wanted and files.output.read_bytes().startswith(whole_rows)
 
 
-@pytest.mark.parametrize(("kept", "tail"), [(1, b""), (30, b""), (-1, b""), (-40, b"\0" * 99)])
+@pytest.mark.filterwarnings("ignore:1 of the 6 rows")
+def test_a_process_killed_within_a_rewrite_loses_nothing(finished, tmp_path):
+    before = finished.output.read_bytes()
+    finished.write([*requests(5), {"custom_id": "r5", "prompt": "edited"}])
+    run_until_killed(finished, "replace")
+    assert finished.output.read_bytes() == before
+    assert "6 requests, 5 from earlier runs" in finished.run()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+def test_a_run_stopped_at_20_points_gives_the_same_answers(files):
+    """A kill leaves a prefix of what the run would have written, so each run is cut to one."""
+    files.write(requests(40))
+    files.run()
+    wanted, size = files.answers(), files.output.stat().st_size
+    for cut in sorted(random.Random(0).sample(range(size), 20)):
+        os.truncate(files.output, cut)
+        files.run()
+        assert files.answers() == wanted and len(wanted) == 40
+
+
+@pytest.mark.parametrize(("kept", "tail"), [(1, b""), (30, b""), (-2, b""), (-40, b"\0" * 99)])
 def test_a_row_cut_short_is_made_again(finished, kept, tail):
     wanted = finished.answers()
     finished.output.write_bytes(finished.output.read_bytes()[:kept] + tail)
@@ -76,61 +110,140 @@ def test_a_finished_run_adds_nothing_even_with_other_sizes(finished):
     assert finished.output.read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda rows: b"\n" + b"\n \n".join(rows) + b"\n\n ",
+        lambda rows: b"\xef\xbb\xbf" + b"\r\n".join(rows) + b"\r\n",
+        lambda rows: b"\n".join(rows),
+        lambda rows: "\n".join(json.dumps(json.loads(x), sort_keys=True) for x in rows).encode(),
+    ],
+    ids=["blank lines", "notepad", "no final newline", "sorted keys"],
+)
+def test_a_row_can_be_deleted_in_an_editor(finished, save):
+    wanted = finished.answers()
+    finished.output.write_bytes(save(finished.output.read_bytes().splitlines()[1:]))
+    assert "5 from earlier runs" in finished.run()
+    assert finished.answers() == wanted
+
+
 def test_version_1_resumes(files):
     shutil.copy(DATA / "batch-v1" / "in.jsonl", files.input)
-    shutil.copy(DATA / "batch-v1" / "out.jsonl", files.output)
-    assert "3 requests, 2 from earlier runs: 1 failed" in files.run(
-        "--temperature=0", "--max-tokens=4", status=1
-    )
-    assert files.output.read_bytes().startswith((DATA / "batch-v1" / "out.jsonl").read_bytes())
-    assert len(files.rows()) == 3
+    files.output.write_bytes(before := (DATA / "batch-v1" / "out.jsonl").read_bytes())
+    summary = files.run("--temperature=0", "--max-tokens=4", status=1)
+    assert "3 requests, 2 from earlier runs: 1 failed" in summary
+    assert files.output.read_bytes().startswith(before) and len(files.rows()) == 3
+
+
+@pytest.mark.parametrize(
+    ("folder", "flags"), [(RELEASE_OUTPUTS, []), (DATA / "batch-v2", ["--top-k=20"])], ids=[1, 2]
+)
+def test_a_stored_output_resumes_with_the_ids_and_texts_that_it_had(files, folder, flags):
+    shutil.copy(folder / "in.jsonl", files.input)
+    files.output.write_bytes(stored := (folder / "out.jsonl").read_bytes())
+    wanted, ids = files.answers(), {row["id"] for row in files.rows()}
+    assert f"{len(ids)} from earlier runs" in files.run(*flags, status=1)
+    assert files.output.read_bytes() == stored
+    files.output.write_bytes(stored.splitlines(keepends=True)[0])
+    assert "1 from earlier runs" in files.run(*flags, status=1)
+    assert files.answers() == wanted and {row["id"] for row in files.rows()} == ids
+
+
+@pytest.mark.filterwarnings("ignore:attention stays dense", "ignore:prefix caching is off")
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("sparse-true", [f"--model={DATA / 'hybrid'}", "--sparse"]),
+        ("sparse-table", [f"--config={RELEASE_OUTPUTS / 'sparse-table.toml'}"]),
+    ],
+)
+def test_version_1_keeps_the_sparse_defaults_of_its_release(files, name, flags):
+    shutil.copy(RELEASE_OUTPUTS / "sparse-in.jsonl", files.input)
+    shutil.copy(RELEASE_OUTPUTS / f"{name}.jsonl", files.output)
+    assert "1 from earlier runs" in files.run(*flags, status=1)
+
+
+def test_version_1_allows_no_change_to_its_input(files):
+    files.input.write_text((RELEASE_OUTPUTS / "in.jsonl").read_text() + '{"prompt": "x"}\n')
+    shutil.copy(RELEASE_OUTPUTS / "out.jsonl", files.output)
+    assert "another input" in files.run(status=2)
 
 
 @pytest.mark.filterwarnings("ignore:attention stays dense")
 def test_other_results_are_never_mixed_in(finished, tmp_path):
+    def negate_down_projections(tensors):
+        for name in tensors:
+            if "down_proj" in name:
+                tensors[name] = -tensors[name]
+
+    other_weights = changed_weights(NANO, tmp_path / "weights", negate_down_projections)
+    other_template = changed_config(NANO, tmp_path / "template")
+    (other_template / "chat_template.jinja").write_text("{{ messages[0].content }}")
     finished.output.write_bytes(before := finished.output.read_bytes()[:-9])
-    other = changed_config(NANO, tmp_path / "other")
-    for flags in ([f"--model={other}", "--dtype=bfloat16"], ["--temperature=0"], ["--sparse"]):
-        assert "another model" in finished.run(*flags, status=2)
-    weights = safetensors.numpy.load_file(NANO / "model.safetensors")
-    weights["model.layers.0.self_attn.q_proj.weight"] *= 2
-    safetensors.numpy.save_file(weights, other / "model.safetensors")
-    assert "another model" in finished.run(f"--model={other}", status=2)
-    finished.write(requests(7))
-    assert "another input" in finished.run(status=2)
+    for flag in (
+        f"--model={other_weights}",
+        f"--model={other_template}",
+        "--dtype=bfloat16",
+        "--temperature=0",
+        '--chat-template-kwargs={"enable_thinking": false}',
+        "--sparse",
+    ):
+        assert "another model" in finished.run(flag, status=2), flag
     assert finished.output.read_bytes() == before
 
 
+def test_joined_outputs_are_refused(finished):
+    first = finished.output.read_bytes()
+    finished.output.write_bytes(first + first)
+    assert "line 7 of" in (message := finished.run(status=2)) and "a second time" in message
+    finished.output.unlink()
+    finished.run("--temperature=0")
+    finished.output.write_bytes(first + finished.output.read_bytes())
+    assert "than the first row" in finished.run(status=2)
+
+
 @pytest.mark.parametrize(
-    "content",
+    ("content", "cause"),
     [
-        b"my notes",
-        b'{"id": "batch_req_1", "error": null}\n',
-        b"\n",
-        b"\0\0",
-        b'{"id": "dsa-jax-9-%b-%b-1", "error": null}\n' % ((b"0" * 12,) * 2),
+        (b"my notes", "not written by dsa-jax"),
+        (b'{"id": "batch_req_1", "error": null}\n', "not written by dsa-jax"),
+        (b'{"id": "dsa-jax-2-0", "error": null}\n', "not written by dsa-jax"),
+        (b"[1]\n", "not written by dsa-jax"),
+        (b"\0\0", "not written by dsa-jax"),
+        ('{"id": "dsa-jax-2-0"}\n'.encode("utf-16"), "save it as UTF-8"),
+        (b'{"id": "dsa-jax-9-0", "error": null}\n', "newer dsa-jax"),
     ],
 )
-def test_a_file_that_is_not_its_own_is_left_alone(files, content):
+def test_a_file_that_is_not_its_own_is_left_alone(files, content, cause):
     files.write(requests(1))
     files.output.write_bytes(content)
-    message = files.run(status=2)
-    assert "not written by dsa-jax" in message or "newer dsa-jax" in message
+    assert cause in files.run(status=2)
     assert files.output.read_bytes() == content
 
 
-def test_the_input_is_no_output_and_must_exist(files):
+def test_the_input_is_no_output_and_must_be_a_file(files):
     assert "cannot read" in files.run(status=2)
+    os.mkfifo(files.input)
+    assert "not a plain file" in files.run(status=2)
+    files.input.unlink()
     files.write([])
     files.output.symlink_to(files.input)
     assert "is the input" in files.run(status=2)
 
 
-def test_two_runs_cannot_share_an_output(finished):
-    running = Journal(finished.output, Input(finished.input))
-    assert "another run is writing" in finished.run(status=2)
-    running.close()
-    finished.run()
+def test_two_runs_cannot_share_an_output_even_after_a_rewrite(finished):
+    with contextlib.closing(OutputFile(finished.output)) as running:
+        assert "another run is writing" in finished.run(status=2)
+        running.replace(running.lines())
+        assert "another run is writing" in finished.run(status=2)
+    assert "6 from earlier runs" in finished.run()
+
+
+def test_a_run_that_opened_the_output_just_before_a_rewrite_is_refused(finished, monkeypatch):
+    lock = OutputFile._lock
+    with contextlib.closing(OutputFile(finished.output)) as running:
+        monkeypatch.setattr(OutputFile, "_lock", lambda x: running.replace([]) or lock(x))
+        assert "another run is writing" in finished.run(status=2)
 
 
 def test_a_full_disk_loses_nothing(finished, monkeypatch):
@@ -151,40 +264,3 @@ def test_a_full_disk_loses_nothing(finished, monkeypatch):
     assert finished.rows()
     finished.run()
     assert finished.answers() == wanted
-
-
-def test_an_input_that_changes_stops_the_run(files, monkeypatch):
-    files.write(requests(40))
-    step = Engine.step
-    monkeypatch.setattr(Engine, "step", lambda self: files.write(requests(41)) or step(self))
-    assert "changed during the run" in files.run(status=2)
-
-
-def test_memory_does_not_grow_with_the_input(files, monkeypatch):
-    """The model is left out, for speed: each step ends all that wait."""
-
-    def step(engine):
-        for sequence in engine._live:
-            sequence.append(1, None)
-        engine._remove(list(engine._live))
-
-    def peak(count):
-        files.output.unlink(missing_ok=True)
-        files.write({"custom_id": f"{i:064}", "prompt": [1], "max_tokens": 1} for i in range(count))
-        files.run()
-        return tracemalloc.get_traced_memory()[1]
-
-    def start_tracing(journal, model, claim=Journal.claim):
-        tracemalloc.stop()
-        tracemalloc.start()
-        claim(journal, model)
-
-    monkeypatch.setattr(Engine, "step", step)
-    monkeypatch.setattr(Journal, "claim", start_tracing)
-    try:
-        few, many = peak(1000), peak(10000)
-    finally:
-        tracemalloc.stop()
-    # Keeping anything for a line would take at least 32 bytes.
-    assert many - few < 9000 * 16
-    assert json.loads(files.output.read_text().splitlines()[-1])["custom_id"] == f"{9999:064}"

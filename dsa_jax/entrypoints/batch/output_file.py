@@ -1,0 +1,106 @@
+"""A locked file of lines, in which no whole line is lost to a kill or a full disk."""
+
+import contextlib
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from dsa_jax.errors import RefusalError
+
+_SYNC_SECONDS = 1.0
+_FLAGS = os.O_RDWR | os.O_CREAT | os.O_APPEND
+
+
+class OutputFile:
+    """Opens or creates a file, and holds its lock until `close`. Failed writes raise `OSError`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._synced_at = time.monotonic()
+        try:
+            self._descriptor = os.open(path, _FLAGS, 0o666)
+        except OSError as error:
+            raise RefusalError(f"cannot write {path}: {error.strerror}") from None
+        try:
+            self._lock()
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+
+    def _lock(self) -> None:
+        busy = RefusalError(f"another run is writing {self.path}: wait for it to end")
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_current = os.path.samestat(os.fstat(self._descriptor), self.path.stat())
+        except BlockingIOError:
+            raise busy from None
+        except OSError as error:
+            raise RefusalError(
+                f"cannot lock {self.path} ({error.strerror}): use a file system with locks"
+            ) from None
+        # Another run's `replace` came between opening and locking, so this lock guards nothing.
+        if not is_current:
+            raise busy
+
+    def lines(self) -> Iterator[bytes]:
+        """Each line with its newline, which the last one may lack."""
+        with open(self._descriptor, "rb", closefd=False) as file:
+            file.seek(0)
+            yield from file
+
+    def truncate(self, size: int) -> None:
+        os.ftruncate(self._descriptor, size)
+
+    def append(self, data: bytes) -> None:
+        """Adds all of `data`, or none if there is no room for it."""
+        size = os.fstat(self._descriptor).st_size
+        try:
+            unwritten = memoryview(data)
+            while unwritten:
+                unwritten = unwritten[os.write(self._descriptor, unwritten) :]
+        except OSError:
+            with contextlib.suppress(OSError):  # The next run also drops a partial line.
+                self.truncate(size)
+            raise
+        if time.monotonic() > self._synced_at + _SYNC_SECONDS:
+            os.fsync(self._descriptor)
+            self._synced_at = time.monotonic()
+
+    def replace(self, lines: Iterable[bytes]) -> None:
+        """Swaps the content for `lines` in one step. At every moment the path's file is locked."""
+        target = self.path.resolve()  # A symbolic link must stay one.
+        temporary = target.with_name(f".{target.name}.rewrite")
+        temporary.unlink(missing_ok=True)  # Left by a run that was killed here.
+        descriptor = os.open(temporary, _FLAGS | os.O_EXCL, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.fchmod(descriptor, stat.S_IMODE(os.fstat(self._descriptor).st_mode))
+            with open(descriptor, "ab", closefd=False) as file:
+                file.writelines(lines)
+            os.fsync(descriptor)
+            os.replace(temporary, target)
+        except BaseException:
+            os.close(descriptor)
+            temporary.unlink(missing_ok=True)
+            raise
+        replaced, self._descriptor = self._descriptor, descriptor
+        os.close(replaced)
+        _sync_folder(target.parent)
+
+    def close(self) -> None:
+        try:
+            os.fsync(self._descriptor)
+        finally:
+            os.close(self._descriptor)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Without this, a power cut could undo a rename, and so lose all that was appended since."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

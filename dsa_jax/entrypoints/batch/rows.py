@@ -1,0 +1,36 @@
+"""The rows of OpenAI's batch output: one JSON object for each line of the input."""
+
+from typing import Any
+
+import pydantic
+
+from dsa_jax.entrypoints.batch.lines import Line
+
+BAD_REQUEST, SERVER_ERROR = 400, 500
+_ERROR_CODES = {BAD_REQUEST: "invalid_request", SERVER_ERROR: "server_error"}
+_LONGEST_MESSAGE = 500
+
+# `id` must come first: the journal knows a row that was cut short by its first bytes.
+type Row = dict[str, Any]
+
+
+def result_row(row_id: str, line: Line, response: pydantic.BaseModel) -> Row:
+    return {
+        "id": row_id,
+        "custom_id": line.custom_id,
+        "response": {"status_code": 200, "request_id": row_id, "body": response.model_dump()},
+        "error": None,
+    }
+
+
+def error_row(row_id: str, line: Line, status: int, reason: str) -> Row:
+    message = f"line {line.number}: {reason}"
+    # A message can quote a value of millions of characters.
+    if len(message) >= _LONGEST_MESSAGE:
+        message = f"{message[:300]} ... {message[-150:]}"
+    return {
+        "id": row_id,
+        "custom_id": line.custom_id,
+        "response": {"status_code": status, "request_id": row_id, "body": None},
+        "error": {"code": _ERROR_CODES[status], "message": message},
+    }

@@ -1,0 +1,192 @@
+"""The versions of the output format. Each says what a row's `id` holds, and how seeds are drawn.
+
+A new output has the newest version, and an existing one is continued in its own. Stored outputs
+rely on every recipe here. A new setting may join a digest only where it is not at its default.
+"""
+
+import abc
+import dataclasses
+import hashlib
+import json
+import re
+from typing import Any, ClassVar, NamedTuple
+
+from dsa_jax.config import EngineConfig
+from dsa_jax.engine.engine import Engine
+from dsa_jax.entrypoints.batch.input_file import InputFile
+from dsa_jax.entrypoints.batch.lines import Line
+from dsa_jax.errors import RefusalError
+from dsa_jax.models.sparse_config import SparseConfig, Version2Plan
+from dsa_jax.protocol.requests import RequestDefaults
+
+
+class RowMatch(NamedTuple):
+    """How a stored row relates to today's input.
+
+    Attributes:
+        line: The number of the line that it answers. None if it is superseded.
+        same_request: The input still has the request that it was made for. That is also true of
+            an error row that is superseded only because its line has moved.
+    """
+
+    line: int | None
+    same_request: bool
+
+
+class OutputVersion(abc.ABC):
+    """The rules of one version, for one input."""
+
+    NUMBER: ClassVar[int]
+    ROW_ID: ClassVar[re.Pattern[str]]  # Its group `settings` is the settings' digest.
+
+    def __init__(self, input_file: InputFile) -> None:
+        self._input = input_file
+
+    def engine_config(self, config: EngineConfig) -> EngineConfig:
+        """The user's settings, with the meaning that they have in this version."""
+        return config
+
+    @abc.abstractmethod
+    def settings_digest(self, engine: Engine, defaults: RequestDefaults) -> str:
+        """A hash of the model and of the settings that decide results, but not of the sizes."""
+
+    @abc.abstractmethod
+    def default_seed(self, line: Line, configured: int | None) -> int:
+        """The seed for a line that sets none. `configured` is the run's default, if it has one."""
+
+    @abc.abstractmethod
+    def row_id(self, settings_digest: str, line: Line, failed: bool) -> str:
+        """The id of a line's row, which `ROW_ID` matches."""
+
+    @abc.abstractmethod
+    def match(self, row_id: re.Match[str], custom_id: str | None) -> RowMatch:
+        """Finds a stored row's line. Refuses a row that belongs to another input."""
+
+
+class Version2(OutputVersion):
+    """A row belongs to the request with its `custom_id`, wherever that is in the input."""
+
+    NUMBER = 2
+    ROW_ID = re.compile(
+        r"dsa-jax-2-(?P<settings>[0-9a-f]{12})-(?P<request>[0-9a-f]{24})(-(?P<line>[0-9]{1,18}))?"
+    )
+
+    def settings_digest(self, engine: Engine, defaults: RequestDefaults) -> str:
+        tokenizer, rope = engine.processor.tokenizer, engine.config.model.attention.rope
+        parts = [
+            engine.loaded.fingerprint,
+            None if tokenizer is None else tokenizer.chat_template_digest,
+            engine.config.dtype.name,
+            [rope.theta, rope.rotary_share, rope.factor, rope.original_positions],
+            # The last is computed with a logarithm, whose final bit can differ between machines.
+            [rope.beta_fast, rope.beta_slow, round(rope.attention_factor, 9)],
+            defaults.sampling,
+            defaults.chat_template_kwargs,
+            *_sparse_parts(engine.config.sparse),
+        ]
+        return _digest(parts)
+
+    def default_seed(self, line: Line, configured: int | None) -> int:
+        if configured is None or configured == -1:
+            return int(line.digest()[:16], 16)
+        return configured
+
+    def row_id(self, settings_digest: str, line: Line, failed: bool) -> str:
+        row_id = f"dsa-jax-2-{settings_digest}-{line.digest()}"
+        # An error's message quotes the line's number, so it holds only while the line stays put.
+        return f"{row_id}-{line.number}" if failed else row_id
+
+    def match(self, row_id: re.Match[str], custom_id: str | None) -> RowMatch:
+        number = None if row_id["line"] is None else int(row_id["line"])
+        if custom_id is None:  # An unreadable line or a repeated id is known by its place alone.
+            entry = None if number is None else self._input.index.get(number)
+        elif (entry := self._input.index.get(custom_id)) is None:
+            raise RefusalError(
+                f"its custom_id {custom_id!r} is not in {self._input.path}, so it is a result of "
+                "another input: give another output, or delete the rows of lines that you removed"
+            )
+        if entry is None or entry.digest != row_id["request"]:
+            return RowMatch(line=None, same_request=False)
+        has_moved = number is not None and number != entry.number
+        return RowMatch(line=None if has_moved else entry.number, same_request=True)
+
+
+class Version1(OutputVersion):
+    """A row belongs to a line's number in one exact input. Release 0.1.0 wrote this version."""
+
+    NUMBER = 1
+    ROW_ID = re.compile(
+        r"dsa-jax-1-(?P<input>[0-9a-f]{12})-(?P<settings>[0-9a-f]{12})-(?P<line>[0-9]{1,18})"
+    )
+
+    def engine_config(self, config: EngineConfig) -> EngineConfig:
+        # That release filled in a plan's defaults by older rules. A plan file names its own.
+        if config.sparse is True:
+            return config.replace(sparse=Version2Plan())
+        if isinstance(config.sparse, SparseConfig):
+            return config.replace(sparse=Version2Plan(**dataclasses.asdict(config.sparse)))
+        return config
+
+    def settings_digest(self, engine: Engine, defaults: RequestDefaults) -> str:
+        rope = engine.config.model.attention.rope
+        parts = [
+            engine.loaded.legacy_fingerprint,
+            engine.config.dtype.name,
+            rope.theta,
+            rope.factor,
+            rope.original_positions,
+            defaults.sampling,
+            defaults.chat_template_kwargs,
+            *_sparse_parts(engine.config.sparse),
+        ]
+        return _digest(parts)
+
+    def default_seed(self, line: Line, configured: int | None) -> int:
+        # In that release -1 was a seed like any other, and seeds were taken modulo 2**64.
+        if line.body.get("seed") == -1 or configured == -1:
+            return 2**64 - 1
+        if configured is not None:
+            return configured
+        digest = hashlib.sha256(f"{self._input.digest}{line.number}".encode()).hexdigest()
+        return int(digest[:16], 16)
+
+    def row_id(self, settings_digest: str, line: Line, failed: bool) -> str:
+        return f"dsa-jax-1-{self._input.digest[:12]}-{settings_digest}-{line.number}"
+
+    def match(self, row_id: re.Match[str], custom_id: str | None) -> RowMatch:
+        number = int(row_id["line"])
+        if row_id["input"] != self._input.digest[:12] or number > self._input.last_number:
+            raise RefusalError(
+                "it is a result of another input, and an output of version 1 allows no change to "
+                "its input: restore that, or give another output"
+            )
+        return RowMatch(line=number, same_request=True)
+
+
+VERSIONS: dict[int, type[OutputVersion]] = {1: Version1, 2: Version2}
+NEWEST_VERSION = max(VERSIONS)
+
+
+def _sparse_parts(plan: SparseConfig | None) -> list[Any]:
+    if plan is None:
+        return []
+    return [
+        plan.top_k,
+        plan.candidate_blocks,
+        plan.compress_ratio,
+        plan.roles,
+        plan.query_tile,
+        plan.tile_tokens,
+        plan.dense_length,
+    ]
+
+
+def _digest(parts: list[Any]) -> str:
+    def parse_float(text: str) -> float:
+        """Makes a flag's temperature of 0.0 the same as a config file's 0."""
+        value = float(text)
+        return int(value) if value.is_integer() else value
+
+    # `default` is for the dates that TOML allows among a template's variables.
+    plain = json.loads(json.dumps(parts, default=str), parse_float=parse_float)
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:12]
