@@ -79,7 +79,7 @@ class InputFile:
         if owner is None or owner.number == number:
             return line
         error = f"custom_id {line.custom_id!r} is already on line {owner.number}"
-        return Line(number, text, error=error)
+        return Line(number, text, error=error, repeats=owner.number)
 
     def _texts(self) -> Iterator[tuple[int, str]]:
         try:

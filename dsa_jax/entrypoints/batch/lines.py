@@ -26,6 +26,7 @@ class Line:
         text: As it is in the file, without white space at its ends.
         custom_id: None if it is unreadable, or if an earlier line has it.
         error: Why the line is no request. The body's fields are checked later.
+        repeats: The number of the earlier line that has the same id, if one does.
     """
 
     number: int
@@ -34,6 +35,7 @@ class Line:
     url: str = ""
     body: dict[str, Any] = dataclasses.field(default_factory=dict)
     error: str | None = None
+    repeats: int | None = None
 
     def request(self) -> OpenAIRequest:
         """The request that the line holds. Refuses if it holds none."""
@@ -46,10 +48,13 @@ class Line:
 
         Outputs of version 2 store it, so the recipe must not change.
         """
+        parts: list[Any]
         if self.error is None:
             parts = [self.custom_id, self.url, normalize_body(self.body)]
-        else:
+        elif self.repeats is None:
             parts = [self.custom_id, self.text]
+        else:  # Its error quotes that number, and is out of date once the earlier line moves.
+            parts = [self.repeats, self.text]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
