@@ -1,4 +1,4 @@
-"""What ranks exchange inside `shard_map`. Over axes of size 1, each call does nothing."""
+"""The collectives, for use inside `shard_map`. Over an axis of size 1, each does nothing."""
 
 import functools
 from collections.abc import Callable
@@ -13,8 +13,11 @@ from dsa_jax.sharding.mesh import CP, ROW_AXES, TP
 
 
 def on_ranks(mesh: Mesh, inputs: tuple[Any, ...], outputs: Any) -> Callable[..., Any]:
-    """Decorates a function that each device runs on its own shards."""
-    # Pallas kernels do not say along which axes their results vary.
+    """`shard_map` as a decorator: each device runs the function on its own shards.
+
+    `inputs` and `outputs` are the `PartitionSpec`s of its arguments and results.
+    """
+    # `check_vma` is off because Pallas kernels do not say along which axes their results vary.
     return functools.partial(
         jax.shard_map, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False
     )

@@ -1,4 +1,4 @@
-"""Several processes as one mesh, and arrays that pass between them and it.
+"""Joins several processes into one mesh, and moves data between their hosts and its devices.
 
 Every process runs the same host code on the same requests, and so launches the same steps.
 """
@@ -55,7 +55,7 @@ def init_distributed(
 
 
 def _bind_address(coordinator: Any) -> str | None:
-    """Where to listen, or None for JAX's default of every interface. Loopback stays loopback."""
+    """A loopback coordinator listens only there. Others get None, which is every interface."""
     if coordinator is None:
         return None
     host, _, port = str(coordinator).rpartition(":")
@@ -91,7 +91,7 @@ def from_first(data: bytes) -> bytes:
 
 
 def on_first[T](action: Callable[[], T]) -> T | None:
-    """Runs in process 0 alone. If it refuses, every process raises its error."""
+    """Runs `action` in process 0 only. The others get None, or raise the same refusal."""
     result, refusal = None, ""
     try:
         result = action() if jax.process_index() == 0 else None
@@ -113,7 +113,10 @@ def require_same(what: str, description: bytes) -> None:
 
 
 def place[T](tree: T, sharding: NamedSharding) -> T:
-    """Makes program arguments of NumPy arrays that every process holds whole."""
+    """Turns NumPy arrays, of which every process has a full copy, into arguments of a program.
+
+    With one process they are returned as they are, since the program's call copies them itself.
+    """
     if sharding.is_fully_addressable:
         return tree
     return jax.tree.map(

@@ -13,15 +13,20 @@ from dsa_jax.pallas_kernels.common.dispatch import default_device
 DP, CP, TP = "dp", "cp", "tp"
 ROW_AXES = DP, CP  # Ranks that differ along these hold different rows of a step.
 
-WHOLE = PartitionSpec()
-BY_REPLICA = PartitionSpec(DP)
-BY_RANK = PartitionSpec(ROW_AXES)
+# How the engine's arrays are split over the mesh.
+WHOLE = PartitionSpec()  # Every device holds a full copy.
+BY_REPLICA = PartitionSpec(DP)  # Each `dp` replica has its own part, such as its seats.
+BY_RANK = PartitionSpec(ROW_AXES)  # Each (dp, cp) pair has its own part, such as its rows.
 CACHE = PartitionSpec(DP, None, TP)  # For `[entries, slots, heads, ...]`.
-LOGITS = PartitionSpec(ROW_AXES, TP)
+LOGITS = PartitionSpec(ROW_AXES, TP)  # For `[rows, vocabulary]`.
 
 
 class MeshShape(NamedTuple):
-    """The axes' sizes. `tp` is last: it talks the most, and neighbours have the best links."""
+    """The size of each axis.
+
+    `tp` is last, so its ranks are neighbouring devices. It communicates the most, and neighbours
+    have the fastest links.
+    """
 
     dp: int = 1
     cp: int = 1

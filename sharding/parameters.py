@@ -28,11 +28,12 @@ MESH_AXES: dict[LogicalAxis, str | None] = {
 
 
 class Tensor(NamedTuple):
-    """A tensor of a checkpoint, or a run of its rows."""
+    """Names a tensor of a checkpoint, or a range of its rows. It holds no values."""
 
     name: str
     shape: tuple[int, ...]
-    head_dim: int | None = None  # A head is never cut. With too few heads, ranks repeat them.
+    # If set, shards hold whole heads of this size. With fewer heads than ranks, ranks repeat them.
+    head_dim: int | None = None
     rows: range | None = None  # None is all of them.
 
     @property
@@ -42,7 +43,7 @@ class Tensor(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Parameter:
-    """One array on the mesh, fused from some tensors of a checkpoint.
+    """Describes one weight array on the mesh, fused from one or more tensors of a checkpoint.
 
     A rank holds its shard of each tensor, concatenated along the first axis.
     """

@@ -43,12 +43,12 @@ class Assignment(NamedTuple):
         return scattered
 
     def subset(self, units: Int[np.ndarray, " chosen"]) -> "Assignment":
-        """Some of the units, renumbered, each still on its rank. A rank may have none."""
+        """The assignment of only these units, each still on its rank. A rank may have none."""
         return Assignment.of(self.rank[units], self.ranks)
 
 
 def assign(counts: Sequence[int], ranks: int, layout: Layout) -> Assignment:
-    """Shares out requests that have these numbers of units.
+    """Assigns a rank to every unit of a batch. `counts` has the number of units in each request.
 
     "interleave" gives unit i to rank `i % ranks`, across requests. "zigzag" cuts each request into
     `2 * ranks` runs, and gives rank c the c-th from the front and the c-th from the back. Both
@@ -58,7 +58,8 @@ def assign(counts: Sequence[int], ranks: int, layout: Layout) -> Assignment:
     if layout == "zigzag":
         there_and_back = np.concatenate([np.arange(ranks), np.arange(ranks)[::-1]])
         for request in np.split(rank, np.cumsum(counts)[:-1]):
-            # With the interleaved shares, short requests do not all land on rank 0.
+            # Each rank keeps as many units as interleaving gave it. Otherwise short requests
+            # would all land on rank 0.
             shares = np.bincount(request, minlength=ranks)
             run_lengths = np.concatenate([shares - shares // 2, shares[::-1] // 2])
             request[:] = there_and_back.repeat(run_lengths)

@@ -16,6 +16,8 @@ from dsa_jax.sharding.mesh import CACHE
 
 
 class Replica(NamedTuple):
+    """One `dp` replica of a mesh."""
+
     mesh: Mesh
     number: int  # Along `dp`.
 
@@ -25,7 +27,8 @@ def move_heads(
 ) -> Shaped[Array, "dp*L T heads ..."]:
     """Copies one replica's part of `x` to another. The target's other replicas get zeros.
 
-    `heads` differs from `G` where one of the meshes repeats heads over its `tp` ranks.
+    `x` holds T slots of each of L stacked cache arrays. `heads` is the target's number of heads.
+    It differs from `G` where one of the meshes repeats heads over its `tp` ranks.
     """
     data_on = {shard.device: shard.data for shard in x.addressable_shards}
     senders = source.mesh.devices[source.number]  # [cp, tp]

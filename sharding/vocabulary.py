@@ -16,7 +16,7 @@ from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.sharding.collectives import gather_tp, sum_tp
 from dsa_jax.sharding.mesh import TP
 
-NO_TOKEN = -1  # Chosen from logits that hold NaN or overflow.
+NO_TOKEN = -1  # Takes the place of a token when the logits are NaN or infinite.
 
 
 def _best_of(x: Float[Array, "*B N"]) -> tuple[Float[Array, "*B 1"], Int[Array, "*B 1"]]:
@@ -44,7 +44,7 @@ class Vocabulary:
             )
 
     def _first_id(self, width: int) -> Int[Array, ""]:
-        """This rank's first id. A shard of another shape would shift ids without any error."""
+        """This rank's first id. It checks the shard's width, as a wrong one would shift the ids."""
         if (lax.axis_size(TP), width) != (self.ranks, self.width):
             raise RefusalError(
                 f"the vocabulary is {self.ranks} shards of {self.width} ids, "
@@ -53,19 +53,19 @@ class Vocabulary:
         return lax.axis_index(TP) * width if self.ranks > 1 else jnp.int32(0)
 
     def embed(self, table: Float[Array, "width E"], ids: Int[Array, " R"]) -> Float[Array, "R E"]:
-        """Looks `ids` up. Each rank adds the rows that it owns."""
+        """The embeddings of `ids`. Each rank supplies those that it owns, in an all-reduce."""
         local = ids - self._first_id(len(table))
         return sum_tp(table.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False))
 
     def argmax(self, logits: Float[Array, "*B width"]) -> Int[Array, "*B"]:
-        """Each row's likeliest token, or `NO_TOKEN`. Only each rank's best value and id move."""
+        """Each row's likeliest token, or `NO_TOKEN`. Ranks exchange only their best and its id."""
         first = self._first_id(logits.shape[-1])
         if self.ranks * self.width > self.size:
             logits = jnp.where(first + jnp.arange(self.width) < self.size, logits, -jnp.inf)
         values, ids = _best_of(logits)
         ids += first
         if self.ranks > 1:
-            # As one array, to be one collective.
+            # Values and ids are packed into one array, so that one collective moves both.
             bits = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32)
             bits, ids = gather_tp(jnp.stack([bits, ids]), axis=-1)
             values, winner = _best_of(lax.bitcast_convert_type(bits, jnp.float32))
@@ -78,7 +78,7 @@ class Vocabulary:
         return gather_tp(logits, axis=-1)[..., : self.size]
 
     def top_k(self, scores: Float[Array, "B width"], count: int) -> Int[Array, "B count"]:
-        """The ids of the `count` highest scores, ascending. Only each rank's own best move."""
+        """The ids of the `count` highest scores, ascending. Ranks exchange only their own best."""
         first = self._first_id(scores.shape[1])
         owned = jnp.full(len(scores), jnp.clip(self.size - first, 0, self.width))
         local = top_k(scores, min(count, self.width), ends=owned)

@@ -20,7 +20,7 @@ class GenerationResult:
 
 
 def bench_generation(engine: Engine, prompt_tokens: int, output_tokens: int) -> GenerationResult:
-    """One greedy request of random tokens.
+    """Times one greedy request whose prompt is random tokens.
 
     Decoding is timed as the difference between a long and a one-token request, both from the cached
     prompt, so that a long prefill's noise does not drown it.

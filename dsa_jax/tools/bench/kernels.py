@@ -1,4 +1,4 @@
-"""Each implementation of the operations beside their baselines, on seeded inputs."""
+"""Times each implementation of the kernel operations, and their baselines, on seeded inputs."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -42,7 +42,7 @@ def _normal(seed: int, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Floa
 def _under(
     function: Callable[..., Any], name: Implementation, **options: Any
 ) -> Callable[..., Any]:
-    """The same object for the same arguments, so that it compiles once for each shape."""
+    """`function` with this implementation. It is cached, so that `jit` compiles it only once."""
     return functools.partial(function, implementation=name, **options)
 
 
@@ -60,7 +60,10 @@ def _compare(
 
 
 def _indexer_operands(rows: int, heads: int, *key_shape: int) -> tuple[Any, ...]:
-    """DeepSeek's: FP8 queries and keys, signed weights, and key scales. Or bfloat16, unscaled."""
+    """Operands like those of DeepSeek's indexer: FP8 queries and keys, weights and key scales.
+
+    On a card without FP8 they are bfloat16, and the scales are None.
+    """
     q, keys = _normal(0, (rows, heads, 128)), _normal(1, (*key_shape, 128))
     weights = _normal(2, (rows, heads))
     if not has_fp8():
@@ -70,7 +73,7 @@ def _indexer_operands(rows: int, heads: int, *key_shape: int) -> tuple[Any, ...]
 
 
 def _shuffled_table(spans: int, context: int) -> Int[Array, "S W"]:
-    """Every span belongs to one request, as in a prefill."""
+    """A page table of shuffled pages whose spans all belong to one request, as in a prefill."""
     pages = np.random.default_rng(0).permutation(context // PAGE).astype(np.int32)
     return jnp.asarray(np.tile(pages, (spans, 1)))
 

@@ -20,7 +20,7 @@ class Timed(NamedTuple):
 
 
 def greedy(max_tokens: int, **changes: Any) -> SamplingParams:
-    """Generates exactly `max_tokens`."""
+    """Parameters that generate exactly `max_tokens`, greedily unless `changes` says otherwise."""
     changes.setdefault("temperature", 0)
     return SamplingParams(max_tokens=max_tokens, ignore_eos=True, **changes)
 
@@ -46,7 +46,7 @@ def timed(
     make_prompts: Callable[[], Prompts],
     params: SamplingParams | list[SamplingParams],
 ) -> Timed:
-    """Repeats a run until it compiles nothing, and returns that one."""
+    """Generates repeatedly until a run compiles nothing, and returns that run's time."""
     while True:
         prompts, compile_seconds = make_prompts(), engine.compile_seconds
         start = time.perf_counter()
@@ -56,7 +56,10 @@ def timed(
 
 
 def time_decoding(engine: Engine, prompts: Prompts, tokens: int, **sampling: Any) -> Timed:
-    """What `tokens` cost beyond the first, from cached prompts: the median of three runs."""
+    """The time to decode `tokens - 1` tokens for each prompt, as the median of three runs.
+
+    It is the time for `tokens` less the time for one token, both from cached prompts.
+    """
     offline.generate(engine, prompts, greedy(4))  # Fills the prefix cache.
     timed(engine, lambda: prompts, greedy(4))
     differences = []

@@ -20,7 +20,10 @@ def _in_new_process[T](function: Callable[..., T], *arguments: Any) -> T:
 
 
 def start(settings: EngineConfig) -> Iterator[dict[str, Any]]:
-    """From a new process to the first token of a 1,024-token prompt, less the weights' loading."""
+    """Times a new process up to its first token, with an empty and then a filled compile cache.
+
+    The prompt has 1,024 tokens. The time to load the weights is reported separately.
+    """
     with tempfile.TemporaryDirectory() as cache:
         for state in ("empty", "filled"):
             began = time.time()
@@ -46,7 +49,7 @@ def _first_token(settings: EngineConfig, cache: str) -> tuple[float, float]:
 
 
 def transformers_baseline(settings: EngineConfig) -> Iterator[dict[str, Any]]:
-    """transformers' own model with SDPA and random weights, which do not change its speed."""
+    """Times transformers' own model with SDPA. Random weights do not change its speed."""
     yield from _in_new_process(_transformers, settings)
 
 

@@ -1,4 +1,4 @@
-"""Results as tables."""
+"""Formats benchmark results as tables for the terminal."""
 
 from collections.abc import Iterable
 from typing import Any

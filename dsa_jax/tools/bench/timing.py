@@ -20,9 +20,12 @@ class Timing:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    """The times of one piece of work, which is a row of the kernel table."""
+
     work: str
     ours: Timing  # The card's default implementation.
-    baselines: dict[str, Timing | None]  # With the other implementations. None: it cannot run.
+    # By name, the other implementations among them. A value is None if it cannot run here.
+    baselines: dict[str, Timing | None]
     flops: int | None = None
 
 

@@ -38,7 +38,7 @@ def traced() -> Iterator[list[Kernel]]:
 
 
 def busy_share(kernels: list[Kernel]) -> float:
-    """Of the time from the first kernel's start to the last one's end."""
+    """The share of the time in which some kernel runs, from the first start to the last end."""
     busy, end = 0.0, kernels[0].start
     for kernel in kernels:
         busy += max(kernel.start + kernel.duration - max(kernel.start, end), 0)

@@ -38,7 +38,7 @@ def prompt_lengths(max_model_len: int) -> list[int]:
 
 
 def _batch_sizes(engine: Engine, *wanted: int) -> list[int]:
-    """Those that the engine can run at once."""
+    """The wanted batch sizes whose requests the engine can run all at once."""
     limits = engine.config.limits
     return [size for size in wanted if size <= limits.max_num_seqs * limits.mesh.dp]
 
@@ -121,13 +121,13 @@ def sampling(settings: EngineConfig) -> Iterator[Row]:
 
 
 class _Decoding(NamedTuple):
-    """One batch size on one engine."""
+    """What was measured for one batch size on one engine, with or without a draft."""
 
     requests: int
     seconds: float
     rounds: list[int]  # For each request.
     prefill_tokens_per_second: float
-    weight_bytes: int  # That a step reads.
+    weight_bytes: int  # The weights that a step reads, on one device.
     state_bytes: int  # For each request.
 
 
@@ -150,7 +150,7 @@ def drafting(settings: EngineConfig) -> Iterator[Row]:
         }
         if plain.state_bytes:
             row["state_copies"] = drafted.state_bytes / plain.state_bytes
-        if not settings.random_weights:  # What random weights accept says nothing.
+        if not settings.random_weights:  # With random weights, the acceptance rate means nothing.
             tokens = plain.requests * (OUTPUT_TOKENS - 1)
             row["tokens_a_round"] = tokens / sum(drafted.rounds)
             row["plain_tokens_per_second"] = tokens / plain.seconds

@@ -1,4 +1,7 @@
-"""Device programs that look into a model whose cache holds a passage. All ranks get all rows."""
+"""Device programs that measure a model's attention, once its cache holds the whole passage.
+
+Unlike in an engine's step, the rows are not shared out: every rank computes all of them.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -23,7 +26,7 @@ _HEADS = PartitionSpec(DP, TP)
 
 
 class Probes(NamedTuple):
-    """Rows of the passage to compute again."""
+    """The rows of the passage whose attention is measured, and the passage's pages."""
 
     tokens: Int[Array, " R"]
     positions: Int[Array, " R"]
@@ -63,10 +66,13 @@ def missed_attention(
     sparse: SparseConfig,
     mesh: Mesh,
 ) -> tuple[Bool[Array, "dp*R L 2 N"], Float[Array, "dp*R H L 2"], Float[Array, "dp*R H"]]:
-    """Runs one layer as a source, and measures what other layers' choices would cost it.
+    """Measures how much of one layer's attention lies outside the keys that other layers chose.
 
-    `coverage` marks the positions in each layer's candidates (0) and selection (1). The results
-    are `coverage` with this layer's filled in, and this layer's parts of `Misses`.
+    `coverage` marks, for each row and layer, the positions in that layer's candidates (index 0 of
+    the third axis) and in its selection (index 1). Call this for the layers in order.
+
+    Returns `coverage` with this layer's own choices as a source filled in, and then this layer's
+    parts of `Misses.under` and `Misses.own`.
     """
 
     @on_ranks(mesh, (_HEADS, CACHE, WHOLE, BY_REPLICA, WHOLE), BY_REPLICA)
@@ -109,7 +115,10 @@ def compare(
     *,
     graphdef: GraphDef,
 ) -> tuple[Float[Array, " R"], Int[Array, " R"]]:
-    """From last hidden states: KL(dense || other), and the other's greedy tokens."""
+    """Each row's KL(dense || other), and the greedy tokens of `other`.
+
+    `dense` and `other` are the last block's outputs in two runs, and `weights` are the LM head's.
+    """
 
     @on_ranks(graphdef.mesh, (graphdef.specs, WHOLE, WHOLE), WHOLE)
     def rank(weights: tuple[Array, ...], dense: Array, other: Array) -> tuple[Array, Array]:

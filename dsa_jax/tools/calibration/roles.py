@@ -10,12 +10,16 @@ from dsa_jax.models.sparse_config import Role, SparseConfig
 from dsa_jax.tools.calibration.text import FACTS
 from dsa_jax.tools.calibration.trials import Misses, Quality, Trials
 
-_LIMITS = (0.4, 0.25, 0.12)  # On a layer's risk. Each is tried only if the one before it fails.
+# The most risk (see `risks_of`) that a layer may take. A stricter one is tried if a plan fails.
+_LIMITS = (0.4, 0.25, 0.12)
 _DIFFUSE = 0.5  # A layer whose own selection misses more of its attention than this stays dense.
-_KL_FACTOR, _KL_MARGIN = 1.25, 0.005  # What a plan may add to the KL of one with sources alone.
+# A plan's KL may be this factor times that of a plan with only sources, plus this margin.
+_KL_FACTOR, _KL_MARGIN = 1.25, 0.005
 
 
 class Calibration(NamedTuple):
+    """The chosen plan and the measurements behind it. Its `str` is the report that users see."""
+
     plan: SparseConfig
     tokens: int
     risks: Float[np.ndarray, "L L 2"]
@@ -54,9 +58,12 @@ class Calibration(NamedTuple):
 
 
 def risks_of(misses: Misses) -> Float[np.ndarray, "L L 2"]:
-    """The attention that each layer would lose under another's candidates (0) or selection (1).
+    """The share of its attention that each layer would lose by relying on another layer.
 
-    It is the loss of the worst head in its worst tenth of rows. A mean would hide the one head
+    `[i, j, 0]` is layer i's risk as a consumer of layer j's candidates, and `[i, j, 1]` is its risk
+    if it reuses layer j's selection.
+
+    A risk is the loss of the worst head in its worst tenth of rows. A mean would hide the one head
     that retrieves, and the few rows in which it does.
     """
     worst = np.sort(misses.under, axis=1)[:, -(misses.under.shape[1] // 10) :]
@@ -66,7 +73,10 @@ def risks_of(misses: Misses) -> Float[np.ndarray, "L L 2"]:
 def choose_roles(
     risks: Float[np.ndarray, "L L 2"], dense: list[bool], limit: float
 ) -> tuple[Role, ...]:
-    """Gives each layer that is not `dense` the cheapest role whose risk is within `limit`."""
+    """Gives each layer that is not `dense` the cheapest role whose risk is within `limit`.
+
+    With a negative limit, all of those layers become sources.
+    """
     roles: list[Role] = []
     source = latest = None
     for layer, risk in enumerate(risks):

@@ -16,7 +16,8 @@ from dsa_jax.tools.calibration.text import plant_facts
 from dsa_jax.tools.calibration.trials import Trials
 
 SHORTEST_PASSAGE = 512
-# Where the candidates hold most of the context, any plan would look good.
+# The passage must be this many times as long as the candidates. If they held most of it, any plan
+# would look good.
 _PASSAGE_TO_CANDIDATES = 1.5
 _SMALLEST_TOP_K = 256  # Rows always keep 136 tokens, so a smaller budget leaves little to choose.
 
@@ -24,7 +25,11 @@ _SMALLEST_TOP_K = 256  # Rows always keep 136 tokens, so a smaller budget leaves
 def calibrate(
     engine: Engine, budgets: SparseConfig | Mapping[str, Any], text: str | None, tokens: int | None
 ) -> Calibration:
-    """`budgets` is a whole config, or some of its fields. The others then suit `tokens`."""
+    """Finds a plan for the engine's model, on the first `tokens` tokens of `text`.
+
+    `budgets` is a whole `SparseConfig`, or a mapping with some of its fields. `budgets_for` then
+    chooses the others.
+    """
     model, most = engine.config.model, engine.config.limits.max_model_len - 1
     if len(model.attention_layers) < len(model.layers):
         raise RefusalError("calibrate cannot probe a model with DeltaNet layers: use sparse=True")
@@ -47,7 +52,10 @@ def calibrate(
 
 
 def budgets_for(tokens: int, given: Mapping[str, Any]) -> SparseConfig:
-    """The default budgets, halved until a passage of `tokens` can test them, and then `given`."""
+    """A config with the `given` fields, and other budgets that suit a passage of `tokens`.
+
+    The default budgets are halved until the passage is long enough to test them.
+    """
     block_tokens = BLOCK_SIZE * checks.integer("compress_ratio", given.get("compress_ratio", 1))
     blocks = SparseConfig().candidate_blocks
     while _PASSAGE_TO_CANDIDATES * blocks * block_tokens > max(tokens, SHORTEST_PASSAGE):

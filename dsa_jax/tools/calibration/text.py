@@ -12,17 +12,17 @@ from dsa_jax.text.tokenizer import Tokenizer
 
 FACTS = 8
 _MODULES = "difflib", "tarfile", "configparser", "mailbox", "statistics", "pickletools", "doctest"
-_PIECE = 4000  # Characters.
+_PIECE = 4000  # The default text switches between code and prose after this many characters.
 
 
 class Passage(NamedTuple):
     ids: list[int]
-    questions_start: int
+    questions_start: int  # The position from which the facts are repeated, as questions.
     answers: list[list[int]]  # For each fact, the positions of its code in the question.
 
 
 def default_text(characters: int, prose: bool = True) -> str:
-    """Code and prose in turn, from the Python that is running."""
+    """Alternating pieces of Python's own standard library and language reference."""
     manual = "".join(text for _, text in sorted(pydoc_data.topics.topics.items()) if prose)
     code = "".join(inspect.getsource(importlib.import_module(name)) for name in _MODULES)
     pieces = ([x[i : i + _PIECE] for i in range(0, len(x), _PIECE)] for x in (code, manual))
@@ -42,7 +42,7 @@ def plant_facts(tokenizer: Tokenizer, text: str | None, tokens: int, seed: int =
         at = (2 * i + 1) * len(ids) // (2 * FACTS + 4)
         ids[at:at] = facts[i]
     questions_start, answers = len(ids), []
-    # In another order, or each answer could be found from the one before it.
+    # The questions are shuffled. Otherwise each answer could be found from the one before it.
     for fact in rng.sample(facts, FACTS):
         pieces = enumerate((tokenizer.decode([token]) for token in fact), len(ids))
         answers.append([position for position, piece in pieces if any(map(str.isdigit, piece))])

@@ -33,17 +33,17 @@ _PROBES, _PROBES_AT_ONCE = 256, 32
 
 
 class Quality(NamedTuple):
-    kl: float  # To dense: the mean over the passage's last half, or its last 2,048 rows.
-    retrieved: int  # Facts whose every token is the likeliest.
+    kl: float  # The mean divergence from dense, over the passage's last half (at most 2,048 rows).
+    retrieved: int  # Facts for which greedy decoding would give every token of the code.
 
 
 class Misses(NamedTuple):
-    """Shares of a head's dense attention, for each layer and each probed row.
+    """How much dense attention probability is lost, for each layer, probed row and head.
 
     Attributes:
-        under: What the layer's own selection holds, and another layer's candidates (0) or
-            selection (1) do not.
-        own: What its own selection misses.
+        under: The probability of keys that the layer would select itself, but that another layer's
+            candidates (index 0 of the last axis) or selection (index 1) leave out.
+        own: The probability of the keys that its own selection leaves out.
     """
 
     under: Float[np.ndarray, "L rows H L 2"]
@@ -57,7 +57,11 @@ class _Prefilled(NamedTuple):
 
 
 class Trials:
-    """Each trial borrows a runner's weights, and has a cache of its own for the one passage."""
+    """Prefills one passage under different plans, each of which is a trial.
+
+    A trial shares the given runner's weights, and allocates a cache just large enough for the
+    passage.
+    """
 
     def __init__(self, runner: Runner, progress: Progress, passage: Passage) -> None:
         self._models = Models(runner.models.target, None)
@@ -97,7 +101,7 @@ class Trials:
         return hosts.place(tree, NamedSharding(self._mesh, WHOLE))
 
     def misses(self, sparse: SparseConfig) -> Misses:
-        """Probes every answer's rows, and rows spread over the passage's last half."""
+        """Measures the rows that predict an answer, and others from the passage's last half."""
         runner, pages, self._dense_hidden = self._prefill(None)
         ids, layers = np.array(self._passage.ids, np.int32), len(runner.caches)
         answers = np.concatenate(self._passage.answers) - 1
@@ -124,7 +128,10 @@ class Trials:
         return Misses(*(np.stack(list(map(np.concatenate, parts))) for parts in (under, own)))
 
     def quality(self, plan: SparseConfig | None) -> Quality:
-        """Of a plan, or of dense attention. Every row beyond `top_k` is sparse in this trial."""
+        """The quality of a plan, or with None, of dense attention.
+
+        The plan's `dense_below` is ignored, so that every row beyond `top_k` is sparse.
+        """
         if self._dense_hidden is None:
             self._dense_hidden = self._prefill(None).hidden
         dense = hidden = self._dense_hidden
