@@ -80,7 +80,8 @@ def parse_object(text: str) -> dict[str, Any]:
     value = parse_json(text, "it")
     if not isinstance(value, dict):
         raise RefusalError(f"it must be a JSON object, not {type(value).__name__}")
-    if _nests_too_deeply(value):
+    # Counting brackets is far quicker than walking a prompt of millions of token ids.
+    if text.count("[") + text.count("{") > MAX_DEPTH and _nests_too_deeply(value):
         raise RefusalError(f"it nests deeper than {MAX_DEPTH} levels")
     return value
 

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-A, B, C = ({"custom_id": name, "prompt": "def "} for name in "abc")
+UNNAMED, EMPTY = {"prompt": "def ", "max_tokens": 6}, {"custom_id": "empty", "prompt": ""}
+A, B, C = (UNNAMED | {"custom_id": name} for name in "abc")
 EDITED_B = B | {"prompt": "import "}
-UNNAMED, EMPTY = {"prompt": "def "}, {"custom_id": "empty", "prompt": ""}
 
 
 def texts(files):
@@ -23,7 +23,7 @@ EDITS = {
     "spell otherwise": (
         [A | {"n": 1}, B],
         [
-            '{"n":1.0,"prompt":"d\\u0065f ","stop":null,"custom_id":"a"}',
+            '{"n":1.0,"prompt":"d\\u0065f ","stop":null,"max_tokens":6,"custom_id":"a"}',
             {"custom_id": "b", "url": "/v1/completions", "body": UNNAMED | {"user": "u"}},
         ],
         2,

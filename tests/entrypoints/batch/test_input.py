@@ -61,7 +61,7 @@ BAD_LINES = [
     ('{"prompt": "a"', None, "not valid JSON"),
     ("[1]", None, "must be a JSON object"),
     ('{"prompt": "a", "prompt": "b"}', None, "'prompt' twice"),
-    ('{"prompt": ' + "[" * 40 + "]" * 40 + "}", None, "deeper than 32"),
+    ('{"prompt": ' + "[" * 32 + "]" * 32 + "}", None, "deeper than 32"),
     ('{"prompt": ' + "[" * 30000, None, "nests too deeply"),
     ({"prompt": "a" * 200000}, None, "longer than 65,536 characters"),
     ('{"prompt": "a", "seed": ' + "9" * 5000 + "}", None, "digits"),

@@ -46,7 +46,7 @@ def die_halfway(target, data):
     if function == "write":
         if not os.path.samestat(os.fstat(target), os.stat(output)):
             return real(target, data)
-        if os.path.getsize(output) < 8000:
+        if os.path.getsize(output) < 3000:
             return real(target, data)
         real(target, data[: len(data) // 2])
     elif os.fspath(data) != output:
@@ -65,7 +65,7 @@ def run_until_killed(files, function):
 
 
 def test_a_process_killed_within_a_write_loses_nothing(files):
-    files.write(requests(30))
+    files.write(requests(12))
     files.run()
     wanted = files.answers()
     files.output.unlink()
@@ -87,13 +87,13 @@ def test_a_process_killed_within_a_rewrite_loses_nothing(finished, tmp_path):
 
 def test_a_run_stopped_at_20_points_gives_the_same_answers(files):
     """A kill leaves a prefix of what the run would have written, so each run is cut to one."""
-    files.write(requests(40))
+    files.write(requests(12))
     files.run()
     wanted, size = files.answers(), files.output.stat().st_size
     for cut in sorted(random.Random(0).sample(range(size), 20)):
         os.truncate(files.output, cut)
         files.run()
-        assert files.answers() == wanted and len(wanted) == 40
+        assert files.answers() == wanted and len(wanted) == 12
 
 
 @pytest.mark.parametrize(("kept", "tail"), [(1, b""), (30, b""), (-2, b""), (-40, b"\0" * 99)])

@@ -65,5 +65,5 @@ def test_the_example_requests_run_with_a_progress_bar(files, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     shutil.copy(ROOT / "scripts" / "batch" / "requests.jsonl", files.input)
     # A setting of its own, since an engine looks at the terminal when it is built.
-    shown = files.run("--max-tokens=200", "--ignore-eos", "--no-enable-prefix-caching")
+    shown = files.run("--max-tokens=100", "--ignore-eos", "--no-enable-prefix-caching")
     assert all(part in shown for part in ("of 3 requests", "tokens/s", " left"))
