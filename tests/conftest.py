@@ -9,10 +9,13 @@ from pathlib import Path
 # Tests make many small engines, which must not each claim most of a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not shutil.which("nvidia-smi"):
-    # XLA's older CPU emitters compile in half the time. It reads this flag only once, at start.
-    os.environ.setdefault(
-        "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+    # These make a CPU compile in under half the time. XLA reads its flags only once, at start.
+    QUICK_TO_COMPILE = (
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+        "--xla_cpu_opt_preset=fast_compile",
+        "--xla_cpu_parallel_codegen_split_count=1",
     )
+    os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_TO_COMPILE))
 
 import jax
 import pytest

@@ -55,14 +55,6 @@ PLANS = [
     SparseConfig(**_BUDGETS, candidate_blocks=24),
     SparseConfig(**_BUDGETS, candidate_blocks=13, compress_ratio=2),
 ]
-MESHES = [
-    ("nano", {"tp": 2}, "interleave"),
-    ("nano", {"tp": 4}, "interleave"),
-    ("mini", {"tp": 8}, "interleave"),
-    ("nano", {"cp": 2}, "zigzag"),
-    ("nano", {"cp": 4}, "interleave"),
-    ("nano", {"dp": 2, "cp": 2, "tp": 2}, "zigzag"),
-]
 
 
 def checkpoint(name):

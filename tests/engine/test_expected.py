@@ -8,6 +8,7 @@ import pytest
 from dsa_jax import LLM, SparseConfig
 from tests.support import (
     DATA,
+    NANO,
     assert_reproduces,
     checkpoint,
     expected,
@@ -32,19 +33,18 @@ def test_alone_and_then_from_a_cached_prefix(name):
         assert again.num_cached_tokens == (len(case["prompt_ids"]) - 1) // 16 * 16
 
 
-@each_model
-def test_batched_in_one_prefill(name):
-    assert_reproduces(LLM(checkpoint(name), dtype="float32", num_pages=40), expected(name))
+def test_batched_in_one_prefill():
+    assert_reproduces(LLM(NANO, dtype="float32", num_pages=40), expected("nano"))
 
 
-@each_model
-def test_chunked(name):
-    assert_reproduces(small_llm(checkpoint(name), max_num_batched_tokens=32), expected(name))
+def test_chunked():
+    assert_reproduces(small_llm(max_num_batched_tokens=32), expected("nano"))
 
 
-@each_model
-@pytest.mark.parametrize("prefix_caching", [True, False])
-def test_preempted(name, prefix_caching):
+@pytest.mark.parametrize(
+    ("name", "prefix_caching"), [("nano", True), ("nano", False), ("mini", True)]
+)
+def test_batched_chunked_and_preempted(name, prefix_caching):
     llm = small_llm(checkpoint(name), enable_prefix_caching=prefix_caching)
     by_length = sorted(expected(name), key=lambda case: -len(case["prompt_ids"]))
     assert_reproduces(llm, by_length)

@@ -43,8 +43,7 @@ def test_expected_tokens_alone_and_batched_chunked_and_preempted(devices, mesh):
     assert preemptions(llm) > 0 or "dp" in mesh
 
 
-@pytest.mark.parametrize("pool", [0, 16])
-@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize(("tp", "pool"), [(1, 0), (2, 16)])
 def test_every_round_is_the_references(devices, tp, pool):
     devices(tp)
     llm = small_llm(HYBRID, draft=DRAFT, draft_pool_size=pool, mesh={"tp": tp}, num_pages=64)

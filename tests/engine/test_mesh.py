@@ -7,7 +7,6 @@ import pytest
 
 from dsa_jax import LLM, RefusalError, SamplingParams
 from tests.support import (
-    MESHES,
     NANO,
     assert_idle,
     assert_reproduces,
@@ -23,6 +22,14 @@ from tests.support import (
 )
 
 CASES = expected("nano")
+MESHES = [
+    ("nano", {"tp": 2}, "interleave"),
+    ("nano", {"tp": 4}, "interleave"),
+    ("mini", {"tp": 8}, "interleave"),
+    ("nano", {"cp": 2}, "zigzag"),
+    ("nano", {"cp": 4}, "interleave"),
+    ("nano", {"dp": 2, "cp": 2, "tp": 2}, "zigzag"),
+]
 
 
 @pytest.mark.parametrize(("name", "mesh", "layout"), MESHES, ids=str)

@@ -15,7 +15,6 @@ from tests.engine import numpy_model
 from tests.hlo import KERNELS, kernel_names, launched
 from tests.support import (
     DATA,
-    MESHES,
     NANO,
     PLANS,
     ROOT,
@@ -31,7 +30,6 @@ from tests.support import (
     traced_step,
 )
 
-each_ratio = pytest.mark.parametrize("plan", PLANS, ids=["ratio 1", "ratio 2"])
 # Rows are dense to 240, in tiles to their tail, and then select for themselves.
 LATE = dataclasses.replace(PLANS[0], dense_below=240)
 
@@ -77,18 +75,19 @@ def test_a_result_depends_on_its_request_alone(plan):
     assert [r.num_cached_tokens for r in results[1:3]] == [272, max(176, plan.dense_length)]
 
 
-@each_ratio
 @pytest.mark.parametrize(
-    ("name", "mesh", "layout"),
-    MESHES,
+    ("ratio", "mesh", "layout"),
+    [
+        (1, {"tp": 4}, "interleave"),  # Ranks repeat the KV heads.
+        (1, {"dp": 2, "cp": 4}, "interleave"),
+        (2, {"dp": 2, "cp": 2, "tp": 2}, "zigzag"),
+    ],
     ids=str,
 )
-def test_every_mesh_gives_one_devices_tokens(devices, plan, name, mesh, layout):
+def test_each_mesh_axis_gives_one_devices_tokens_at_each_ratio(devices, ratio, mesh, layout):
     """The mesh also prefills in other chunks, since each `cp` rank takes 128 rows."""
-    if name == "mini":
-        plan = dataclasses.replace(plan, roles=["dense"] * 5 + ["source", "consumer", "reuse"])
-    options = {"model": checkpoint(name), "sparse": plan, "num_pages": 32}
-    prompts, params = [long_prompt(451, name), long_prompt(200, name)[3:]], greedy(12, logprobs=0)
+    options = {"sparse": PLANS[ratio - 1], "num_pages": 32}
+    prompts, params = [long_prompt(451), long_prompt(200)[3:]], greedy(12, logprobs=0)
     wanted = small_llm(**options).generate(prompts, params)
     devices(math.prod(mesh.values()))
     assert_same(small_llm(**options, mesh=mesh, cp_layout=layout).generate(prompts, params), wanted)

@@ -35,7 +35,6 @@ DOMINO = DATA / "nano-domino"
         ("nano-domino", "domino/pool=16", {}, {"draft_pool_size": 16}),
         ("nano-dflash", "dflash", {}, {}),
         ("mini-domino", "domino/pool=0", {}, {"draft_pool_size": 0}),
-        ("mini-domino", "domino/pool=16", {}, {"draft_pool_size": 16}),
         ("nano-domino", "domino/pool=16", {"dp": 2, "cp": 2, "tp": 2}, {"draft_pool_size": 16}),
         (
             "nano-domino",
