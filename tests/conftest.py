@@ -16,6 +16,12 @@ if not shutil.which("nvidia-smi"):
         "--xla_cpu_parallel_codegen_split_count=1",
     )
     os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_TO_COMPILE))
+    os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+    if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
+        # Each worker keeps to its own cores. XLA's idle threads would spin on those of the others.
+        cores = sorted(os.sched_getaffinity(0))
+        worker = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw")) % len(cores)
+        os.sched_setaffinity(0, cores[worker :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])])
 
 import jax
 import pytest
@@ -50,6 +56,12 @@ def pytest_configure(config):
         if obstacle := dispatch.device_obstacle(name):
             raise pytest.UsageError(f"--implementation={name} cannot run: {obstacle}")
         dispatch.DEFAULTS = name, "xla"
+
+
+def pytest_collection_finish():
+    # JAX's caches hold millions of objects, and walking them took a tenth of the time.
+    gc.freeze()
+    gc.set_threshold(100_000, 10, 100)
 
 
 def pytest_runtest_setup(item):

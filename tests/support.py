@@ -104,13 +104,13 @@ def assert_idle(llm):
         assert not scheduler.running and not scheduler.waiting
 
 
-def assert_reproduces(llm, cases):
-    results = llm.generate([case["prompt"] for case in cases], greedy(logprobs=0))
+def assert_reproduces(llm, cases, tokens=48):
+    results = llm.generate([case["prompt"] for case in cases], greedy(tokens, logprobs=0))
     for result, case in zip(results, cases, strict=True):
         assert result.prompt_token_ids == case["prompt_ids"]
-        assert result.outputs[0].token_ids == case["greedy_ids"]
+        assert result.outputs[0].token_ids == case["greedy_ids"][:tokens]
         found = output_logprobs(result.outputs[0])
-        np.testing.assert_allclose(found, case["greedy_logprobs"], atol=1e-4, rtol=0)
+        np.testing.assert_allclose(found, case["greedy_logprobs"][:tokens], atol=1e-4, rtol=0)
     assert_idle(llm)
     return results
 

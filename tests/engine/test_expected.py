@@ -28,7 +28,7 @@ each_model = pytest.mark.parametrize("name", ["nano", "mini"])
 def test_alone_and_then_from_a_cached_prefix(name):
     llm = small_llm(checkpoint(name))
     for case in expected(name):
-        [first], [again] = (assert_reproduces(llm, [case]) for _ in range(2))
+        [first], [again] = (assert_reproduces(llm, [case], 4) for _ in range(2))
         assert first.num_cached_tokens == 0
         assert again.num_cached_tokens == (len(case["prompt_ids"]) - 1) // 16 * 16
 

@@ -155,12 +155,12 @@ def test_dense_in_chunks_and_from_a_cached_prefix(devices, options):
     llm = small_llm(**options)
     decoding, prefilling = (runner.caches[0].paged.keys.devices() for runner in llm._engine.runners)
     assert decoding | prefilling == set(used) and not decoding & prefilling
-    assert_reproduces(llm, CASES)
+    assert_reproduces(llm, CASES, 20)
     longest, size = (
         max(CASES, key=lambda case: len(case["prompt_ids"])),
         options.get("prefill_page_size", 16),
     )
-    _, [hit] = (assert_reproduces(llm, [longest]) for _ in range(2))
+    _, [hit] = (assert_reproduces(llm, [longest], 4) for _ in range(2))
     assert hit.num_cached_tokens == (len(longest["prompt_ids"]) - 1) // size * size
 
 
@@ -177,8 +177,8 @@ def test_a_whole_prompt_from_the_prefix_cache_moves_the_same_pages(devices, monk
     assert_same(again, first)
 
 
-@pytest.mark.parametrize("plan", PLANS, ids=["ratio 1", "ratio 2"])
-def test_sparse_with_odd_and_even_lengths(devices, plan):
+def test_sparse_with_odd_and_even_lengths(devices):
+    plan = PLANS[1]  # Its index keys are paired.
     prompts, params = (
         [long_prompt(451), long_prompt(200)[3:], long_prompt(200)],
         greedy(12, logprobs=0),

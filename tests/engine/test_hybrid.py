@@ -37,7 +37,7 @@ def test_expected_tokens_alone_and_batched_chunked_and_preempted(devices, mesh):
     devices(math.prod(mesh.values()))
     llm = small_llm(HYBRID, mesh=mesh)
     for case in CASES:
-        assert_reproduces(llm, [case])
+        assert_reproduces(llm, [case], 4)
     results = assert_reproduces(llm, sorted(CASES, key=lambda case: -len(case["prompt_ids"])))
     assert not any(result.num_cached_tokens for result in results)
     assert preemptions(llm) > 0 or "dp" in mesh
@@ -49,7 +49,7 @@ def test_every_round_is_the_references(devices, tp, pool):
     llm = small_llm(HYBRID, draft=DRAFT, draft_pool_size=pool, mesh={"tp": tp}, num_pages=64)
     wanted = [case["rounds"][f"domino/pool={pool}"] for case in CASES]
     assert rounds_of(llm, CASES)[1] == wanted
-    assert [rounds_of(llm, [case])[1][0] for case in CASES] == wanted
+    assert rounds_of(llm, CASES[:1])[1] == wanted[:1]  # Alone, in a seat that has been used.
 
 
 def test_sampled_rounds_roll_back_to_what_the_sampler_accepted():

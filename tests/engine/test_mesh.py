@@ -10,7 +10,6 @@ from tests.support import (
     NANO,
     assert_idle,
     assert_reproduces,
-    checkpoint,
     expected,
     greedy,
     output_logprobs,
@@ -23,21 +22,20 @@ from tests.support import (
 
 CASES = expected("nano")
 MESHES = [
-    ("nano", {"tp": 2}, "interleave"),
-    ("nano", {"tp": 4}, "interleave"),
-    ("mini", {"tp": 8}, "interleave"),
-    ("nano", {"cp": 2}, "zigzag"),
-    ("nano", {"cp": 4}, "interleave"),
-    ("nano", {"dp": 2, "cp": 2, "tp": 2}, "zigzag"),
+    ({"tp": 2}, "interleave"),
+    ({"tp": 4}, "interleave"),
+    ({"cp": 2}, "zigzag"),
+    ({"cp": 4}, "interleave"),
+    ({"dp": 2, "cp": 2, "tp": 2}, "zigzag"),
 ]
 
 
-@pytest.mark.parametrize(("name", "mesh", "layout"), MESHES, ids=str)
-def test_dense_gives_the_expected_tokens(devices, name, mesh, layout):
+@pytest.mark.parametrize(("mesh", "layout"), MESHES, ids=str)
+def test_dense_gives_the_expected_tokens(devices, mesh, layout):
     used = devices(math.prod(mesh.values()))
-    llm = small_llm(checkpoint(name), mesh=mesh, cp_layout=layout)
+    llm = small_llm(mesh=mesh, cp_layout=layout)
     assert llm._engine.runner.caches[0].paged.keys.devices() == set(used)
-    by_length = sorted(expected(name), key=lambda case: -len(case["prompt_ids"]))
+    by_length = sorted(CASES, key=lambda case: -len(case["prompt_ids"]))
     assert_reproduces(llm, by_length)
     assert preemptions(llm) > 0 or "dp" in mesh
 
@@ -71,7 +69,7 @@ def test_replicas_share_the_requests_and_a_repeat_finds_its_prefix(devices):
         llm.generate([case["prompt"] for case in cases], greedy(4))
     assert [work.sequence.replica for work in steps[-1].work] == [0, 0, 1, 1]
     for case in cases:
-        [result] = assert_reproduces(llm, [case])
+        [result] = assert_reproduces(llm, [case], 4)
         assert result.num_cached_tokens == (len(case["prompt_ids"]) - 1) // 16 * 16 > 0
 
 

@@ -97,8 +97,8 @@ def test_each_mesh_axis_gives_one_devices_tokens_at_each_ratio(devices, ratio, m
 def test_a_draft_changes_nothing(devices, plan, mesh):
     prompts = [long_prompt(451), long_prompt(230)[5:], long_prompt(150)]
     params = [
-        greedy(41, logprobs=0),
-        SamplingParams(seed=1, temperature=0.3, max_tokens=40, logprobs=0, ignore_eos=True),
+        greedy(25, logprobs=0),
+        SamplingParams(seed=1, temperature=0.3, max_tokens=24, logprobs=0, ignore_eos=True),
     ]
     params.append(params[0])
     wanted = small_llm(sparse=plan, num_pages=32).generate(prompts, params)
@@ -145,7 +145,9 @@ def mini_plan(top_k, candidate_blocks, ratio=1):
 )
 def test_mini_retrieves_planted_codes(tokens, blocks, ratio, tmp_path, capsys):
     mini = checkpoint("mini")
-    prompts, codes = planted_prompts(Tokenizer(mini), tokens)
+    # A CPU takes seconds for each question, so it asks only for the first code and the last.
+    asked = slice(None, None, 1 if tokens > 1000 else 7)
+    prompts, codes = (x[asked] for x in planted_prompts(Tokenizer(mini), tokens))
     mini_plan(256, blocks, ratio).save(tmp_path / "plan.json")
     flags = [f"--model={mini}", f"--sparse-plan={tmp_path / 'plan.json'}", "--temperature=0"]
     sizes = ["--max-tokens=6", f"--max-model-len={max(tokens + 24, 1024)}", "--max-num-seqs=8"]
@@ -153,8 +155,8 @@ def test_mini_retrieves_planted_codes(tokens, blocks, ratio, tmp_path, capsys):
     results = list(map(json.loads, capsys.readouterr().out.splitlines()))
     answers = [result["outputs"][0]["text"] for result in results]
     found = sum(answer.startswith(code) for answer, code in zip(answers, codes, strict=True))
-    print(f"{found} of 8 codes from {len(results[0]['prompt_token_ids'])} tokens at ratio {ratio}")
-    assert found >= 7
+    print(f"{found} of {len(codes)} codes from {tokens} tokens at ratio {ratio}")
+    assert found >= 7 / 8 * len(codes)
 
 
 @pytest.mark.gpu

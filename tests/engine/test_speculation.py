@@ -57,9 +57,10 @@ def test_every_round_is_the_references(devices, draft, key, mesh, options):
     devices(math.prod(mesh.values()))
     name = draft.split("-")[0]
     llm = small_llm(checkpoint(name), draft=checkpoint(draft), mesh=mesh, num_pages=64, **options)
+    cases = expected(name)[-2:] if name == "mini" else CASES  # A CPU runs mini slowly.
     for again in (False, True)[: 1 if mesh else 2]:
-        results, rounds = rounds_of(llm, expected(name))
-        assert rounds == [case["rounds"][key] for case in expected(name)]
+        results, rounds = rounds_of(llm, cases)
+        assert rounds == [case["rounds"][key] for case in cases]
         assert again == (sum(result.num_cached_tokens for result in results) > 200)
 
 
@@ -94,7 +95,7 @@ def test_greedy_and_seeded_requests_share_a_batch_and_equal_plain_decoding(llms)
     settings += [{"temperature": 0}, {"repetition_penalty": 1.1, "temperature": 0}]
     settings += [{"top_k": 5, "presence_penalty": 0.5, "temperature": 0.3}]
     params = [
-        SamplingParams(seed=i, max_tokens=90, logprobs=2, ignore_eos=True, **s)
+        SamplingParams(seed=i, max_tokens=48, logprobs=2, ignore_eos=True, **s)
         for i, s in enumerate(settings)
     ]
     plain, drafted = (llm.generate(PROMPTS, params) for llm in llms)

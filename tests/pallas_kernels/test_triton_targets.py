@@ -113,7 +113,7 @@ def assemble(ptx, capability, folder):
     (folder / "kernel.ptx").write_text(ptx)
     # Triton 3.6's ptxas for the cards before Blackwell is too old to read that.
     ptxas = get_ptxas(100 if get_ptxas(capability).version == "12.8" else capability)
-    command = [ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx"]
+    command = [ptxas.path, "-v", "--opt-level=0", f"--gpu-name={target}", "kernel.ptx"]
     return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
 
 

@@ -27,15 +27,17 @@ def suite(capsys, name, *flags):
 @pytest.mark.filterwarnings("ignore:attention stays dense")
 def test_contexts_puts_dense_beside_the_plans(capsys, tmp_path):
     PLANS[0].save(tmp_path / "plan.json")
-    rows = suite(capsys, "contexts", f"--sparse-plan={tmp_path / 'plan.json'}", "--num-pages=64")
+    flags = f"--sparse-plan={tmp_path / 'plan.json'}", "--max-model-len=184"
+    rows = suite(capsys, "contexts", *flags)
     assert [(row["attention"], row["prompt_tokens"], row["requests"]) for row in rows] == [
-        (name, 504, requests) for name in ("dense", "plan", "sparse=True") for requests in (1, 2)
+        (name, 176, requests) for name in ("dense", "plan", "sparse=True") for requests in (1, 2)
     ]
 
 
-def test_throughput_runs_256_requests(capsys):
+def test_throughput_counts_its_requests_and_tokens(capsys, monkeypatch):
+    monkeypatch.setattr(workloads, "THROUGHPUT_REQUESTS", 8)
     [row] = suite(capsys, "throughput", "--max-model-len=32")
-    assert row["requests"] == 256 and 256 * 3 < row["output_tokens"] < 256 * 16
+    assert row["requests"] == 8 and 8 * 3 < row["output_tokens"] < 8 * 16
 
 
 def test_sampling_puts_each_kind_beside_greedy(capsys):

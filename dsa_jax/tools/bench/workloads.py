@@ -21,6 +21,7 @@ from dsa_jax.tools.calibration.text import default_text
 type Row = dict[str, Any]
 
 OUTPUT_TOKENS = 128
+THROUGHPUT_REQUESTS = 256
 _CONTEXTS = 1024, 8192, 16384, 25600, 32768, 65536, 131072
 _SAMPLING: dict[str, dict[str, Any]] = {
     "greedy": {},
@@ -86,13 +87,20 @@ def throughput(settings: EngineConfig) -> Iterator[Row]:
     """256 requests of 100 to 1,024 tokens in and out, or up to half of `max_model_len`."""
     engine, rng = build_engine(settings), np.random.default_rng(0)
     most = min(1024, engine.config.limits.max_model_len // 2)
-    inputs, outputs = rng.integers(min(100, most // 8 + 1), most + 1, (2, 256)).tolist()
+    inputs, outputs = rng.integers(
+        min(100, most // 8 + 1), most + 1, (2, THROUGHPUT_REQUESTS)
+    ).tolist()
     params = list(map(greedy, outputs))
     new_prompts = functools.partial(_random_prompts, engine, rng, *inputs)
     # The batch halves at each step, and so compiles every decode bucket.
-    offline.generate(engine, new_prompts(), [greedy(2 + i.bit_length()) for i in range(256)][::-1])
+    halving = [greedy(2 + i.bit_length()) for i in reversed(range(len(inputs)))]
+    offline.generate(engine, new_prompts(), halving)
     seconds = timed(engine, new_prompts, params).seconds
-    row: Row = {"requests": 256, "prompt_tokens": sum(inputs), "output_tokens": sum(outputs)}
+    row: Row = {
+        "requests": len(inputs),
+        "prompt_tokens": sum(inputs),
+        "output_tokens": sum(outputs),
+    }
     row |= {"seconds": seconds, "output_tokens_per_second": sum(outputs) / seconds}
     # In a run of its own, since the profiler slows the host.
     prompts = new_prompts()
