@@ -97,8 +97,8 @@ def test_each_mesh_axis_gives_one_devices_tokens_at_each_ratio(devices, ratio, m
 def test_a_draft_changes_nothing(devices, plan, mesh):
     prompts = [long_prompt(451), long_prompt(230)[5:], long_prompt(150)]
     params = [
-        greedy(25, logprobs=0),
-        SamplingParams(seed=1, temperature=0.3, max_tokens=24, logprobs=0, ignore_eos=True),
+        greedy(41, logprobs=0),
+        SamplingParams(seed=1, temperature=0.3, max_tokens=40, logprobs=0, ignore_eos=True),
     ]
     params.append(params[0])
     wanted = small_llm(sparse=plan, num_pages=32).generate(prompts, params)

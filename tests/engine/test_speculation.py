@@ -61,7 +61,8 @@ def test_every_round_is_the_references(devices, draft, key, mesh, options):
     for again in (False, True)[: 1 if mesh else 2]:
         results, rounds = rounds_of(llm, cases)
         assert rounds == [case["rounds"][key] for case in cases]
-        assert again == (sum(result.num_cached_tokens for result in results) > 200)
+        cached = [(len(case["prompt_ids"]) - 1) // 16 * 16 * again for case in cases]
+        assert [result.num_cached_tokens for result in results] == cached
 
 
 @pytest.mark.parametrize("prefix_caching", [True, False])

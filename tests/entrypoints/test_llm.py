@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import sys
@@ -244,6 +245,7 @@ def test_steps_donate_the_cache_and_dropping_the_llm_frees_it():
         weakref.ref(x)
         for x in (*runner.programs.weights, runner.caches[0].paged.keys, runner.counts)
     ]
+    gc.collect()  # Flax leaves cycles behind while it builds. The LLM itself must have none.
     del llm, runner
     assert not any(reference() is not None for reference in alive)
 

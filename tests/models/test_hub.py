@@ -144,12 +144,20 @@ def test_a_dropped_connection_does_not_pass_for_an_absent_file(hub, method):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_a_full_cache_works_without_the_network(hub, monkeypatch, tmp_path, sharded):
+def test_a_full_cache_works_when_the_hub_cannot_be_reached(hub, sharded):
     if sharded:
         shard(hub.files)
     small_llm(MODEL)
-    hub.drops = lambda *_: True
+    hub.shutdown()
+    hub.server_close()
     assert_runs()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_full_cache_works_in_offline_mode(hub, monkeypatch, tmp_path, sharded):
+    if sharded:
+        shard(hub.files)
+    small_llm(MODEL)
     # Other tools fill a cache without marking the files that are absent.
     for mark in (tmp_path / "cache").glob("*/.no_exist/*/*"):
         mark.unlink()
