@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dsa_jax.common.progress import Progress
 from dsa_jax.pallas_kernels.common.dispatch import requested
-from dsa_jax.runtime import steps
+from dsa_jax.runtime import sampler_step, steps
 from dsa_jax.runtime.device_memory import free_bytes
 from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.runtime.step_types import Bucket, GraphDef, Seats
@@ -122,7 +122,7 @@ class Programs:
     def _trace_sampler(self, bucket: SamplerBucket) -> jax.stages.Traced:
         size, rows, vocabulary = self._row_ranks * bucket.emitters, bucket.rows, self._vocabulary
         per_sequence = self._array(BY_RANK, jnp.int32, size)
-        return steps.sample.trace(
+        return sampler_step.sample.trace(
             self.seat_shapes,
             self.count_shape,
             self._array(LOGITS, jnp.float32, size * rows, vocabulary.ranks * vocabulary.width),
@@ -146,4 +146,4 @@ class Programs:
     def _trace_set_counts(self) -> jax.stages.Traced:
         seat = self._array(BY_REPLICA, jnp.int32, self._config.mesh.dp)
         row = self._array(WHOLE, jnp.int32, self._vocabulary.size)
-        return steps.set_counts.trace(self.count_shape, seat, row, mesh=self._mesh)
+        return sampler_step.set_counts.trace(self.count_shape, seat, row, mesh=self._mesh)

@@ -6,7 +6,8 @@ from dsa_jax.models.layers.cache import total_bytes
 from dsa_jax.pallas_kernels.indexer import MEMORY_BUDGET
 from dsa_jax.runtime.limits import TRANSFER_CHUNK_TOKENS
 from dsa_jax.runtime.runner_config import RunnerConfig
-from dsa_jax.runtime.steps import PROMPT_LOGPROB_CHUNK_ROWS, SAMPLER_CHUNK_ROWS
+from dsa_jax.runtime.sampler_step import SAMPLER_CHUNK_ROWS
+from dsa_jax.runtime.steps import PROMPT_LOGPROB_CHUNK_ROWS
 from dsa_jax.runtime.weights import parameters
 
 _WORD = 4  # Bytes in a float32 or an int32.

@@ -1,26 +1,19 @@
-"""The programs that run on the mesh: the forward pass, and the sampler that may follow it."""
+"""The programs that run the model on the mesh: the forward pass, and prompt logprobs."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int, UInt
+from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.layers.cache import LayerCache
 from dsa_jax.models.layers.rows import Rows
-from dsa_jax.pallas_kernels.common.arrays import map_chunks
 from dsa_jax.runtime.step_types import Batch, Bucket, Emitted, ForwardOutput, GraphDef, Seats
-from dsa_jax.sampling import penalties, sampler
 from dsa_jax.sampling.logprobs import TopLogprobs, top_logprobs
-from dsa_jax.sampling.settings import Settings
 from dsa_jax.sharding.collectives import gather_cp, gather_rows, on_ranks
 from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, CACHE, LOGITS, WHOLE
-from dsa_jax.sharding.vocabulary import Vocabulary
 
 # Logits over the whole vocabulary exist for this many rows at a time.
-SAMPLER_CHUNK_ROWS = 256
 PROMPT_LOGPROB_CHUNK_ROWS = 128
 
 
@@ -72,7 +65,7 @@ def forward(
         logits = model.lm_head(hidden if is_round else hidden[batch.emit_rows])
         chosen = model.lm_head.vocabulary.argmax(logits).reshape(bucket.emitters, -1)
         emitted = Emitted(chosen, proposals)
-        seats = _commit(seats, batch.emit_seats, lengths, emitted)
+        seats = commit(seats, batch.emit_seats, lengths, emitted)
         output = ForwardOutput(gather_rows(emitted), logits, lengths, batch.emit_seats, hidden)
         return caches + draft_caches, seats, output
 
@@ -88,7 +81,7 @@ def _inputs(batch: Batch, seats: Seats, page_size: int) -> tuple[Int[Array, "S T
     return batch.tokens.at[:, 0].set(first_tokens), rows._replace(seats=batch.seats)
 
 
-def _commit(
+def commit(
     seats: Seats, emit_seats: Int[Array, " B"], lengths: Int[Array, " B"], emitted: Emitted
 ) -> Seats:
     """Advances each seat past its accepted tokens.
@@ -102,59 +95,6 @@ def _commit(
         seats.lengths.at[at].set(lengths, mode="drop"),
         seats.last_tokens.at[at].set(last, mode="drop"),
     )
-
-
-@functools.partial(
-    jax.jit, static_argnames=("mesh", "vocabulary", "search"), donate_argnames=("seats", "counts")
-)
-def sample(
-    seats: Seats,
-    counts: Int[Array, "seats V"],
-    logits: Float[Array, "B*T V"],
-    lengths: Int[Array, " B"],
-    proposals: Int[Array, "B T-1"] | None,
-    emit_seats: Int[Array, " B"],
-    settings: UInt[Array, "B words"],
-    *,
-    mesh: Mesh,
-    vocabulary: Vocabulary,
-    search: bool,
-) -> tuple[Seats, Int[Array, "seats V"], Emitted]:
-    """Replaces a step's greedy choices with sampled ones, and reports their logprobs.
-
-    It is a program of its own because a branch inside `forward` would make the host wait.
-    """
-
-    @on_ranks(mesh, (BY_REPLICA, BY_REPLICA, LOGITS, BY_RANK), (BY_REPLICA, BY_REPLICA, WHOLE))
-    def rank(seats: Seats, counts: Array, logits: Array, per_sequence: tuple) -> tuple:
-        def choose(logits: Array, lengths: Array, proposals: Any, at: Array, words: Array) -> Any:
-            whole, settings = vocabulary.gather(logits), Settings.unpack(words)
-            return sampler.sample_rounds(whole, counts[at], lengths, proposals, settings, search)
-
-        lengths, proposals, emit_seats, _ = per_sequence
-        logits = logits.reshape(len(lengths), -1, logits.shape[1])
-        rows = logits.shape[1]
-        logprobs = map_chunks(choose, (logits, *per_sequence), SAMPLER_CHUNK_ROWS // rows)
-        emitted = Emitted(logprobs.ids[..., 0], proposals, logprobs)
-        kept = jnp.arange(rows) <= emitted.count_accepted()[:, None]
-        at, tokens, kept = gather_cp((emit_seats[:, None], emitted.tokens, kept))
-        counts = counts.at[at, tokens].add(penalties.GENERATED * kept, mode="drop")
-        return _commit(seats, emit_seats, lengths, emitted), counts, gather_rows(emitted)
-
-    return rank(seats, counts, logits, (lengths, proposals, emit_seats, settings))
-
-
-@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="counts")
-def set_counts(
-    counts: Int[Array, "seats V"], seat: Int[Array, " dp"], row: Int[Array, " V"], *, mesh: Mesh
-) -> Int[Array, "seats V"]:
-    """Writes one sequence's token counts. `seat` is out of range for all replicas but its own."""
-
-    @on_ranks(mesh, (BY_REPLICA, BY_REPLICA, WHOLE), BY_REPLICA)
-    def rank(counts: Array, seat: Array, row: Array) -> Array:
-        return counts.at[seat[0]].set(row, mode="drop")
-
-    return rank(counts, seat, row)
 
 
 @functools.partial(jax.jit, static_argnames="graphdef")
