@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from dsa_jax.errors import RefusalError
     from dsa_jax.models.sparse_config import SparseConfig
     from dsa_jax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-    from dsa_jax.sampling_params import SamplingParams
+    from dsa_jax.sampling_params import SamplingParams, StructuredOutputsParams
     from dsa_jax.sharding.hosts import init_distributed
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SparseConfig",
+    "StructuredOutputsParams",
     "init_distributed",
 ]
 
@@ -28,6 +29,7 @@ _HOMES = {
     "RefusalError": "errors",
     "SamplingParams": "sampling_params",
     "SparseConfig": "models.sparse_config",
+    "StructuredOutputsParams": "sampling_params",
     "init_distributed": "sharding.hosts",
 }
 

@@ -18,6 +18,7 @@ from dsa_jax.common.files import parse_json
 from dsa_jax.errors import RefusalError
 
 _YARN = '{"rope_type": "yarn", "factor": 4}'
+_VLLM_NAMES = "tensor_parallel_size", "speculative_config", "load_format"
 
 
 class FromFlag(NamedTuple):
@@ -56,9 +57,20 @@ def _mesh(name: str, value: Any) -> dict[str, int]:
 def _dtype(name: str, value: Any) -> str:
     """Takes a name, or NumPy's or JAX's own object."""
     found = np.dtype(value).name if isinstance(value, type | np.dtype) else value
-    if not isinstance(found, str) or found not in ("bfloat16", "float32"):
-        raise RefusalError(f"{name} must be 'bfloat16' or 'float32', not {value!r}")
-    return found
+    if not isinstance(found, str) or found not in ("bfloat16", "float32", "auto"):
+        raise RefusalError(f"{name} must be 'bfloat16', 'float32' or 'auto', not {value!r}")
+    return "bfloat16" if found == "auto" else found
+
+
+def _speculative_config(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or "model" not in value:
+        raise RefusalError(f"{name} must name a draft, as in {{'model': ...}}, not {value!r}")
+    if others := [key for key in value if key != "model"]:
+        raise RefusalError(
+            f"{name} cannot set {others[0]!r}: give only 'model', whose checkpoint decides the "
+            "method and the number of proposals"
+        )
+    return {"model": _checkpoint(f"the model of {name}", value["model"])}
 
 
 Checkpoint = Annotated[str | os.PathLike[str], _checked(_checkpoint)]
@@ -66,6 +78,12 @@ Count = Annotated[int, _checked(checks.integer)]
 Mesh = Annotated[Mapping[str, int], _checked(_mesh)]
 # A multiple of 16, so that a page of paired index keys still holds whole blocks.
 PageSize = Annotated[int, _checked(checks.multiple, 16)]
+Share = Annotated[float, _checked(checks.number, 0, 1, True)]
+SpeculativeConfig = Annotated[Mapping[str, Any], _checked(_speculative_config)]
+
+
+def _without_effect(reason: str) -> Any:
+    return Field(False, description=f"Accepted as in vLLM, with no effect: {reason}.")
 
 
 class EngineConfig(pydantic.BaseModel, frozen=True, strict=True):
@@ -108,6 +126,12 @@ class EngineConfig(pydantic.BaseModel, frozen=True, strict=True):
     rope_scaling: Annotated[Mapping[str, Any] | None, FromFlag(parse_json, _YARN)] = Field(
         None, description="Replaces the checkpoint's RoPE scaling, to extend it with YaRN."
     )
+    hf_overrides: Annotated[
+        Mapping[str, Any] | None, FromFlag(parse_json, '{"max_position_embeddings": 65536}')
+    ] = Field(None, description="Keys that replace those of the model's config.json.")
+    gpu_memory_utilization: Share | None = Field(
+        None, description="The share of each GPU to use. By default, all that JAX has left."
+    )
     page_size: PageSize = Field(64, description="Tokens in a page of the cache, a multiple of 16.")
     num_pages: Count | None = Field(
         None, description="Pages in each replica. By default, from the memory that is free."
@@ -119,10 +143,32 @@ class EngineConfig(pydantic.BaseModel, frozen=True, strict=True):
     enable_prefix_caching: bool = Field(
         True, description="Reuse the pages of prompts that start alike."
     )
+    generation_config: Literal["vllm", "auto"] = Field(
+        "vllm", description="With auto, generation_config.json sets the sampling defaults."
+    )
+    reasoning_parser: Literal["qwen3"] | None = Field(
+        None, description="Sets <think> reasoning apart. Structured output starts after it."
+    )
+    seed: Annotated[int, _checked(checks.integer, 0)] | None = Field(
+        None, description="Seeds the requests that have no seed, so that a rerun repeats."
+    )
     random_weights: bool = Field(
-        False, description="Load no weights, so that config.json is enough. For benchmarks."
+        False, description="Load no weights, so that config.json is enough."
     )
     progress: bool = Field(True, description="Show progress on stderr.")
+
+    # vLLM's names. The first three are translated into the settings above, and are then unset.
+    tensor_parallel_size: Count | None = Field(None, description="vLLM's name for the mesh's tp.")
+    speculative_config: Annotated[
+        SpeculativeConfig | None, FromFlag(parse_json, '{"model": "my-draft"}')
+    ] = Field(None, description="vLLM's way to name the draft.")
+    load_format: Literal["auto", "dummy"] = Field(
+        "auto", description="dummy is vLLM's name for random weights."
+    )
+    trust_remote_code: bool = _without_effect("a checkpoint's code is never run")
+    enforce_eager: bool = _without_effect("every step is compiled")
+    enable_sleep_mode: bool = _without_effect("an engine can always sleep")
+    disable_log_stats: bool = _without_effect("no statistics are logged")
 
     def __init__(self, **settings: Any) -> None:
         """Refuses a bad setting in one line that names it."""
@@ -131,6 +177,26 @@ class EngineConfig(pydantic.BaseModel, frozen=True, strict=True):
             super().__init__(**settings)
         except pydantic.ValidationError as errors:
             raise checks.refusal_of(errors) from None
+        if settings.keys() & _VLLM_NAMES:
+            own = {name: x for name, x in settings.items() if name not in _VLLM_NAMES}
+            super().__init__(**own | self._translate_vllm_names())
+
+    def _translate_vllm_names(self) -> dict[str, Any]:
+        """The settings that vLLM's names stand for. One that is given both ways must agree."""
+        translated: dict[str, Any] = {}
+        if (tp := self.tensor_parallel_size) is not None:
+            translated["mesh"] = {"tp": tp, **(self.mesh or {})}
+            if translated["mesh"]["tp"] != tp:
+                raise RefusalError(f"tensor_parallel_size={tp} clashes with mesh={self.mesh}")
+        if self.speculative_config is not None:
+            translated["draft"] = draft = self.speculative_config["model"]
+            if os.fspath(self.draft or draft) != os.fspath(draft):
+                raise RefusalError(f"speculative_config's {draft} clashes with draft={self.draft}")
+        if self.load_format == "dummy":
+            translated["random_weights"] = True
+            if self.given.get("random_weights") is False:
+                raise RefusalError("load_format='dummy' clashes with random_weights=False")
+        return translated
 
     @property
     def given(self) -> dict[str, Any]:

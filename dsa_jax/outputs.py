@@ -27,6 +27,7 @@ class CompletionOutput:
     finish_reason: FinishReason
     stop_reason: int | str | None  # The stop token or string that was met. None for EOS.
     error: str | None = None  # What went wrong, if `finish_reason` is "error".
+    cumulative_logprob: float | None = None  # The sum over `token_ids`. None without `logprobs`.
 
 
 @dataclasses.dataclass
@@ -43,3 +44,5 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int  # Prompt tokens that came from the prefix cache.
     metrics: RequestMetrics = dataclasses.field(default_factory=RequestMetrics)
+    request_id: str = dataclasses.field(default="", compare=False)
+    finished: bool = True  # Whether every completion has.

@@ -1,5 +1,6 @@
 """The model families, by the `model_type` of their `config.json`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from dsa_jax.common import checks
 from dsa_jax.common.files import read_json
+from dsa_jax.common.warn import warn
 from dsa_jax.errors import RefusalError
 from dsa_jax.models import llama, qwen3, qwen3_5
 from dsa_jax.models.config import ModelConfig
@@ -30,10 +32,15 @@ def read_config(config: HFConfig) -> ModelConfig:
     return FAMILIES[model_type](config)
 
 
-def load_config(folder: Path, rope_scaling: Mapping[str, Any] | None = None) -> ModelConfig:
-    """The architecture of a checkpoint. `rope_scaling` replaces its own."""
-    path = folder / "config.json"
-    values = read_json(path)
+def load_config(
+    folder: Path,
+    rope_scaling: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> ModelConfig:
+    """The architecture of a checkpoint. `rope_scaling` and `overrides` replace what it says."""
+    path, overrides = folder / "config.json", overrides or {}
+    stored = read_json(path)
+    values = _overridden(stored, overrides)
     generation = read_json(folder / "generation_config.json", optional=True)
     try:
         if values.get("dflash_config") is not None:
@@ -43,6 +50,20 @@ def load_config(folder: Path, rope_scaling: Mapping[str, Any] | None = None) -> 
         config = read_config(HFConfig(values, rope_scaling))
         eos_ids = {*config.eos_ids, *HFConfig(generation).eos_ids()}
     except RefusalError as error:
-        changed = "" if rope_scaling is None else " with the given rope_scaling"
+        given = ["rope_scaling"] * (rope_scaling is not None) + ["hf_overrides"] * bool(overrides)
+        changed = f" with the given {' and '.join(given)}" if given else ""
         raise RefusalError(f"{path}{changed}: {error}") from None
+    for key in overrides:
+        without = _overridden(stored, {name: x for name, x in overrides.items() if name != key})
+        with contextlib.suppress(RefusalError):  # Then the model cannot do without the key.
+            if without != values and read_config(HFConfig(without, rope_scaling)) == config:
+                warn(f"{key!r} in hf_overrides changes nothing about this model")
     return dataclasses.replace(config, eos_ids=tuple(sorted(eos_ids)))
+
+
+def _overridden(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """As in vLLM, a `text_config` is changed key by key, and any other value is replaced whole."""
+    values = {**stored, **overrides}
+    if all(isinstance(x.get("text_config"), Mapping) for x in (stored, overrides)):
+        values["text_config"] = {**stored["text_config"], **overrides["text_config"]}
+    return values

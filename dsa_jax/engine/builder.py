@@ -4,6 +4,7 @@ import time
 
 import jax
 
+from dsa_jax.common.memory_share import request_share
 from dsa_jax.common.progress import Progress
 from dsa_jax.common.warn import warn
 from dsa_jax.config import EngineConfig
@@ -19,23 +20,28 @@ from dsa_jax.runtime.device_memory import DeviceMemory, running_on
 from dsa_jax.runtime.memory import describe_shrinking, fit_memory
 from dsa_jax.runtime.runner import Runner
 from dsa_jax.runtime.runner_config import RunnerConfig, resolve
+from dsa_jax.sampling.generation_config import read_sampling_defaults
 from dsa_jax.sharding import hosts
 from dsa_jax.sharding.mesh import build_meshes
 from dsa_jax.text.tokenizer import Tokenizer
 
 
 def build_engine(settings: EngineConfig) -> Engine:
+    request_share(settings.gpu_memory_utilization)
     progress = Progress(settings.progress and jax.process_index() == 0)
     wanted = resolve(settings)
     for config in wanted:
         check_backends(config)
     meshes = build_meshes(*(config.mesh for config in wanted))
     hosts.require_same("settings", repr(wanted).encode())
-    memories = [DeviceMemory.of(mesh.local_devices) for mesh in meshes]
+    memories = [
+        DeviceMemory.of(mesh.local_devices, settings.gpu_memory_utilization) for mesh in meshes
+    ]
     fit_memory(wanted, memories, settings.given)  # Refuses before the weights are downloaded.
     folder = wanted[0].location.folder
     no_tokenizer = settings.random_weights and not (folder / "tokenizer.json").exists()
     tokenizer = None if no_tokenizer else Tokenizer(folder)
+    defaults = read_sampling_defaults(folder) if settings.generation_config == "auto" else {}
 
     start = time.perf_counter()
     sources = weights.open_sources(wanted[0], progress)
@@ -57,7 +63,14 @@ def build_engine(settings: EngineConfig) -> Engine:
             for own, mesh in zip(configs, meshes, strict=True)
         ]
     loaded = Loaded(*fingerprints, seconds=time.perf_counter() - start)
-    processor = Processor(config.model, config.limits, tokenizer)
+    processor = Processor(
+        config.model,
+        config.limits,
+        tokenizer,
+        seed=settings.seed,
+        reasoning_parser=settings.reasoning_parser,
+        default_sampling=defaults,
+    )
     engine_class = SplitEngine if config.has_handoff else Engine
     return engine_class(settings, runners, processor, loaded, progress)
 

@@ -97,6 +97,10 @@ class Engine:
         with self._on_device():
             return self._transact(step)
 
+    def reset_prefix_cache(self) -> None:
+        """Forgets all keys and values. Unfinished requests are then computed again."""
+        self._transact(self._restart)
+
     def without_cache[T](self, action: Callable[[], T]) -> T:
         """Lends the cache's memory to `action`. Unfinished requests are then computed again."""
 
@@ -173,3 +177,5 @@ class Engine:
             self._launched = executor.launch(self.runner, step, self.scheduler.upcoming_steps)
         if previous is not None:
             self._read(previous)
+        if self._launched is not None:
+            self._launched = executor.launch_sampler(self._launched)

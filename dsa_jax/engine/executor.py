@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import numpy as np
 from jaxtyping import Array, Float
 
 from dsa_jax.engine.batches import Placement, build_batch, choose_bucket
@@ -10,18 +11,23 @@ from dsa_jax.engine.scheduler import Step
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.runtime.compilation import ProgramKey, SamplerBucket
 from dsa_jax.runtime.runner import Runner
-from dsa_jax.runtime.step_types import Bucket, Emitted
+from dsa_jax.runtime.step_types import Bucket, Emitted, ForwardOutput
+from dsa_jax.sampling.masks import Masks
 from dsa_jax.sampling.penalties import count_tokens
 from dsa_jax.sampling.settings import Settings
 
 
 class Launched(NamedTuple):
-    """A step's results, which the device may still be computing."""
+    """A step's results, which the device may still be computing.
+
+    If `unsampled` is set, `emitted` does not count until `launch_sampler` has replaced it.
+    """
 
     runner: Runner
     placement: Placement
     emitted: Emitted
     hidden: Float[Array, "R E"] | None  # Kept only for prompt logprobs.
+    unsampled: tuple[SamplerBucket, ForwardOutput] | None = None
 
     def is_ready(self) -> bool:
         return self.emitted.tokens.is_ready()  # type: ignore[attr-defined]
@@ -31,6 +37,8 @@ def launch(runner: Runner, step: Step, upcoming_steps: Callable[[], list[Step]])
     """Starts a step without waiting for it.
 
     If one of its programs is missing, those of the upcoming steps are compiled along with it.
+    A mask may depend on tokens of the previous step. The sampler is then left for `launch_sampler`,
+    to be called once that step has been read, and while this step's forward pass runs.
     """
     config = runner.config
     bucket = choose_bucket(step, config)
@@ -39,15 +47,38 @@ def launch(runner: Runner, step: Step, upcoming_steps: Callable[[], list[Step]])
     batch, placement = build_batch(step, bucket, config.limits)
     output = runner.forward(bucket, batch)
 
-    emitted, emitters = output.emitted, placement.emitters
-    if sampler := _sampler_for(emitters.values(), bucket):
-        for sequence in emitters.values():
-            if sequence.has_penalties and not step.is_decode:
-                upload_counts(runner, sequence)
-        by_index = {i: (sequence.params, sequence.stream) for i, sequence in emitters.items()}
-        settings = Settings.pack(by_index, len(output.emit_seats), config.model.vocab_size)
-        emitted = runner.sample(sampler, output, settings)
-    return Launched(runner, placement, emitted, output.hidden if placement.prompt_rows else None)
+    hidden, emitters = output.hidden if placement.prompt_rows else None, placement.emitters.values()
+    if (sampler := _sampler_for(emitters, bucket)) is None:
+        return Launched(runner, placement, output.emitted, hidden)
+    for sequence in emitters:
+        if sequence.has_penalties and not step.is_decode:
+            upload_counts(runner, sequence)
+    launched = Launched(runner, placement, output.emitted, hidden, (sampler, output))
+    if sampler.masked and any(
+        s.in_flight > 1 and s.rules and s.rules.reads_output for s in emitters
+    ):
+        return launched
+    return launch_sampler(launched)
+
+
+def launch_sampler(launched: Launched) -> Launched:
+    """Starts the step's sampler, unless it has none or it has been started."""
+    if launched.unsampled is None:
+        return launched
+    (sampler, output), runner = launched.unsampled, launched.runner
+    emitters, size = launched.placement.emitters, len(output.emit_seats)
+    vocab_size, masks = runner.config.model.vocab_size, None
+    by_index = {i: (sequence.params, sequence.stream) for i, sequence in emitters.items()}
+    settings = Settings.pack(by_index, size, vocab_size)
+    if sampler.masked:
+        states = {i: sequence.rules for i, sequence in emitters.items() if sequence.rules}
+        proposals = {}
+        if sampler.rows > 1 and any(state.reads_output for state in states.values()):
+            # This waits for the forward pass, which makes the proposals.
+            proposals = dict(enumerate(np.asarray(output.emitted.proposals).tolist()))
+        masks = Masks.build(states, proposals, size, sampler.rows, vocab_size)
+    emitted = runner.sample(sampler, output, settings, masks)
+    return launched._replace(emitted=emitted, unsampled=None)
 
 
 def compile_steps(runner: Runner, steps: Iterable[Step]) -> None:
@@ -66,8 +97,10 @@ def upload_counts(runner: Runner, sequence: Sequence) -> None:
 
 def _sampler_for(emitters: Iterable[Sequence], bucket: Bucket) -> SamplerBucket | None:
     """None if the forward pass's greedy choices will do for all of them."""
-    searches = [sequence.needs_search for sequence in emitters if sequence.needs_sampler]
-    return SamplerBucket.after(bucket, any(searches)) if searches else None
+    if not (sampled := [sequence for sequence in emitters if sequence.needs_sampler]):
+        return None
+    search = any(sequence.needs_search for sequence in sampled)
+    return SamplerBucket.after(bucket, search, masked=any(sequence.rules for sequence in sampled))
 
 
 def _programs_for(step: Step, bucket: Bucket) -> list[ProgramKey]:

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 
+from dsa_jax.common.progress import Progress
 from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.processor import Prompt
 from dsa_jax.engine.request import Request
@@ -18,8 +19,12 @@ def generate(
     engine: Engine,
     prompts: Sequence[Prompt],
     params: SamplingParams | Sequence[SamplingParams],
+    progress: Progress | None = None,
 ) -> list[RequestOutput]:
-    """Completes each prompt. If one is refused, none is started."""
+    """Completes each prompt. If one is refused, none is started.
+
+    `progress` shows this call's bar, in place of the engine's.
+    """
     each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
     requests = []
     for i, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
@@ -32,7 +37,7 @@ def generate(
     total, report_due = sum(sequence.max_len for sequence in sequences), 0.0
     try:
         _add(engine, requests)
-        with engine.progress.task("Generating", total) as report:
+        with (progress or engine.progress).task("Generating", total) as report:
             for sequence in sequences:
                 while not sequence.finished:
                     engine.step()

@@ -1,6 +1,7 @@
 """Turns prompts into checked requests. All that can be refused is refused here, before any work."""
 
 import collections.abc
+import random
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,21 +14,41 @@ from dsa_jax.engine.sequence import Sequence
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.runtime.limits import Limits
+from dsa_jax.sampling.masks import Masks, RuleState
+from dsa_jax.sampling.rules import RuleCompiler, Rules
 from dsa_jax.sampling_params import SamplingParams
 from dsa_jax.text.tokenizer import Tokenizer
 
-type Prompt = str | collections.abc.Sequence[int] | np.ndarray
+type Prompt = str | collections.abc.Sequence[int] | np.ndarray | Mapping[str, Any]
 
 
 class Processor:
-    """It holds no state of a run, so any thread can use it while the engine steps."""
+    """It shares no state with the engine, so any thread can use it while the engine steps.
 
-    def __init__(self, model: ModelConfig, limits: Limits, tokenizer: Tokenizer | None) -> None:
+    Attributes:
+        reasoning_parser: If set, structured output starts after the model's reasoning.
+        default_sampling: Keywords of `SamplingParams`, for what a request leaves unsaid.
+    """
+
+    def __init__(
+        self,
+        model: ModelConfig,
+        limits: Limits,
+        tokenizer: Tokenizer | None,
+        *,
+        seed: int | None = None,
+        reasoning_parser: str | None = None,
+        default_sampling: Mapping[str, Any] | None = None,
+    ) -> None:
         self.tokenizer, self.eos_ids = tokenizer, set(model.eos_ids)
+        self.reasoning_parser = reasoning_parser
+        self.default_sampling = dict(default_sampling or {})
+        self._seeds = None if seed is None else random.Random(seed)
         self._vocab_size, self._limits = model.vocab_size, limits
         # Many checkpoints name the end of a turn only in their tokenizer's settings.
         if tokenizer is not None and tokenizer.eos_id is not None:
             self.eos_ids.add(tokenizer.eos_id)
+        self._rule_compiler = RuleCompiler(tokenizer, model.vocab_size, self.eos_ids)
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -45,7 +66,9 @@ class Processor:
         )
 
     def make_request(self, prompt: Prompt, params: SamplingParams) -> Request:
-        ids, limits = self._token_ids(prompt), self._limits
+        """The request has its own copy of `params`."""
+        text, prompt = _unwrap(prompt)
+        ids, limits, params = self._token_ids(prompt), self._limits, params.clone()
         max_len = min(len(ids) + (params.max_tokens or limits.max_model_len), limits.max_model_len)
         if (pages := limits.pages_for(limits.cached_positions(max_len))) > limits.num_pages:
             raise RefusalError(
@@ -54,13 +77,27 @@ class Processor:
             )
         for token in params.stop_token_ids or ():
             checks.integer("each of stop_token_ids", token, 0, self._vocab_size - 1)
-        if params.stop:
-            self.require_tokenizer("stop")
+        for name in ("stop", "bad_words", "structured_outputs"):
+            if getattr(params, name):
+                self.require_tokenizer(name)
+        rules = self._rules(params, ids)
+        if params.seed is None and self._seeds is not None:
+            params.seed = self._seeds.getrandbits(64)
         sequences = [
-            Sequence(ids, params, max_len, index, self.eos_ids, self.tokenizer)
+            Sequence(ids, params, max_len, index, self.eos_ids, self.tokenizer, rules)
             for index in range(params.n)
         ]
-        return Request(prompt if isinstance(prompt, str) else None, ids, params, sequences)
+        return Request(text, ids, params, sequences)
+
+    def _rules(self, params: SamplingParams, prompt_ids: list[int]) -> Rules | None:
+        rules = self._rule_compiler.compile(params, prompt_ids, self.reasoning_parser is not None)
+        if rules and params.structured_outputs and (params.allowed_token_ids or params.bad_words):
+            # Each allows some first token, but together they may allow none.
+            trial = RuleState(rules)
+            Masks.build({0: trial}, {}, size=1, rows=1, vocab_size=self._vocab_size)
+            if trial.dead_end:
+                raise RefusalError(trial.dead_end)
+        return rules
 
     def _token_ids(self, prompt: Prompt) -> list[int]:
         max_model_len, vocab_size = self._limits.max_model_len, self._vocab_size
@@ -80,3 +117,15 @@ class Processor:
         if all(type(token) is int and 0 <= token < vocab_size for token in ids):
             return list(ids)  # The usual case, which is quicker than the full check below.
         return [checks.integer("a token id", token, 0, vocab_size - 1) for token in ids]
+
+
+def _unwrap(prompt: Prompt) -> tuple[str | None, Prompt]:
+    """A prompt's text if it has any, and what to run. In vLLM's dicts, ids go before text."""
+    if not isinstance(prompt, Mapping):
+        return prompt if isinstance(prompt, str) else None, prompt
+    given = [key for key, value in prompt.items() if value is not None]
+    checks.known_names("key of a prompt", given, ("prompt", "prompt_token_ids"))
+    text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+    if not given or not isinstance(text, str | None) or isinstance(ids, str):
+        raise RefusalError("a prompt's dict needs text as 'prompt', or ids as 'prompt_token_ids'")
+    return text, prompt["prompt"] if ids is None else ids

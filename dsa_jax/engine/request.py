@@ -1,10 +1,13 @@
 """What a front end hands to the engine, and reads its results from."""
 
 import dataclasses
+import itertools
 
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.outputs import RequestMetrics, RequestOutput
 from dsa_jax.sampling_params import SamplingParams
+
+_NUMBERS = itertools.count()  # One count for the process, so that engines share no id.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -15,6 +18,7 @@ class Request:
     prompt_token_ids: list[int]
     params: SamplingParams
     sequences: list[Sequence]
+    request_id: str = dataclasses.field(default_factory=lambda: str(next(_NUMBERS)))
 
     @property
     def finished(self) -> bool:
@@ -35,4 +39,6 @@ class Request:
             outputs=[sequence.output() for sequence in self.sequences],
             num_cached_tokens=first.num_cached_tokens or 0,
             metrics=RequestMetrics([count for s in self.sequences for count in s.accepted]),
+            request_id=self.request_id,
+            finished=self.finished,
         )

@@ -56,7 +56,12 @@ class ResultReader:
                 if token == NO_TOKEN:
                     sequence.fail(NOT_FINITE)
                     break
-                logprobs = None if count is None else self._row(emitted.logprobs, (i, j), count)
+                if sequence.rules and (dead_end := sequence.rules.dead_end):
+                    sequence.fail(dead_end)
+                    break
+                logprobs = None
+                if count is not None:
+                    logprobs = self._row(emitted.logprobs, (i, j), count, sequence)
                 sequence.append(token, logprobs)
                 self.stats.tokens += 1
                 if sequence.finished:
@@ -74,16 +79,22 @@ class ResultReader:
             rows = hidden[start - work.start : end - work.start]
             found = runner.prompt_logprobs(rows, sequence.token_ids[start + 1 : end + 1])
             count = sequence.params.prompt_logprobs or 0
-            sequence.prompt_logprobs += [self._row(found, i, count) for i in range(len(rows))]
+            entries = [self._row(found, i, count, sequence) for i in range(len(rows))]
+            sequence.prompt_logprobs += entries
 
-    def _row(self, found: TopLogprobs, index: int | tuple[int, int], count: int) -> Logprobs:
+    def _row(
+        self, found: TopLogprobs, index: int | tuple[int, int], count: int, sequence: Sequence
+    ) -> Logprobs:
         """The entry of a row's own token, and those of the `count` likeliest."""
         own, *others = zip(found.ids[index].tolist(), found.values[index].tolist(), strict=True)
         likeliest = sorted(others, key=lambda pair: -pair[1])[:count]
         ranked = [(int(found.rank[index]), own), *enumerate(likeliest, 1)]
-        return {token: Logprob(value, rank, self._decode(token)) for rank, (token, value) in ranked}
+        return {
+            token: Logprob(value, rank, self._decode(token, sequence))
+            for rank, (token, value) in ranked
+        }
 
-    def _decode(self, token: int) -> str | None:
-        if self._tokenizer is None:
+    def _decode(self, token: int, sequence: Sequence) -> str | None:
+        if self._tokenizer is None or not sequence.params.detokenize:
             return None
         return self._tokenizer.decode([token], skip_special_tokens=False)

@@ -6,6 +6,8 @@ from collections.abc import Collection
 
 from dsa_jax.outputs import CompletionOutput, FinishReason, Logprobs
 from dsa_jax.sampling import settings
+from dsa_jax.sampling.masks import RuleState
+from dsa_jax.sampling.rules import Rules
 from dsa_jax.sampling_params import SamplingParams
 from dsa_jax.text.detokenizer import Detokenizer
 from dsa_jax.text.tokenizer import Tokenizer
@@ -20,6 +22,7 @@ class Sequence:
         token_ids: The prompt, and the output that the host has read.
         max_len: It ends when it has this many tokens, with its prompt.
         stream: Which random numbers it draws.
+        rules: Where it stands under its biases and masks, if it has any and has not finished.
         in_flight: Launched steps that will give it tokens, and that the host has not read.
         accepted: How many of a draft's proposals each round accepted.
         num_cached_tokens: Prompt tokens that the prefix cache had when it was first admitted.
@@ -40,14 +43,16 @@ class Sequence:
         index: int = 0,
         eos_ids: Collection[int] = (),
         tokenizer: Tokenizer | None = None,
+        rules: Rules | None = None,
     ) -> None:
         self.params, self.max_len, self.index = params, max_len, index
         self.token_ids, self.prompt_len = list(prompt), len(prompt)
         seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
         self.stream = settings.Stream(seed, index)
+        self.rules = None if rules is None else RuleState(rules)
         # Worked out once, since every step asks.
         self.has_penalties = settings.has_penalties(params)
-        self.needs_sampler = settings.needs_sampler(params)
+        self.needs_sampler = settings.needs_sampler(params) or rules is not None
         self.needs_search = settings.needs_search(params)
 
         self.logprobs: list[Logprobs] = []
@@ -57,7 +62,7 @@ class Sequence:
         self.stop_reason: int | str | None = None
         self.error: str | None = None
         self._eos_ids = () if params.ignore_eos else eos_ids
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer if params.detokenize else None
         self._detokenizer: Detokenizer | None = None
         self._detokenized_len = self.prompt_len
 
@@ -99,6 +104,8 @@ class Sequence:
         if logprobs is not None:
             self.logprobs.append(logprobs)
         self.token_ids.append(token)
+        if self.rules is not None:
+            self.rules.append(token)
         self._check_stop()
 
     def fail(self, error: str) -> None:
@@ -111,15 +118,22 @@ class Sequence:
         self.in_flight = 0
         self._detokenizer, self._detokenized_len = None, self.prompt_len
         del self.logprobs[len(self.token_ids) - self.prompt_len :]
+        if self.rules is not None:
+            self.rules = RuleState(self.rules.rules, self.token_ids[self.prompt_len :])
         if len(self.token_ids) > self.prompt_len:
             self._check_stop()
 
     def _check_stop(self) -> None:
         length, token = len(self.token_ids), self.token_ids[-1]
+        before_stop = length if self.params.include_stop_str_in_output else length - 1
         if token in (self.params.stop_token_ids or ()):
-            self._finish("stop", token, length - 1)
+            self._finish("stop", token, before_stop)
         elif token in self._eos_ids:
-            self._finish("stop", None, length - 1)
+            self._finish("stop", None, before_stop)
+        elif self.rules is not None and self.rules.match_has_ended:
+            self._finish(
+                "stop", None, before_stop if token in self.rules.rules.match_ends else length
+            )
         elif length >= self.max_len:
             self._finish("length", None, length)
         elif self.params.stop and self._detokenize(length).stop_found is not None:
@@ -133,14 +147,22 @@ class Sequence:
             if text.stop_found is not None and reason != "error":
                 reason, stop_reason = "stop", text.stop_found
         self.stop_reason = stop_reason
-        self.finish_reason = reason  # Last, so that a finished sequence is always whole.
+        self.finish_reason = reason  # After those, so that a finished sequence is always whole.
+        self.rules = None  # A grammar's matcher can hold megabytes.
 
     def _detokenize(self, length: int) -> Detokenizer:
         """Brings the text up to this many tokens. Without stop strings, that waits until asked."""
         assert self._tokenizer is not None
         if self._detokenizer is None:
-            prompt = self.token_ids[: self.prompt_len]
-            self._detokenizer = Detokenizer(self._tokenizer, prompt, self.params.stop or ())
+            params = self.params
+            self._detokenizer = Detokenizer(
+                self._tokenizer,
+                self.token_ids[: self.prompt_len],
+                params.stop or (),
+                min_tokens=params.min_tokens,
+                keep_stop=params.include_stop_str_in_output,
+                skip_special_tokens=params.skip_special_tokens,
+            )
         self._detokenizer.extend(self.token_ids[self._detokenized_len : length])
         self._detokenized_len = length
         return self._detokenizer
@@ -155,12 +177,18 @@ class Sequence:
 
     def output(self) -> CompletionOutput:
         assert self.finish_reason is not None
+        token_ids, logprobs, total = self.token_ids[self.prompt_len :], None, None
+        if self.params.logprobs is not None:
+            logprobs = self.logprobs[: len(token_ids)]
+            pairs = zip(token_ids, logprobs, strict=True)
+            total = sum((row[token].logprob for token, row in pairs), 0.0)
         return CompletionOutput(
             index=self.index,
             text=self.text(),
-            token_ids=self.token_ids[self.prompt_len :],
-            logprobs=None if self.params.logprobs is None else self.logprobs,
+            token_ids=token_ids,
+            logprobs=logprobs,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
             error=self.error,
+            cumulative_logprob=total,
         )

@@ -4,11 +4,13 @@ import inspect
 import numbers
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
+from dsa_jax.common import checks
+from dsa_jax.common.progress import Progress
 from dsa_jax.common.warn import warn
 from dsa_jax.config import Checkpoint, EngineConfig
 from dsa_jax.engine import offline
@@ -18,11 +20,23 @@ from dsa_jax.engine.request import Request
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.outputs import RequestOutput
+from dsa_jax.sampling.generation_config import read_sampling_defaults
 from dsa_jax.sampling_params import SamplingParams
 from dsa_jax.text.chat import Message
 from dsa_jax.tools.calibration.run import calibrate
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
 type Params = SamplingParams | Sequence[SamplingParams] | None
+
+_UNSUPPORTED_KEYWORDS = (
+    "lora_request",
+    "priority",
+    "chat_template",
+    "tokenization_kwargs",
+    "mm_processor_kwargs",
+)
 
 
 def _with_engine_keywords[T: type](cls: T) -> T:
@@ -45,15 +59,29 @@ class LLM:
         self._engine = build_engine(EngineConfig(model=model, **settings))
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool | None = None,
+        **unsupported: None,
     ) -> list[RequestOutput]:
-        """Completes each prompt: text, or token ids. Takes one `SamplingParams`, or one each."""
+        """Completes each prompt.
+
+        Args:
+            prompts: Text, token ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`, or a list.
+            sampling_params: One for all prompts, or one for each.
+            use_tqdm: Whether this call shows a bar. By default, `progress` decides.
+            unsupported: vLLM's other keywords, such as `lora_request`. Each must be None.
+        """
+        _refuse_keywords("generate", unsupported)
         given: Any = prompts.tolist() if isinstance(prompts, np.ndarray | jax.Array) else prompts
-        if not isinstance(given, str | list | tuple):
-            raise RefusalError(f"prompts must be text or a list, not {type(prompts).__name__}")
-        if isinstance(given, str) or _is_list_of(given, numbers.Number):
+        if isinstance(given, str | Mapping) or _is_list_of(given, numbers.Number):
             given = [given]
-        results = offline.generate(self._engine, given, _one_each(sampling_params, len(given)))
+        if not isinstance(given, list | tuple):
+            raise RefusalError(f"prompts must be text or a list, not {type(prompts).__name__}")
+        params = self._one_each(sampling_params, len(given))
+        results = offline.generate(self._engine, given, params, self._progress(use_tqdm))
         if errors := [x.error for result in results for x in result.outputs if x.error]:
             warn(f'{len(errors)} outputs have the finish_reason "error": {errors[0]}')
         return results
@@ -62,14 +90,31 @@ class LLM:
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Params = None,
+        use_tqdm: bool | None = None,
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: None,
     ) -> list[RequestOutput]:
-        """Answers one conversation, or each of a list, through the checkpoint's chat template."""
+        """Answers one conversation, or each of a list, through the checkpoint's chat template.
+
+        `tools`, `add_generation_prompt` and `continue_final_message` go to the template. One that
+        is not given is taken from `chat_template_kwargs`. The other arguments are `generate`'s.
+        """
+        _refuse_keywords("chat", unsupported)
+        named = {
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
+        variables = chat_template_kwargs
+        if isinstance(variables, Mapping | None):  # `encode_chat` refuses anything else.
+            variables = {**(variables or {}), **{k: x for k, x in named.items() if x is not None}}
         conversations = messages if _is_list_of(messages, list | tuple) else [messages]
-        encode = self._engine.processor.encode_chat
-        prompts = [encode(conversation, chat_template_kwargs) for conversation in conversations]
-        return self.generate(prompts, sampling_params)
+        prompts = [self._engine.processor.encode_chat(x, variables) for x in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def stream(
         self,
@@ -79,7 +124,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[str]:
         """The completion of one prompt or conversation, in pieces of `generate`'s text."""
-        [params], processor = _one_each(sampling_params, 1), self._engine.processor
+        [params], processor = self._one_each(sampling_params, 1), self._engine.processor
         processor.require_tokenizer("stream")
         if params.n > 1 or params.logprobs is not None or params.prompt_logprobs is not None:
             raise RefusalError(
@@ -92,10 +137,18 @@ class LLM:
             raise RefusalError("chat_template_kwargs needs a list of messages as the prompt")
         return self._pieces(processor.make_request(given, params))
 
-    def _pieces(self, request: Request) -> Iterator[str]:
-        yield from offline.stream(self._engine, request)
-        if request.error is not None:
-            raise RuntimeError(request.error)
+    def get_tokenizer(self) -> "PreTrainedTokenizerFast":
+        """The model's tokenizer as transformers has it. Changing it does not affect this `LLM`."""
+        return self._engine.processor.require_tokenizer("get_tokenizer").for_users
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The sampling that the checkpoint's `generation_config.json` recommends."""
+        return SamplingParams(**read_sampling_defaults(self._engine.config.location.folder))
+
+    def reset_prefix_cache(self) -> bool:
+        """Forgets all cached prompts. It always succeeds, and returns True as vLLM then does."""
+        self._engine.reset_prefix_cache()
+        return True
 
     def calibrate(
         self,
@@ -123,20 +176,43 @@ class LLM:
             print(calibration, file=sys.stderr)
         return calibration.plan
 
+    def _one_each(self, params: Params, count: int) -> list[SamplingParams]:
+        if params is None:
+            params = SamplingParams(**self._engine.processor.default_sampling)
+        if isinstance(params, SamplingParams):
+            return [params] * count
+        is_list = isinstance(params, list | tuple)
+        if not is_list or not all(isinstance(item, SamplingParams) for item in params):
+            raise RefusalError(
+                f"sampling_params must be a SamplingParams or a list of them, not {params!r}"
+            )
+        if len(params) != count:
+            raise RefusalError(f"there are {len(params)} sampling_params for {count} prompts")
+        return list(params)
+
+    def _progress(self, use_tqdm: bool | None) -> Progress:
+        own = self._engine.progress
+        if use_tqdm is None or checks.flag("use_tqdm", use_tqdm) == own.enabled:
+            return own
+        return Progress(use_tqdm and jax.process_index() == 0)
+
+    def _pieces(self, request: Request) -> Iterator[str]:
+        yield from offline.stream(self._engine, request)
+        if request.error is not None:
+            raise RuntimeError(request.error)
+
 
 def _is_list_of(value: Any, kind: Any) -> bool:
     """Goes by the first item. The others are checked where they are used."""
     return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], kind)
 
 
-def _one_each(params: Params, count: int) -> list[SamplingParams]:
-    if params is None or isinstance(params, SamplingParams):
-        return [params or SamplingParams()] * count
-    is_list = isinstance(params, list | tuple)
-    if not is_list or not all(isinstance(item, SamplingParams) for item in params):
-        raise RefusalError(
-            f"sampling_params must be a SamplingParams or a list of them, not {params!r}"
-        )
-    if len(params) != count:
-        raise RefusalError(f"there are {len(params)} sampling_params for {count} prompts")
-    return list(params)
+def _refuse_keywords(method: str, keywords: Mapping[str, Any]) -> None:
+    """None asks nothing of one of vLLM's keywords, and is what wrappers around it pass."""
+    _, *parameters = inspect.signature(getattr(LLM, method)).parameters.values()
+    known = [x.name for x in parameters if x.kind != x.VAR_KEYWORD]
+    for name, value in keywords.items():
+        if name not in _UNSUPPORTED_KEYWORDS:
+            checks.known_names(f"{method} keyword", [name], known)
+        if value is not None:
+            raise RefusalError(f"{name} is not supported: leave it out")

@@ -19,6 +19,7 @@ from dsa_jax.runtime.device_memory import free_bytes
 from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.runtime.step_types import Bucket, GraphDef, Seats
 from dsa_jax.runtime.weights import Models
+from dsa_jax.sampling.masks import Masks
 from dsa_jax.sampling.settings import PACKED_WORDS
 from dsa_jax.sharding import hosts
 from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, CACHE, LOGITS, WHOLE
@@ -30,10 +31,12 @@ class SamplerBucket(NamedTuple):
     emitters: int
     rows: int  # For each emitter.
     search: bool  # See `settings.needs_search`.
+    masked: bool = False  # It takes `Masks`.
 
     @staticmethod
-    def after(bucket: Bucket, search: bool) -> "SamplerBucket":
-        return SamplerBucket(bucket.emitters, bucket.span_rows if bucket.rollout else 1, search)
+    def after(bucket: Bucket, search: bool, masked: bool) -> "SamplerBucket":
+        rows = bucket.span_rows if bucket.rollout else 1
+        return SamplerBucket(bucket.emitters, rows, search, masked)
 
 
 type ProgramKey = Bucket | SamplerBucket | Literal["prompt_logprobs", "set_counts"]
@@ -122,6 +125,8 @@ class Programs:
     def _trace_sampler(self, bucket: SamplerBucket) -> jax.stages.Traced:
         size, rows, vocabulary = self._row_ranks * bucket.emitters, bucket.rows, self._vocabulary
         per_sequence = self._array(BY_RANK, jnp.int32, size)
+        layout = Masks.layout(size, rows, vocabulary.size)
+        masks = Masks._make(self._array(BY_RANK, dtype, *shape) for shape, dtype in layout)
         return sampler_step.sample.trace(
             self.seat_shapes,
             self.count_shape,
@@ -130,6 +135,7 @@ class Programs:
             self._array(WHOLE, jnp.int32, size, rows - 1) if rows > 1 else None,
             per_sequence,
             self._array(BY_RANK, jnp.uint32, size, PACKED_WORDS),
+            masks if bucket.masked else None,
             mesh=self._mesh,
             vocabulary=vocabulary,
             search=bucket.search,

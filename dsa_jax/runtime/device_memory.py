@@ -2,18 +2,15 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterator, Sequence
 
 import jax
 import psutil
 
+from dsa_jax.common.memory_share import LARGE_SHARE, SHARE_VARIABLE, current_share
+from dsa_jax.common.warn import warn
 from dsa_jax.errors import RefusalError
 from dsa_jax.sharding import hosts
-
-SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-_JAX_SHARE = 0.75  # Of a GPU, if the variable is not set.
-LARGE_SHARE = 0.92  # It leaves room for CUDA's own context, and for NCCL.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,25 +23,35 @@ class DeviceMemory:
     host_devices: int = 0  # For CPUs: how many share the host's memory.
 
     @staticmethod
-    def of(devices: Sequence[jax.Device]) -> "DeviceMemory":
-        """The least that is free on these devices, and on those of the other processes."""
+    def of(devices: Sequence[jax.Device], utilization: float | None = None) -> "DeviceMemory":
+        """The least that is free on these devices, and on those of the other processes.
+
+        `utilization` limits it to a share of the card, or for CPUs of the host's memory.
+        """
         first, free = devices[0], min(map(free_bytes, devices))
+        host_devices, unclaimed = 0, 0
         if first.platform == "cpu":
-            least = min(hosts.from_all(free // len(devices)))
-            return DeviceMemory(first.device_kind, least, host_devices=len(devices))
-        card = first.memory_stats()["bytes_limit"] / _share(_JAX_SHARE)
-        unclaimed = max(int(card * (LARGE_SHARE - _share(_JAX_SHARE))), 0)
-        return DeviceMemory(first.device_kind, min(hosts.from_all(free)), unclaimed)
+            host_devices = len(devices)
+            free, card = free // host_devices, psutil.virtual_memory().total / host_devices
+        else:
+            card = first.memory_stats()["bytes_limit"] / (share := current_share())
+            unclaimed = max(int(card * (LARGE_SHARE - share)), 0)
+            if utilization is not None and utilization > share:
+                warn(
+                    f"gpu_memory_utilization={utilization} is capped at JAX's share of {share}: "
+                    f"to raise that, set {SHARE_VARIABLE} before JAX starts"
+                )
+        name = first.device_kind
+        if utilization is not None and utilization * card < free + unclaimed:
+            name, most = f"{name} at gpu_memory_utilization={utilization}", int(utilization * card)
+            free, unclaimed = min(free, most), max(most - free, 0)
+        return DeviceMemory(name, min(hosts.from_all(free)), unclaimed, host_devices)
 
     @staticmethod
-    def of_card(size: int) -> "DeviceMemory":
+    def of_card(size: int, utilization: float | None = None) -> "DeviceMemory":
         """A GPU of this size that is not here, as the command line would use it."""
-        return DeviceMemory(f"a card of {format_bytes(size)}", int(size * _share(LARGE_SHARE)))
-
-
-def _share(default: float) -> float:
-    given = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(SHARE_VARIABLE)
-    return float(given) if given else default
+        share = min(current_share(utilization or LARGE_SHARE), utilization or 1)
+        return DeviceMemory(f"a card of {format_bytes(size)}", int(size * share))
 
 
 def free_bytes(device: jax.Device) -> int:
@@ -80,7 +87,7 @@ def out_of_memory_advice(device: jax.Device, error: Exception, num_pages: int) -
             f"use it (nvidia-smi lists them), or lower {SHARE_VARIABLE}."
         )
     advice = f"lower num_pages (now {num_pages}), max_num_batched_tokens or max_num_seqs"
-    if device.platform != "cpu" and _share(_JAX_SHARE) < LARGE_SHARE:
+    if device.platform != "cpu" and current_share() < LARGE_SHARE:
         advice += f", or set {SHARE_VARIABLE}={LARGE_SHARE} before JAX starts"
     return f"{device.device_kind} ran out of memory: {advice}."
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from dsa_jax.common.memory_share import LARGE_SHARE, SHARE_VARIABLE
 from dsa_jax.errors import RefusalError
 from dsa_jax.runtime.allocator_gaps import GAP_BYTES
-from dsa_jax.runtime.device_memory import LARGE_SHARE, SHARE_VARIABLE, DeviceMemory, format_bytes
+from dsa_jax.runtime.device_memory import DeviceMemory, format_bytes
 from dsa_jax.runtime.footprint import footprint
 from dsa_jax.runtime.limits import SPAN_ROWS, Limits
 from dsa_jax.runtime.runner_config import RunnerConfig

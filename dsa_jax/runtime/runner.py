@@ -17,6 +17,7 @@ from dsa_jax.runtime.step_types import Bucket, Emitted, ForwardOutput
 from dsa_jax.runtime.steps import PROMPT_LOGPROB_CHUNK_ROWS
 from dsa_jax.runtime.weights import Models
 from dsa_jax.sampling.logprobs import TopLogprobs
+from dsa_jax.sampling.masks import Masks
 from dsa_jax.sharding import hosts
 from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, WHOLE
 
@@ -74,7 +75,11 @@ class Runner:
         return output
 
     def sample(
-        self, bucket: SamplerBucket, output: ForwardOutput, settings: UInt[np.ndarray, "B words"]
+        self,
+        bucket: SamplerBucket,
+        output: ForwardOutput,
+        settings: UInt[np.ndarray, "B words"],
+        masks: Masks | None,
     ) -> Emitted:
         """Replaces the greedy tokens of the step that gave `output`."""
         self.seats, self.counts, emitted = self._program(bucket)(
@@ -84,7 +89,7 @@ class Runner:
             output.lengths,
             output.emitted.proposals,
             output.emit_seats,
-            self._place(settings, BY_RANK),
+            *self._place((settings, masks), BY_RANK),
         )
         return emitted
 

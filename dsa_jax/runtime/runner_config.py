@@ -109,7 +109,7 @@ def resolve(settings: EngineConfig) -> list[RunnerConfig]:
         raise RefusalError("prefill_page_size needs a prefill_mesh")
     plan = _sparse_plan(settings.sparse)
     location = locate(settings.model, settings.revision)
-    model = load_config(location.folder, settings.rope_scaling)
+    model = load_config(location.folder, settings.rope_scaling, settings.hf_overrides)
     if plan is not None:
         plan = dataclasses.replace(plan, roles=model.roles(plan))
     draft = _speculation(settings, model)

@@ -12,6 +12,7 @@ from dsa_jax.pallas_kernels.common.arrays import map_chunks
 from dsa_jax.runtime.step_types import Emitted, Seats
 from dsa_jax.runtime.steps import commit
 from dsa_jax.sampling import penalties, sampler
+from dsa_jax.sampling.masks import Masks
 from dsa_jax.sampling.settings import Settings
 from dsa_jax.sharding.collectives import gather_cp, gather_rows, on_ranks
 from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, LOGITS, WHOLE
@@ -32,6 +33,7 @@ def sample(
     proposals: Int[Array, "B T-1"] | None,
     emit_seats: Int[Array, " B"],
     settings: UInt[Array, "B words"],
+    masks: Masks | None,
     *,
     mesh: Mesh,
     vocabulary: Vocabulary,
@@ -44,11 +46,14 @@ def sample(
 
     @on_ranks(mesh, (BY_REPLICA, BY_REPLICA, LOGITS, BY_RANK), (BY_REPLICA, BY_REPLICA, WHOLE))
     def rank(seats: Seats, counts: Array, logits: Array, per_sequence: tuple) -> tuple:
-        def choose(logits: Array, lengths: Array, proposals: Any, at: Array, words: Array) -> Any:
+        def choose(logits: Array, *chunk: Any) -> Any:
+            lengths, proposals, at, words, masks = chunk
             whole, settings = vocabulary.gather(logits), Settings.unpack(words)
-            return sampler.sample_rounds(whole, counts[at], lengths, proposals, settings, search)
+            return sampler.sample_rounds(
+                whole, counts[at], lengths, proposals, settings, masks, search
+            )
 
-        lengths, proposals, emit_seats, _ = per_sequence
+        lengths, proposals, emit_seats, *_ = per_sequence
         logits = logits.reshape(len(lengths), -1, logits.shape[1])
         rows = logits.shape[1]
         logprobs = map_chunks(choose, (logits, *per_sequence), SAMPLER_CHUNK_ROWS // rows)
@@ -58,7 +63,7 @@ def sample(
         counts = counts.at[at, tokens].add(penalties.GENERATED * kept, mode="drop")
         return commit(seats, emit_seats, lengths, emitted), counts, gather_rows(emitted)
 
-    return rank(seats, counts, logits, (lengths, proposals, emit_seats, settings))
+    return rank(seats, counts, logits, (lengths, proposals, emit_seats, settings, masks))
 
 
 @functools.partial(jax.jit, static_argnames="mesh", donate_argnames="counts")

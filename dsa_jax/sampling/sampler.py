@@ -1,4 +1,4 @@
-"""Chooses tokens from logits. Every rule on logits is applied in `sample`, in its order."""
+"""Chooses tokens from logits, with every rule on logits applied in its order."""
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int, UInt
 
 from dsa_jax.sampling import penalties
 from dsa_jax.sampling.logprobs import TopLogprobs, top_logprobs
+from dsa_jax.sampling.masks import Masks
 from dsa_jax.sampling.settings import Settings
 from dsa_jax.sampling.truncation import kept_tokens
 from dsa_jax.sharding.vocabulary import NO_TOKEN
@@ -43,19 +44,22 @@ def sample_rounds(
     positions: Int[Array, " B"],
     proposals: Int[Array, "B T-1"] | None,
     settings: Settings,
+    masks: Masks | None,
     search: bool,
 ) -> TopLogprobs:
     """Samples each of a sequence's T rows as if the proposals before it had been generated.
 
-    So a draft's round gives exactly the tokens of plain decoding. The result is `[B, T, ...]`.
+    So a draft's round gives exactly the tokens of plain decoding. The result is `[B, T, ...]`,
+    and its logprobs are those from before any rule.
     """
     sequences, rows, vocab_size = logits.shape
     if proposals is not None:
         later, earlier = np.tril_indices(rows, -1)
         proposed = jnp.arange(sequences)[:, None], later, proposals[:, earlier]
         counts = counts[:, None].repeat(rows, axis=1).at[proposed].add(penalties.GENERATED)
-    logits, counts = logits.reshape(-1, vocab_size), counts.reshape(-1, vocab_size)
+    masked = logits if masks is None else masks.apply(logits)
+    logits, masked, counts = (x.reshape(-1, vocab_size) for x in (logits, masked, counts))
     positions = (positions[:, None] + jnp.arange(rows)).ravel()
     settings = jax.tree.map(lambda x: x.repeat(rows, axis=0), settings)
-    found = top_logprobs(logits, sample(logits, counts, positions, settings, search))
+    found = top_logprobs(logits, sample(masked, counts, positions, settings, search))
     return jax.tree.map(lambda x: x.reshape(sequences, rows, *x.shape[1:]), found)

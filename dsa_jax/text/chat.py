@@ -38,6 +38,11 @@ class ChatTemplate:
         return read_chat_templates(self._folder, self._settings)
 
     @property
+    def sources(self) -> Mapping[str, str]:
+        """The source of each template, by name. Most checkpoints have only "default"."""
+        return self._sources
+
+    @property
     def own_text(self) -> str:
         """All the text that the template has before it is given a conversation."""
         return "\n".join([*self._sources.values(), *self._named_tokens.values()])

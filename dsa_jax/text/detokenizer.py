@@ -16,14 +16,24 @@ class Detokenizer:
     """The text of one completion. It depends only on the ids, not on how they are batched.
 
     Attributes:
-        text: The whole characters so far, without special tokens. It ends before a stop string.
-        stop_found: The stop string that ended the text. Later tokens are ignored.
+        text: The whole characters so far. It ends before a stop string, or with `keep_stop` after.
+        stop_found: The stop string that ended the text. Later tokens are ignored. One that the
+            first `min_tokens` tokens complete does not count.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str]
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Sequence[str],
+        *,
+        min_tokens: int = 0,
+        keep_stop: bool = False,
+        skip_special_tokens: bool = True,
     ) -> None:
         self.text = ""
+        self._min_tokens, self._num_tokens = min_tokens, 0
+        self._keep_stop, self._skip_special_tokens = keep_stop, skip_special_tokens
         self.stop_found: str | None = None
         self._special_tokens = tokenizer.special_tokens
         self._stream = _TextStream(tokenizer, prompt_ids)
@@ -45,8 +55,11 @@ class Detokenizer:
         for token_id in new_ids:
             if self._finished:
                 return
+            self._num_tokens += 1
             if token_id not in self._special_tokens:
                 self._add_text(self._stream.step(token_id))
+            elif not self._skip_special_tokens:
+                self._add_text(self._stream.flush() + self._special_tokens[token_id])
             elif self._has_stops:
                 self._scan_special_token(self._special_tokens[token_id])
 
@@ -77,9 +90,10 @@ class Detokenizer:
 
     def _cut(self, text: str, found: list[tuple[int, str]]) -> None:
         """Ends `text` at the earliest of the stop strings found, if there are any."""
-        if found:
+        if found and self._num_tokens > self._min_tokens:
             end, self.stop_found = min(found)
-            self.text, self._finished = text[:end], True
+            self.text = text[:end] + (self.stop_found if self._keep_stop else "")
+            self._finished = True
 
 
 def text_offsets(

@@ -26,7 +26,9 @@ class StopScanner:
         """
         text = self._held + piece
         self._places += places
-        found = [(self._places[text.index(stop)], stop) for stop in self._stop if stop in text]
+        # One that lies wholly in the held text was completed by an earlier piece.
+        starts = ((text.find(x, max(len(self._held) - len(x) + 1, 0)), x) for x in self._stop)
+        found = [(self._places[start], stop) for start, stop in starts if start >= 0]
         start = 0
         while start < len(text) and not self._starts_a_stop(text[start:]):
             start += 1

@@ -1,9 +1,10 @@
 """Text to tokens and back, and chat messages to tokens."""
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
@@ -12,6 +13,9 @@ from dsa_jax.text.chat import ChatTemplate, Message
 from dsa_jax.text.control_tokens import ControlTokens
 from dsa_jax.text.loading import load_tokenizer, read_settings
 from dsa_jax.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 
 class Tokenizer:
@@ -78,6 +82,13 @@ class Tokenizer:
         Models pad their vocabulary, so an id can lie past the tokenizer's. It gives `b""`.
         """
         return self._vocabulary.token_bytes(token_id)
+
+    @functools.cached_property
+    def for_users(self) -> "PreTrainedTokenizerFast":
+        """transformers' tokenizer. It is a copy, since a call that truncates or pads changes it."""
+        tokenizer, templates = copy.deepcopy(self._pretrained), dict(self._template.sources)
+        tokenizer.chat_template = templates.get("default") if len(templates) < 2 else templates
+        return tokenizer
 
     @functools.cached_property
     def _controls(self) -> ControlTokens:

@@ -129,8 +129,13 @@ def test_help_does_not_import_jax():
 
 
 def test_flags_mirror_the_sampling_params():
-    assert dataclasses.asdict(SamplingFlags()).keys() == dataclasses.asdict(SamplingParams()).keys()
-    assert SamplingParams(**dataclasses.asdict(SamplingFlags())) == SamplingParams(max_tokens=256)
+    defaults = {flag.name: flag.default for flag in SamplingFlags.parameters()}
+    assert defaults.keys() == dataclasses.asdict(SamplingParams()).keys()
+    assert SamplingParams(**defaults) == SamplingParams(max_tokens=256)
+
+
+def test_a_flag_takes_the_form_of_the_output_as_json(run):
+    assert run(*GENERATE, '--structured-outputs={"choice": ["yes"]}', "x") == "yes\n"
 
 
 def test_info_needs_no_weights(run, tmp_path):

@@ -25,7 +25,10 @@ def engine_requests(engine, body, defaults=SHORT):
 
 def test_a_body_has_every_sampling_parameter():
     names = {field.name for field in dataclasses.fields(SamplingParams)}
-    assert names - {"logprobs", "prompt_logprobs"} == SamplingFields.model_fields.keys()
+    rules = {"min_tokens", "logit_bias", "allowed_token_ids", "bad_words", "structured_outputs"}
+    text = {"include_stop_str_in_output", "skip_special_tokens", "detokenize"}
+    offline_only = {"logprobs", "prompt_logprobs"} | rules | text
+    assert names - offline_only == SamplingFields.model_fields.keys()
 
 
 def test_a_body_overrides_the_defaults_unless_it_says_null():

@@ -8,6 +8,7 @@ from typing import Any
 
 from dsa_jax.common import checks
 from dsa_jax.common.files import read_text
+from dsa_jax.common.memory_share import request_share
 from dsa_jax.config import EngineConfig
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.sparse_config import SparseConfig
@@ -39,7 +40,9 @@ def load_settings(
     if "model" not in keywords:
         raise RefusalError("there is no model: give --model, or set model in --config")
     SamplingParams(**defaults.sampling)  # A bad default is refused once, not in every row.
-    return Settings(EngineConfig(**keywords), defaults)
+    engine = EngineConfig(**keywords)
+    request_share(engine.gpu_memory_utilization)  # Joining the other hosts will start JAX.
+    return Settings(engine, defaults)
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -57,6 +60,9 @@ def _read_config(path: Path) -> dict[str, Any]:
     for name in ("model", "draft", "sparse"):
         if isinstance(stored.get(name), str) and stored[name]:
             stored[name] = _from_folder(path.parent, stored[name], may_be_hub_id=name != "sparse")
+    draft = stored.get("speculative_config")
+    if isinstance(draft, dict) and isinstance(draft.get("model"), str) and draft["model"]:
+        draft["model"] = _from_folder(path.parent, draft["model"], may_be_hub_id=True)
     return stored
 
 
@@ -70,7 +76,7 @@ def _check_keys(stored: dict[str, Any]) -> None:
         if not isinstance(stored.get(name, {}), dict):
             raise RefusalError(f"{name} must be a table, as in [{name}]")
     for name in stored.get("sampling", {}):
-        if name in top_keys:
+        if name in top_keys and name not in sampling_keys:
             raise RefusalError(f"{name} belongs above [sampling]")
     checks.known_names("key in [sampling]", stored.get("sampling", {}), sampling_keys)
 

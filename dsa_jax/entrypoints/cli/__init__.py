@@ -1,12 +1,12 @@
 """The `dsa-jax` command. Results go to stdout, and progress and errors to stderr."""
 
-import os
 import sys
 import traceback
 import warnings
 
 import typer
 
+from dsa_jax.common.memory_share import LARGE_SHARE, request_share
 from dsa_jax.entrypoints.cli.batch import batch
 from dsa_jax.entrypoints.cli.bench import bench
 from dsa_jax.entrypoints.cli.calibrate import calibrate
@@ -30,8 +30,7 @@ for command in (generate, batch, calibrate, convert, info, bench):
 
 def main() -> None:
     # Scripts share a GPU with whatever else they run, but this process has it to itself.
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    request_share(LARGE_SHARE)
     warnings.formatwarning = lambda message, *_, **__: f"dsa-jax: warning: {message}\n"
     sys.exit(run(sys.argv[1:]))
 

@@ -1,6 +1,5 @@
 """`dsa-jax batch`: its flags and its exit status."""
 
-import dataclasses
 import signal
 import sys
 from pathlib import Path
@@ -14,7 +13,6 @@ from dsa_jax.entrypoints.cli.flags import (
     HostFlags,
     SamplingFlags,
     flag,
-    given_flags,
     json_object,
     with_flag_groups,
 )
@@ -24,7 +22,6 @@ from dsa_jax.errors import RefusalError
 @with_flag_groups
 def batch(
     *,
-    context: typer.Context,
     input_file: Annotated[Path, flag("Requests, as JSONL.", "--input-file", "--input", "-i")],
     output_file: Annotated[
         Path, flag("Results. A run resumes it.", "--output-file", "--output", "-o")
@@ -47,11 +44,10 @@ def batch(
     from dsa_jax.entrypoints.batch.settings import load_settings
     from dsa_jax.protocol.requests import RequestDefaults
 
-    given = given_flags(context)
-    if given & {"logprobs", "prompt_logprobs"}:
+    if sampling.keys() & {"logprobs", "prompt_logprobs"}:
         raise RefusalError("logprobs are asked for in a line's body, not by a flag")
     defaults = RequestDefaults(
-        sampling={name: x for name, x in dataclasses.asdict(sampling).items() if name in given},
+        sampling=dict(sampling),
         chat_template_kwargs=json_object(chat_template_kwargs, "--chat-template-kwargs"),
     )
     engine_flags = settings if model is None else settings | {"model": model}

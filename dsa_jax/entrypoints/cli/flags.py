@@ -13,8 +13,10 @@ import typer
 
 from dsa_jax.common import checks
 from dsa_jax.common.files import parse_json
+from dsa_jax.common.memory_share import request_share
 from dsa_jax.config import EngineConfig, FromFlag
 from dsa_jax.errors import RefusalError
+from dsa_jax.sampling_params import PARAMS, SamplingParams
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
@@ -55,11 +57,12 @@ class EngineFlags(dict[str, Any]):
             for marker in EngineConfig.model_fields[name].metadata:
                 if isinstance(marker, FromFlag):
                     settings[name] = marker.parse(value, "--" + name.replace("_", "-"))
+        request_share(settings.get("gpu_memory_utilization"))  # Before any command starts JAX.
         return settings
 
 
 def _field_parameter(name: str, field: Any) -> inspect.Parameter:
-    """A flag takes a switch, an integer or text. `EngineConfig` checks the value."""
+    """A flag takes a switch, a number or text. `EngineConfig` checks the value."""
     kind = field.annotation
     while get_origin(kind) is not Literal and get_args(kind):
         kind = get_args(kind)[0]  # Takes off `| None` and `Annotated`.
@@ -69,11 +72,11 @@ def _field_parameter(name: str, field: Any) -> inspect.Parameter:
     for marker in field.metadata:
         if isinstance(marker, FromFlag):
             text += f" For example: {marker.example}"
-    return _parameter(name, kind if kind in (bool, int) else str, field.default, text)
+    return _parameter(name, kind if kind in (bool, int, float) else str, field.default, text)
 
 
-def _parameter(name: str, kind: Any, default: Any, text: str) -> inspect.Parameter:
-    annotation: Any = Annotated[kind | None, flag(text)]
+def _parameter(name: str, kind: Any, default: Any, text: str, *names: str) -> inspect.Parameter:
+    annotation: Any = Annotated[kind | None, flag(text, *names)]
     return inspect.Parameter(name, _KEYWORD, default=default, annotation=annotation)
 
 
@@ -102,23 +105,29 @@ class HostFlags:
         return jax.process_index() == 0
 
 
-@dataclasses.dataclass
-class SamplingFlags:
-    max_tokens: Annotated[int, flag("Most tokens to generate.")] = 256
-    n: Annotated[int, flag("Completions of each prompt.", "--n", "-n")] = 1
-    temperature: Annotated[float, flag("0 is greedy.")] = 1.0
-    top_p: Annotated[float, flag("Keep the likeliest tokens that reach this probability.")] = 1.0
-    top_k: Annotated[int, flag("Keep this many tokens. 0 keeps all.")] = 0
-    min_p: Annotated[float, flag("Drop tokens below this share of the likeliest.")] = 0.0
-    presence_penalty: Annotated[float, flag("For tokens already generated.")] = 0.0
-    frequency_penalty: Annotated[float, flag("For each time they were generated.")] = 0.0
-    repetition_penalty: Annotated[float, flag("For tokens in the prompt or the output.")] = 1.0
-    seed: Annotated[int | None, flag("Makes sampling repeatable.")] = None
-    stop: Annotated[list[str] | None, flag("A string that ends the output. Repeatable.")] = None
-    stop_token_ids: Annotated[list[int] | None, flag("A token that does. Repeatable.")] = None
-    ignore_eos: Annotated[bool, flag("Generate past end-of-sequence.", "--ignore-eos")] = False
-    logprobs: Annotated[int | None, flag("Alternatives for each token, with --json.")] = None
-    prompt_logprobs: Annotated[int | None, flag("The same for the prompt.")] = None
+class SamplingFlags(dict[str, Any]):
+    """The fields of `SamplingParams` that the command line gave. Each field has a flag."""
+
+    MAX_TOKENS = 256  # `generate`'s default, since Python's 16 makes for a poor first try.
+
+    @staticmethod
+    def parameters() -> Iterator[inspect.Parameter]:
+        defaults = SamplingParams(max_tokens=SamplingFlags.MAX_TOKENS)
+        for name, (kind, _, text) in PARAMS.items():
+            default, spellings = getattr(defaults, name), ("--n", "-n") if name == "n" else ()
+            if kind is dict:
+                kind, text = str, f"{text} As JSON."
+            elif get_origin(kind) is list:
+                default, text = None, f"{text} Repeatable."
+            yield _parameter(name, kind, default, text, *spellings)
+
+    @staticmethod
+    def parse(given: dict[str, Any]) -> "SamplingFlags":
+        fields = SamplingFlags(given)
+        for name, value in given.items():
+            if PARAMS[name].flag_type is dict:
+                fields[name] = json_object(value, "--" + name.replace("_", "-"))
+        return fields
 
 
 def given_flags(context: typer.Context) -> set[str]:
@@ -133,9 +142,11 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     groups: dict[str, list[inspect.Parameter]] = {}
     parameters = [inspect.Parameter("context", _KEYWORD, annotation=typer.Context)]
     for name, parameter in signature.parameters.items():
-        if parameter.annotation is EngineFlags:
-            groups[name] = list(EngineFlags.parameters())
-        elif parameter.annotation in (HostFlags, SamplingFlags):
+        if parameter.annotation in (EngineFlags, SamplingFlags):
+            # Both have a `seed`. The flag belongs to the group that the command lists first.
+            taken = {x.name for x in parameters}
+            groups[name] = [x for x in parameter.annotation.parameters() if x.name not in taken]
+        elif parameter.annotation is HostFlags:
             groups[name] = list(inspect.signature(parameter.annotation).parameters.values())
         if name != "context":
             parameters += [x.replace(kind=_KEYWORD) for x in groups.get(name, [parameter])]
@@ -145,11 +156,11 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
         for name, members in groups.items():
             own = {member.name: values.pop(member.name) for member in members}
             group = signature.parameters[name].annotation
-            if group is EngineFlags:
-                given = given_flags(context)
-                values[name] = EngineFlags.parse({k: x for k, x in own.items() if k in given})
-            else:
+            if group is HostFlags:
                 values[name] = group(**own)
+            else:
+                given = given_flags(context)
+                values[name] = group.parse({k: x for k, x in own.items() if k in given})
         if "context" in signature.parameters:
             values["context"] = context
         command(**values)

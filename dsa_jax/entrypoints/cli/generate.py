@@ -47,7 +47,7 @@ def generate(
     hosts: HostFlags,
 ) -> None:
     """Complete prompts: first those given as arguments, then those in files."""
-    params = SamplingParams(**dataclasses.asdict(sampling))
+    params = _params(sampling)
     config = EngineConfig(model=model, **settings)
     texts = [*(prompts or ()), *map(_read_prompt, prompt_file or ())]
     if not texts or not all(texts):
@@ -61,6 +61,8 @@ def generate(
         )
     if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
         raise RefusalError("logprobs are only printed with --json")
+    if not as_json and not params.detokenize:
+        raise RefusalError("--no-detokenize leaves only token ids, which are printed with --json")
     if chat_template_kwargs is not None and not chat:
         raise RefusalError("--chat-template-kwargs needs --chat")
     template_kwargs = json_object(chat_template_kwargs, "--chat-template-kwargs")
@@ -70,6 +72,7 @@ def generate(
 
     is_first_process = hosts.join()
     engine, inputs = build_engine(config), list[Any](texts)
+    params = _params(engine.processor.default_sampling | sampling)
     if chat:
         conversations = ([{"role": "user", "content": text}] for text in texts)
         inputs = [engine.processor.encode_chat(x, template_kwargs) for x in conversations]
@@ -89,6 +92,11 @@ def generate(
     if errors := [x.error for result in results for x in result.outputs if x.error]:
         print(f"dsa-jax: error: {len(errors)} outputs were cut short: {errors[0]}", file=sys.stderr)
         raise typer.Exit(1)
+
+
+def _params(fields: dict[str, Any]) -> SamplingParams:
+    keywords: dict[str, Any] = {"max_tokens": SamplingFlags.MAX_TOKENS, **fields}
+    return SamplingParams(**keywords)
 
 
 def _draft_summary(engine: "Engine", seconds: float) -> str:

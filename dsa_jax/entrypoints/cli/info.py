@@ -97,8 +97,9 @@ def _show_memory(
     from dsa_jax.runtime.memory import describe_shrinking, fit_memory
     from dsa_jax.sharding.mesh import build_meshes
 
+    utilization = settings.gpu_memory_utilization
     if card_bytes is not None:
-        memories = [DeviceMemory.of_card(card_bytes)] * len(configs)
+        memories = [DeviceMemory.of_card(card_bytes, utilization)] * len(configs)
         _show("planned", f"{memories[0].name}, {format_bytes(memories[0].free)} free")
     else:
         try:
@@ -106,7 +107,7 @@ def _show_memory(
         except RefusalError as absent:  # A mesh is often planned on a smaller host than it needs.
             devices = [[default_device()]] * len(configs)
             _show("not here", str(absent))
-        memories = list(map(DeviceMemory.of, devices))
+        memories = [DeviceMemory.of(own, utilization) for own in devices]
 
     fitted = fit_memory(configs, memories, settings.given)
     sides = zip(("mesh", "prefill"), configs, fitted, memories, strict=False)

@@ -61,7 +61,9 @@ def _transformers(settings: EngineConfig) -> list[dict[str, Any]]:
         raise RefusalError("--suite transformers needs PyTorch") from None
     from dsa_jax.tools.bench.workloads import prompt_lengths
 
-    config = transformers.AutoConfig.from_pretrained(settings.model, revision=settings.revision)
+    config = transformers.AutoConfig.from_pretrained(
+        settings.model, revision=settings.revision, **settings.hf_overrides or {}
+    )
     longest = settings.max_model_len or min(config.max_position_embeddings, 32768)
     dtype = getattr(torch, settings.dtype)
 

@@ -1,0 +1,141 @@
+"""Compiles a request's `StructuredOutputsParams` into a matcher of llguidance."""
+
+import functools
+import json
+import threading
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Literal
+
+from dsa_jax.errors import RefusalError
+from dsa_jax.sampling_params import StructuredOutputsParams
+from dsa_jax.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# Where a completion stands when it starts: it may open `<think>`, or its prompt has done so.
+type Reasoning = Literal["may open", "is open"] | None
+
+_THINK, _END_THINK = "<think>", "</think>"
+_PROMPT_END_TOKENS = 16  # Enough for either tag, spelt out, and the white space after it.
+# Without a bound, a model that likes white space would never close its JSON.
+_JSON_WHITESPACE = r"[ \n\t]{1,8}"
+_CACHED_GRAMMARS = 64
+_LONGEST_ERROR = 500  # llguidance quotes the grammar.
+
+
+class GrammarCompiler:
+    """Compiles grammars for one model, and keeps the most recent. Threads may share it.
+
+    Attributes:
+        eos_ids: The tokens that can end a match.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        known = min(vocab_size, tokenizer.backend.get_vocab_size())
+        self.eos_ids = sorted(token for token in eos_ids if token < known)
+        self._compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile_anew)
+        self._lock = threading.Lock()
+        self._token_trie: LLTokenizer | None = None
+
+    def compile(
+        self, params: StructuredOutputsParams, prompt_ids: Sequence[int], reasons: bool
+    ) -> "LLMatcher":
+        """A matcher at the start of an output. It is shared, so use only copies of it.
+
+        With `reasons`, the form applies to what follows the model's reasoning.
+        """
+        return self._compile(params, self._reasoning_after(prompt_ids) if reasons else None)
+
+    def _reasoning_after(self, prompt_ids: Sequence[int]) -> Reasoning:
+        last_ids = prompt_ids[-_PROMPT_END_TOKENS:]
+        end = self._tokenizer.decode(last_ids, skip_special_tokens=False).rstrip()
+        if end.endswith(_END_THINK):
+            return None
+        return "is open" if end.endswith(_THINK) else "may open"
+
+    def _compile_anew(self, params: StructuredOutputsParams, reasoning: Reasoning) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        trie = self._build_token_trie()
+        try:
+            grammar = _grammar_of(params)
+        except ValueError as error:
+            raise _cannot_enforce(str(error)) from None
+        # A warning is about a part of a schema that would be ignored.
+        _, problems = LLMatcher.validate_grammar_with_warnings(grammar, trie)
+        if problems:
+            raise _cannot_enforce(problems[0])
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(trie, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
+        if reasoning is not None and not matcher.is_error():
+            grammar = _after_prefix(self._reasoning_rules(reasoning), grammar)
+            matcher = LLMatcher(trie, grammar, log_level=0, limits=limits)
+        if matcher.is_error():
+            raise _cannot_enforce(matcher_error(matcher))
+        return matcher
+
+    def _build_token_trie(self) -> "LLTokenizer":
+        """llguidance's index of the vocabulary. It takes a second, so it is built on first use."""
+        from llguidance import LLTokenizer
+
+        if not self.eos_ids:
+            raise _cannot_enforce("the tokenizer has none of the model's end-of-sequence tokens")
+        with self._lock:
+            if self._token_trie is None:
+                source = self._tokenizer.backend.to_str()
+                try:
+                    self._token_trie = LLTokenizer(source, self._vocab_size, self.eos_ids)
+                except ValueError as error:
+                    raise _cannot_enforce(f"llguidance cannot use the tokenizer: {error}") from None
+            return self._token_trie
+
+    def _reasoning_rules(self, reasoning: Reasoning) -> str:
+        """Lark rules for `prefix`: the reasoning, its closing tag and up to two newlines."""
+        added = self._tokenizer.backend.get_added_tokens_decoder()
+        # To llguidance, an added token is never text, and is named by its id.
+        tags = {token.content: f"<[{token_id}]>" for token_id, token in added.items()}
+        if _END_THINK in tags:
+            thought = f"thought: /(?s:.*)/ {tags[_END_THINK]}"
+        else:
+            thought = r"thought[lazy]: /(?s:.*)<\/think>/"
+        prefix = r"thought /\n{1,2}/?"
+        if reasoning == "may open":
+            prefix = f"({tags.get(_THINK, json.dumps(_THINK))} {prefix})?"
+        return f"prefix: {prefix}\n{thought}"
+
+
+def matcher_error(matcher: "LLMatcher") -> str:
+    """Why a matcher has failed, in words for a user."""
+    error = matcher.get_error().removesuffix("<non-verbose/>").strip()
+    return "no token can continue the match" if error == "NoExtensionBias" else error
+
+
+def _grammar_of(params: StructuredOutputsParams) -> str:
+    """The grammar in llguidance's terms: Lark, or its own JSON."""
+    from llguidance import LLMatcher, grammar_from
+
+    if params.regex is not None:
+        return grammar_from("regex", params.regex)
+    if params.choice is not None:
+        return grammar_from("choice", json.dumps(params.choice))
+    if params.grammar is not None:
+        return grammar_from("grammar", params.grammar)
+    schema = str(params.json or '{"type": "object"}')
+    return LLMatcher.grammar_from_json_schema(
+        schema, overrides={"whitespace_pattern": _JSON_WHITESPACE}
+    )
+
+
+def _after_prefix(prefix_rules: str, grammar: str) -> str:
+    """A grammar for the rule `prefix` and then `grammar`."""
+    is_json = grammar.lstrip().startswith("{")
+    [answer] = json.loads(grammar)["grammars"] if is_json else [{"lark_grammar": grammar}]
+    whole = {"lark_grammar": f"start: prefix @answer\n{prefix_rules}"}
+    return json.dumps({"grammars": [whole, answer | {"name": "answer"}]})
+
+
+def _cannot_enforce(reason: str) -> RefusalError:
+    return RefusalError(f"structured_outputs cannot be enforced: {reason[:_LONGEST_ERROR].strip()}")
