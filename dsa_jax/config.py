@@ -116,6 +116,12 @@ class EngineConfig(pydantic.BaseModel, frozen=True, strict=True):
         "auto", description="How tp ranks find that pool."
     )
     dtype: Annotated[str, _checked(_dtype)] = Field("bfloat16", description="bfloat16 or float32.")
+    quantization: Literal["fp8"] | None = Field(
+        None, description="Quantize the model's projections while they load."
+    )
+    kv_cache_dtype: Literal["auto"] = Field(
+        "auto", description="The dtype of the KV cache. With auto it is the model's."
+    )
     implementation: Literal["mosaic", "triton", "xla"] | None = Field(
         None, description="The kernels for every operation. By default, the fastest."
     )

@@ -5,6 +5,7 @@ import dataclasses
 from dsa_jax.models.layers.attention import AttentionSpec
 from dsa_jax.models.layers.block import LayerSpec, PartSpec
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
+from dsa_jax.models.layers.fp8_format import Fp8Format
 from dsa_jax.models.layers.norm import NormSpec
 from dsa_jax.models.sparse_config import Role, SparseConfig
 from dsa_jax.sharding.mesh import MeshShape
@@ -25,6 +26,13 @@ class TensorNames:
     # to an extra head, as some trainers add.
     owned: tuple[str, ...] = ("model.", "lm_head.")
 
+    def rename(self, name: str) -> str:
+        """The modules' name for what the files call `name`."""
+        for prefix, replacement in self.renamed:
+            if name.startswith(prefix):
+                name = replacement + name.removeprefix(prefix)
+        return name
+
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
@@ -36,7 +44,7 @@ class ModelConfig:
     tie_embeddings: bool
     max_positions: int
     eos_ids: tuple[int, ...]
-    fp8_block: tuple[int, int] | None  # The weights that share a scale in an FP8 checkpoint.
+    fp8: Fp8Format | None  # Of the checkpoint, if it is quantized.
     tensor_names: TensorNames
 
     @property

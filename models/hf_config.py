@@ -7,6 +7,7 @@ from typing import Any
 from dsa_jax.common import checks
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.config import ModelConfig, TensorNames
+from dsa_jax.models.hf_quantization import read_fp8_format
 from dsa_jax.models.hf_rope import read_rope
 from dsa_jax.models.layers.attention import AttentionSpec
 from dsa_jax.models.layers.block import LayerSpec
@@ -97,6 +98,7 @@ class HFConfig:
     ) -> ModelConfig:
         """A language model with these layers."""
         self._refuse_other_heads()
+        tensor_names = tensor_names or TensorNames()
         config = ModelConfig(
             model_type=self.values["model_type"],
             layers=tuple(layers),
@@ -108,8 +110,8 @@ class HFConfig:
             ),
             max_positions=self.size("max_position_embeddings"),
             eos_ids=self.eos_ids(),
-            fp8_block=self._fp8_block(),
-            tensor_names=tensor_names or TensorNames(),
+            fp8=read_fp8_format(self.values, tensor_names),
+            tensor_names=tensor_names,
         )
         if not config.attention_layers:
             raise RefusalError(f"layer_types must have some {FULL_ATTENTION!r}")
@@ -128,16 +130,3 @@ class HFConfig:
             task = str(name).partition("For")[2]
             if task not in ("", "CausalLM", "ConditionalGeneration"):
                 raise RefusalError(f"architectures has {name!r}, which does not generate text")
-
-    def _fp8_block(self) -> tuple[int, int] | None:
-        settings = self.values.get("quantization_config")
-        if settings is None:
-            return None
-        method = settings.get("quant_method") if isinstance(settings, dict) else settings
-        if method != "fp8" or not isinstance(settings, dict):
-            raise RefusalError(f"quantisation {method!r} is not supported: use bf16 or fp8 weights")
-        block = settings.get("weight_block_size")
-        if not isinstance(block, list) or len(block) != 2:
-            raise RefusalError(f"fp8 needs a weight_block_size such as [128, 128], not {block!r}")
-        rows, columns = (checks.integer("weight_block_size", n) for n in block)
-        return rows, columns

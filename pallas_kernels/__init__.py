@@ -1,4 +1,4 @@
-"""Single-device operations for sparse attention, each in Mosaic GPU, Triton and plain JAX.
+"""Single-device operations for sparse attention and FP8, each in Mosaic GPU, Triton and plain JAX.
 
 Each operation has a folder. Its `__init__.py` checks arguments and picks a back end, `contract.py`
 states what the back ends take and return, and `reference`, `mosaic` and `triton` implement that.
@@ -7,6 +7,7 @@ states what the back ends take and return, and `reference`, `mosaic` and `triton
 from dsa_jax.pallas_kernels.attention import paged_attention, selected_attention
 from dsa_jax.pallas_kernels.common.arrays import quantize_fp8
 from dsa_jax.pallas_kernels.indexer import Selection, select_consumer, select_source
+from dsa_jax.pallas_kernels.matmul import quantize_activations, scaled_matmul
 from dsa_jax.pallas_kernels.scoring import candidate_scores, index_scores, paged_scores
 from dsa_jax.pallas_kernels.selection import candidate_blocks, top_k
 
@@ -17,7 +18,9 @@ __all__ = [
     "index_scores",
     "paged_attention",
     "paged_scores",
+    "quantize_activations",
     "quantize_fp8",
+    "scaled_matmul",
     "select_consumer",
     "select_source",
     "selected_attention",

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -9,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float
+from jaxtyping import Array, Shaped
 
-from dsa_jax.pallas_kernels.common.arrays import cdiv, pad_axis
+from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.sharding.mesh import TP
 
 type Index = tuple[slice, ...]
@@ -35,10 +36,15 @@ class Tensor(NamedTuple):
     # If set, shards hold whole heads of this size. With fewer heads than ranks, ranks repeat them.
     head_dim: int | None = None
     rows: range | None = None  # None is all of them.
+    quantizable: bool = True  # If not, it is held in the model's dtype even in an FP8 model.
 
     @property
     def used_shape(self) -> tuple[int, ...]:
         return self.shape if self.rows is None else (len(self.rows), *self.shape[1:])
+
+
+# Reads a slice of a tensor in a dtype, onto the default device.
+type Read = Callable[[Tensor, Index, Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +67,10 @@ class Parameter:
     def cut_axis(self) -> int | None:
         return next((i for i, axis in enumerate(self.axes) if MESH_AXES[axis] == TP), None)
 
-    @property
+    @functools.cached_property  # Sizing asks many times.
     def local_shape(self) -> tuple[int, ...]:
         """The shape on one device."""
-        shapes = [self._shard_shape(tensor) for tensor in self.tensors]
+        shapes = [self._held_shape(tensor) for tensor in self.tensors]
         return sum(shape[0] for shape in shapes), *shapes[0][1:]
 
     @property
@@ -74,10 +80,13 @@ class Parameter:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape over the whole mesh, with any padding and repeated heads."""
-        sizes = enumerate(self.local_shape)
-        return tuple(n * self.ranks if i == self.cut_axis else n for i, n in sizes)
+        return self._over_mesh(self.local_shape)
 
-    def _shard_shape(self, tensor: Tensor) -> tuple[int, ...]:
+    def abstract(self, mesh: Mesh | None = None) -> Any:
+        """What `load` returns, with a `jax.ShapeDtypeStruct` in place of each array."""
+        return self._abstract(self.local_shape, self.dtype, mesh)
+
+    def shard_shape(self, tensor: Tensor) -> tuple[int, ...]:
         shape, unit = list(tensor.used_shape), tensor.head_dim or 1
         if self.cut_axis is not None:
             shape[self.cut_axis] = cdiv(shape[self.cut_axis] // unit, self.ranks) * unit
@@ -87,7 +96,7 @@ class Parameter:
         """A rank's part of a tensor. The last ranks' parts are short if padding is needed."""
         index = [slice(0, size) for size in tensor.used_shape]
         if (axis := self.cut_axis) is not None:
-            size, width = tensor.used_shape[axis], self._shard_shape(tensor)[axis]
+            size, width = tensor.used_shape[axis], self.shard_shape(tensor)[axis]
             start = rank * width
             if tensor.head_dim:
                 heads = size // tensor.head_dim
@@ -96,13 +105,8 @@ class Parameter:
         first_row = 0 if tensor.rows is None else tensor.rows.start
         return slice(first_row + index[0].start, first_row + index[0].stop), *index[1:]
 
-    def load(
-        self, mesh: Mesh, read: Callable[[Tensor, Index, Any], Float[Array, "..."]]
-    ) -> Float[Array, "..."]:
-        """Reads each shard that this process needs, once, and copies it to its devices.
-
-        `read(tensor, index, dtype)` must put its result on the default device.
-        """
+    def load(self, mesh: Mesh, read: Read) -> Any:
+        """Reads each shard that this process needs, once, and copies it to its devices."""
         devices_by_rank = collections.defaultdict(list)
         for i, device in enumerate(mesh.devices.flat):
             if device.process_index == jax.process_index():
@@ -110,18 +114,38 @@ class Parameter:
         shards = []
         for rank, devices in devices_by_rank.items():
             with jax.default_device(devices[0]):
-                parts = [
-                    self._pad(tensor, read(tensor, self.shard_index(tensor, rank), self.dtype))
-                    for tensor in self.tensors
-                ]
-                shard = parts[0] if len(parts) == 1 else jnp.concatenate(parts)
+                shard = _join([self._read_held(read, tensor, rank) for tensor in self.tensors])
             # Waiting frees the host's copy before the next is read.
             shards += jax.block_until_ready([jax.device_put(shard, d) for d in devices])
-        sharding = NamedSharding(mesh, self.spec)
-        return jax.make_array_from_single_device_arrays(self.shape, sharding, shards)
 
-    def _pad(self, tensor: Tensor, part: Float[Array, "..."]) -> Float[Array, "..."]:
-        shape = self._shard_shape(tensor)
-        if self.cut_axis is None or part.shape == shape:
-            return part
-        return pad_axis(part, self.cut_axis, shape[self.cut_axis])
+        def assemble(whole: jax.ShapeDtypeStruct, *own: Array) -> Array:
+            return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(own))
+
+        return jax.tree.map(assemble, self.abstract(mesh), *shards)
+
+    def _held_shape(self, tensor: Tensor) -> tuple[int, ...]:
+        """The shape of what a rank holds of a tensor."""
+        return self.shard_shape(tensor)
+
+    def _read_held(self, read: Read, tensor: Tensor, rank: int) -> Any:
+        part = read(tensor, self.shard_index(tensor, rank), self.dtype)
+        return pad_to(part, self._held_shape(tensor))
+
+    def _over_mesh(self, local_shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(n * self.ranks if i == self.cut_axis else n for i, n in enumerate(local_shape))
+
+    def _abstract(self, local_shape: tuple[int, ...], dtype: Any, mesh: Mesh | None) -> Any:
+        sharding = None if mesh is None else NamedSharding(mesh, self.spec)
+        return jax.ShapeDtypeStruct(self._over_mesh(local_shape), dtype, sharding=sharding)
+
+
+def pad_to(x: Shaped[Array, "..."], shape: tuple[int, ...]) -> Shaped[Array, "..."]:
+    """Pads the end of each axis with zeros."""
+    if x.shape == shape:
+        return x
+    return jnp.pad(x, [(0, size - n) for size, n in zip(shape, x.shape, strict=True)])
+
+
+def _join[T](parts: list[T]) -> T:
+    """Concatenates arrays, or each array of equal pytrees, along the first axis."""
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: jnp.concatenate(x), *parts)

@@ -45,7 +45,7 @@ def build_engine(settings: EngineConfig) -> Engine:
 
     start = time.perf_counter()
     sources = weights.open_sources(wanted[0], progress)
-    wanted = [config.with_head_of(sources[0]) for config in wanted]
+    wanted = [config.as_stored(sources) for config in wanted]
     configs = fit_memory(wanted, memories, settings.given)
     for before, after, memory in zip(wanted, configs, memories, strict=True):
         if message := describe_shrinking(before.limits, after.limits, memory):
@@ -79,6 +79,12 @@ def _warn_of_idle_features(settings: EngineConfig, config: RunnerConfig) -> None
     limits, sparse = config.limits, config.sparse
     if settings.enable_prefix_caching and not limits.enable_prefix_caching:
         warn("prefix caching is off: this model's recurrent state cannot be rebuilt from pages")
+    for name, body in config.bodies.items():
+        if body.fp8 and not body.fp8.fits_matmul:
+            warn(
+                f"the {name}'s FP8 weights are widened to {config.dtype}: their blocks are "
+                f"{list(body.fp8.block)}, and only [128, 128] can stay in FP8"
+            )
     if sparse is None:
         return
     if limits.max_model_len <= sparse.dense_length:

@@ -11,6 +11,7 @@ from dsa_jax.runtime.runner_config import RunnerConfig
 
 _ON_HEADS = "attention", "norms and RoPE"
 _WHEN_SPARSE = "scoring", "tile scoring"
+_FP8_MATMUL = "FP8 matmul"
 
 _warn_once = functools.cache(warn)
 
@@ -19,7 +20,7 @@ def _obstacles(config: RunnerConfig | None) -> dict[str, str | None]:
     """Maps each operation in use to the reason why no kernel can run it, or to None."""
     obstacles: dict[str, str | None] = dict.fromkeys(("top-k", *_ON_HEADS))
     if config is None:
-        return obstacles | dict.fromkeys(_WHEN_SPARSE)
+        return obstacles | dict.fromkeys((*_WHEN_SPARSE, _FP8_MATMUL))
     for body in config.bodies.values():
         if obstacle := dispatch.head_obstacle(config.dtype, body.attention.head_dim):
             obstacles |= dict.fromkeys(_ON_HEADS, obstacle)
@@ -29,6 +30,8 @@ def _obstacles(config: RunnerConfig | None) -> dict[str, str | None]:
         if config.sparse.query_tile > 1:
             queries = tiles.SCORING_ROWS * spec.num_heads // max(spec.num_kv_heads, tp)
             obstacles["tile scoring"] = tiles.mass_obstacle(dtype, queries, spec.head_dim)
+    if any(config.fp8_formats):
+        obstacles[_FP8_MATMUL] = dispatch.dtype_obstacle(config.dtype)
     return obstacles
 
 

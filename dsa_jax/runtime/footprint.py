@@ -1,6 +1,7 @@
 """What an engine needs of each device's memory, worked out before anything is loaded."""
 
 import dataclasses
+import math
 
 from dsa_jax.models.layers.cache import total_bytes
 from dsa_jax.pallas_kernels.indexer import MEMORY_BUDGET
@@ -8,7 +9,7 @@ from dsa_jax.runtime.limits import TRANSFER_CHUNK_TOKENS
 from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.runtime.sampler_step import SAMPLER_CHUNK_ROWS
 from dsa_jax.runtime.steps import PROMPT_LOGPROB_CHUNK_ROWS
-from dsa_jax.runtime.weights import parameters
+from dsa_jax.runtime.weights import fp8_parameters, parameters
 
 _WORD = 4  # Bytes in a float32 or an int32.
 
@@ -44,7 +45,9 @@ def footprint(config: RunnerConfig) -> Footprint:
     seat_caches = config.cache_shapes(pages=0, seats=1)
     state = total_bytes(seat_caches) // tp
     workspace = _activations(config) + _logits(config)
-    workspace += max(sizes)  # To compile a step, XLA times each matmul on a copy of its weight.
+    # To compile a step, XLA times each matmul on a copy of its weight. Where no kernel multiplies
+    # by an FP8 matrix, a step widens it.
+    workspace += max(sizes + [_WORD * math.prod(x.local_shape) for x in fp8_parameters(config)])
     # A decode step gathers, updates and scatters one layer's states at a time.
     workspace += 3 * limits.max_num_seqs * max(map(total_bytes, seat_caches)) // tp
     if config.has_handoff:  # A chunk, as it is packed, moved and joined.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.drafts.config import DraftConfig, load_draft_config
 from dsa_jax.models.drafts.domino import Rollout
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache, total_bytes
+from dsa_jax.models.layers.fp8_format import Fp8Format
 from dsa_jax.models.loading.fingerprint import WeightSource
 from dsa_jax.models.loading.hub import Location, locate
 from dsa_jax.models.registry import load_config
@@ -48,6 +50,7 @@ class RunnerConfig:
     location: Location = dataclasses.field(repr=False)
     model: ModelConfig
     dtype: Any
+    quantization: Literal["fp8"] | None
     limits: Limits  # `num_pages` is 0 until the user or `fit_memory` chooses it.
     draft: Speculation | None
     implementation: Implementation | None
@@ -67,13 +70,31 @@ class RunnerConfig:
         """The stacks of layers that run, by the names that messages use."""
         return {"model": self.model} | ({"draft": self.draft.config.body} if self.draft else {})
 
+    @property
+    def locations(self) -> list[Location]:
+        """The checkpoint of each of `bodies`."""
+        return [self.location, *([self.draft.location] if self.draft else [])]
+
+    @property
+    def fp8_formats(self) -> tuple[Fp8Format | None, ...]:
+        """For each of `bodies`, which matrices the devices hold in FP8."""
+        own = [body.fp8 for body in self.bodies.values()]
+        # A checkpoint that was widened and saved again can still have its old config.
+        if self.quantization and (own[0] is None or own[0].stored == frozenset()):
+            own[0] = Fp8Format()
+        return tuple(fp8 if fp8 and fp8.fits_matmul else None for fp8 in own)
+
     def with_limits(self, **changes: Any) -> "RunnerConfig":
         return dataclasses.replace(self, limits=dataclasses.replace(self.limits, **changes))
 
-    def with_head_of(self, source: WeightSource) -> "RunnerConfig":
-        """With the LM head tied or not, as the target's files turn out to have it."""
-        model = dataclasses.replace(self.model, tie_embeddings=source.tie_embeddings)
-        return dataclasses.replace(self, model=model)
+    def as_stored(self, sources: Sequence[WeightSource]) -> "RunnerConfig":
+        """With what only the files of `bodies` can tell: a tied LM head, and the FP8 tensors."""
+        tied, draft = sources[0].tie_embeddings, self.draft
+        model = dataclasses.replace(self.model, tie_embeddings=tied, fp8=sources[0].fp8)
+        if draft:
+            body = dataclasses.replace(draft.config.body, fp8=sources[1].fp8)
+            draft = dataclasses.replace(draft, config=dataclasses.replace(draft.config, body=body))
+        return dataclasses.replace(self, model=model, draft=draft)
 
     def cache_shapes(self, pages: int, seats: int) -> list[LayerCache]:
         """The caches of the target's layers, and then of the draft's."""
@@ -110,6 +131,11 @@ def resolve(settings: EngineConfig) -> list[RunnerConfig]:
     plan = _sparse_plan(settings.sparse)
     location = locate(settings.model, settings.revision)
     model = load_config(location.folder, settings.rope_scaling, settings.hf_overrides)
+    if settings.quantization and model.fp8 and not model.fp8.fits_matmul:
+        raise RefusalError(
+            f"quantization='fp8' would round this checkpoint again, since its FP8 blocks are "
+            f"{list(model.fp8.block)} and not [128, 128]: leave it out to widen the weights"
+        )
     if plan is not None:
         plan = dataclasses.replace(plan, roles=model.roles(plan))
     draft = _speculation(settings, model)
@@ -131,6 +157,7 @@ def resolve(settings: EngineConfig) -> list[RunnerConfig]:
         location=location,
         model=model,
         dtype=jnp.dtype(settings.dtype),
+        quantization=settings.quantization,
         limits=limits,
         draft=draft,
         implementation=settings.implementation,

@@ -13,14 +13,17 @@ from dsa_jax.common.progress import Progress
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.drafts.config import DraftConfig
 from dsa_jax.models.drafts.dflash import Draft
+from dsa_jax.models.layers.fp8_format import Fp8Format
 from dsa_jax.models.layers.linear import project
 from dsa_jax.models.layers.weights import Weights, declared_parameters
-from dsa_jax.models.loading.checkpoint import Checkpoint
+from dsa_jax.models.loading.checkpoint import open_checkpoint
 from dsa_jax.models.loading.fingerprint import WeightSource
+from dsa_jax.models.loading.quantize import load_parameter
 from dsa_jax.models.loading.random_weights import RandomWeights
 from dsa_jax.models.transformer import Transformer
 from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.sharding.collectives import gather_tp, on_ranks
+from dsa_jax.sharding.fp8_parameters import Fp8Parameter
 from dsa_jax.sharding.mesh import TP, WHOLE
 from dsa_jax.sharding.parameters import Parameter
 
@@ -33,29 +36,35 @@ class Models(NamedTuple):
 def parameters(config: RunnerConfig) -> list[list[Parameter]]:
     """The target's parameters, and then the draft's if there is one. Nothing is loaded."""
     draft = config.draft.config if config.draft else None
-    return _parameters(config.model, draft, config.dtype, config.mesh.tp)
+    return _parameters(config.model, draft, config.dtype, config.mesh.tp, config.fp8_formats)
+
+
+def fp8_parameters(config: RunnerConfig) -> list[Fp8Parameter]:
+    """Those of the target's and the draft's parameters that are held in FP8."""
+    return [x for part in parameters(config) for x in part if isinstance(x, Fp8Parameter)]
 
 
 @functools.lru_cache(maxsize=16)  # Sizing asks many times.
 def _parameters(
-    target: ModelConfig, draft: DraftConfig | None, dtype: Any, tp: int
+    target: ModelConfig,
+    draft: DraftConfig | None,
+    dtype: Any,
+    tp: int,
+    fp8_formats: tuple[Fp8Format | None, ...],
 ) -> list[list[Parameter]]:
     builders: list[Callable[[Weights], object]] = [lambda weights: Transformer(weights, target)]
     if draft is not None:
         builders.append(lambda weights: Draft(weights, draft, lambda matrix: matrix))
-    return [declared_parameters(build, dtype, tp) for build in builders]
+    pairs = zip(builders, fp8_formats, strict=True)
+    return [declared_parameters(build, dtype, tp, fp8) for build, fp8 in pairs]
 
 
 def open_sources(config: RunnerConfig, progress: Progress) -> list[WeightSource]:
     """The target's weights and then the draft's, downloaded if need be, but not read yet."""
     if config.random_weights:
         return [RandomWeights(body) for body in config.bodies.values()]
-    locations = [config.location, *([config.draft.location] if config.draft else [])]
-    sources: list[WeightSource] = []
-    for location, body in zip(locations, config.bodies.values(), strict=True):
-        location.fetch_weights(progress.visible)
-        sources.append(Checkpoint(location.folder, body))
-    return sources
+    pairs = zip(config.locations, config.bodies.values(), strict=True)
+    return [open_checkpoint(location, body, progress.visible) for location, body in pairs]
 
 
 def check_sources(config: RunnerConfig, sources: list[WeightSource]) -> None:
@@ -72,11 +81,11 @@ def load_models(
     loaded = 0
     with progress.task("Loading weights", total) as report:
 
-        def load(source: WeightSource, parameter: Parameter) -> Array:
+        def load(source: WeightSource, parameter: Parameter) -> Any:
             nonlocal loaded
             loaded += math.prod(parameter.shape)
             report(loaded)
-            return parameter.load(mesh, source.read)
+            return load_parameter(source, parameter, mesh, config.dtype)
 
         getters = [functools.partial(load, source) for source in sources]
         return _build(config, getters, functools.partial(_project_embedding, mesh=mesh))
@@ -86,8 +95,7 @@ def abstract_models(config: RunnerConfig, mesh: Mesh) -> Models:
     """Models with a shape and a sharding for each array, which is enough to compile a step."""
 
     def get(parameter: Parameter) -> Any:
-        sharding = NamedSharding(mesh, parameter.spec)
-        return jax.ShapeDtypeStruct(parameter.shape, parameter.dtype, sharding=sharding)
+        return parameter.abstract(mesh)
 
     def project_embedding(embedding: Array, matrix: Array) -> Any:
         shape = embedding.shape[0], matrix.shape[0]
@@ -101,11 +109,12 @@ def _build(
     getters: list[Any],
     project_embedding: Callable[[Array, Array], Array],
 ) -> Models:
-    target = Transformer(Weights(getters[0], config.dtype, config.mesh.tp), config.model)
+    dtype, tp, fp8_formats = config.dtype, config.mesh.tp, config.fp8_formats
+    target = Transformer(Weights(getters[0], dtype, tp, fp8_formats[0]), config.model)
     if config.draft is None:
         return Models(target, None)
     project_vocabulary = functools.partial(project_embedding, target.embedding.table.matrix)
-    weights = Weights(getters[1], config.dtype, config.mesh.tp)
+    weights = Weights(getters[1], dtype, tp, fp8_formats[1])
     return Models(target, Draft(weights, config.draft.config, project_vocabulary))
 
 

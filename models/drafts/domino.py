@@ -49,7 +49,8 @@ class Domino(nnx.Module):
         project_vocabulary: ProjectVocabulary,
     ) -> None:
         def linear(name: str, outputs: int, inputs: int) -> Linear:
-            return Linear(weights, Tensor(name, (outputs, inputs)), axes=(None, None))
+            tensor = Tensor(name, (outputs, inputs), quantizable=False)
+            return Linear(weights, tensor, axes=(None, None))
 
         state, rank = config.gru_size, config.correction_rank
         token_gates = linear("prefix_gru.weight_ih_l0", 3 * state, body.hidden_size)

@@ -121,8 +121,8 @@ class DeltaNet(nnx.Module):
             weights,
             *split_qkv("in_proj_qkv", hidden),
             weights.tensor("in_proj_z", values, hidden),
-            weights.tensor("in_proj_b", heads, hidden),
-            weights.tensor("in_proj_a", heads, hidden),
+            weights.tensor("in_proj_b", heads, hidden, quantizable=False),
+            weights.tensor("in_proj_a", heads, hidden, quantizable=False),
             axes=("heads", "embed"),
         )
         self.conv = weights.elementwise(*split_qkv("conv1d", 1, spec.conv_width), axes=("heads",))

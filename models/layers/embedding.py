@@ -15,7 +15,7 @@ from dsa_jax.sharding.vocabulary import Vocabulary
 class Embedding(nnx.Module):
     def __init__(self, weights: Weights, vocab_size: int, hidden_size: int) -> None:
         self.vocabulary = Vocabulary.over(vocab_size, weights.tp)
-        table = weights.tensor("model.embed_tokens", vocab_size, hidden_size)
+        table = weights.tensor("model.embed_tokens", vocab_size, hidden_size, quantizable=False)
         self.table = Linear(weights, table, axes=("vocab", "embed"))
 
     def __call__(self, tokens: Int[Array, " R"]) -> Float[Array, "R E"]:
@@ -32,7 +32,7 @@ class LMHead(nnx.Module):
         if tied:
             self.projection = nnx.clone(embedding.table)  # It shares the array.
         else:
-            head = weights.tensor("lm_head", self.vocabulary.size, hidden_size)
+            head = weights.tensor("lm_head", self.vocabulary.size, hidden_size, quantizable=False)
             self.projection = Linear(weights, head, axes=("vocab", "embed"))
 
     def __call__(self, x: Float[Array, "R E"]) -> Float[Array, "R V/tp"]:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from dsa_jax.models.layers.fp8_matrix import Fp8Matrix
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.pallas_kernels.common.arrays import PRECISION
 from dsa_jax.sharding.collectives import sum_tp
@@ -17,21 +18,29 @@ class Linear(nnx.Module):
 
     `axes` names the two logical axes. If `tp` cuts the outputs, each rank returns its share. If it
     cuts the inputs, the ranks' partial results are summed.
+
+    In an FP8 model, tensors stay in FP8 unless they are declared as not `quantizable`. Only a layer
+    without FP8 has a `matrix`, and takes a result's `dtype` or several batch axes.
     """
 
     def __init__(
         self, weights: Weights, *tensors: Tensor, axes: tuple[LogicalAxis, LogicalAxis]
     ) -> None:
-        self.weight = weights.matrix(*tensors, axes=axes)
+        self.matrices = weights.matrices(*tensors, axes=axes)
         self.inputs_are_cut = MESH_AXES[axes[1]] is not None
 
     @property
     def matrix(self) -> Float[Array, "O I"]:
         """The weight as a plain array, for a caller that looks rows up or rearranges it."""
-        return self.weight.get_value()
+        [matrix] = self.matrices.get_value()
+        return matrix
 
     def __call__(self, x: Float[Array, "*B I"], dtype: Any = None) -> Float[Array, "*B O"]:
-        out = project(x, self.matrix, dtype)
+        parts = [
+            matrix.project(x) if isinstance(matrix, Fp8Matrix) else project(x, matrix, dtype)
+            for matrix in self.matrices.get_value()
+        ]
+        out = parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis=-1)
         return sum_tp(out) if self.inputs_are_cut else out
 
 

@@ -1,13 +1,17 @@
 """Where a module's constructor gets its arrays."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from dsa_jax.models.layers.fp8_format import Fp8Format
+from dsa_jax.models.layers.fp8_matrix import Fp8Matrix
+from dsa_jax.pallas_kernels.common.arrays import FP8
+from dsa_jax.sharding.fp8_parameters import Fp8Parameter
 from dsa_jax.sharding.parameters import LogicalAxis, Parameter, Tensor
 
 
@@ -22,33 +26,54 @@ class Weights:
     get: Callable[[Parameter], Any]
     dtype: Any = jnp.float32  # Of matrices.
     tp: int = 1
+    fp8: Fp8Format | None = None  # Says which matrices are held in FP8 instead.
     prefix: str = ""
 
     def __truediv__(self, name: object) -> "Weights":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
-    def tensor(self, module: str, *shape: int, head_dim: int | None = None) -> Tensor:
+    def tensor(
+        self, module: str, *shape: int, head_dim: int | None = None, quantizable: bool = True
+    ) -> Tensor:
         """The tensor `<scope>.<module>.weight`."""
-        return Tensor(f"{self.prefix}{module}.weight", shape, head_dim)
+        return Tensor(f"{self.prefix}{module}.weight", shape, head_dim, quantizable=quantizable)
 
-    def matrix(self, *tensors: Tensor, axes: tuple[LogicalAxis, ...]) -> nnx.Param:
-        """A matmul's operand, in the model's dtype."""
-        return nnx.Param(self.get(Parameter(tensors, axes, self.dtype, self.tp)))
+    def matrices(self, *tensors: Tensor, axes: tuple[LogicalAxis, ...]) -> nnx.Param:
+        """A matmul's operand, as a tuple of arrays in the model's dtype and `Fp8Matrix`es.
+
+        Neighbouring tensors of one format are fused, so the tuple usually has one entry.
+        """
+        matrices = []
+        for fp8, group in itertools.groupby(tensors, self._fp8_format):
+            if fp8 is None:
+                matrices.append(self.get(Parameter(tuple(group), axes, self.dtype, self.tp)))
+            else:
+                parameter = Fp8Parameter(tuple(group), axes, FP8, self.tp, fp8.per_channel)
+                matrices.append(Fp8Matrix.of(parameter, self.get(parameter), fp8.weight_only))
+        return nnx.Param(tuple(matrices))
 
     def elementwise(self, *tensors: Tensor, axes: tuple[LogicalAxis, ...] = ()) -> nnx.Param:
         """A small weight, such as a norm's. It stays in float32, as some checkpoints store it."""
         return nnx.Param(self.get(Parameter(tensors, axes, jnp.float32, self.tp)))
 
+    def _fp8_format(self, tensor: Tensor) -> Fp8Format | None:
+        return (
+            self.fp8 if self.fp8 and tensor.quantizable and self.fp8.is_fp8(tensor.name) else None
+        )
+
 
 def declared_parameters(
-    build: Callable[[Weights], object], dtype: Any = jnp.float32, tp: int = 1
+    build: Callable[[Weights], object],
+    dtype: Any = jnp.float32,
+    tp: int = 1,
+    fp8: Fp8Format | None = None,
 ) -> list[Parameter]:
     """The parameters that `build` asks for. Nothing is loaded."""
     parameters = []
 
-    def record(parameter: Parameter) -> jax.ShapeDtypeStruct:
+    def record(parameter: Parameter) -> Any:
         parameters.append(parameter)
-        return jax.ShapeDtypeStruct(parameter.shape, parameter.dtype)
+        return parameter.abstract()
 
-    build(Weights(record, dtype, tp))
+    build(Weights(record, dtype, tp, fp8))
     return parameters

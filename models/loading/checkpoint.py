@@ -1,5 +1,6 @@
 """A folder's tensors, checked as a whole and then read a slice at a time."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,12 +16,19 @@ from dsa_jax.common.warn import warn
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.loading import orbax_files, safetensors_files
+from dsa_jax.models.loading.hub import Location
 from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv
+from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
+from dsa_jax.sharding.fp8_parameters import Scaled
 from dsa_jax.sharding.parameters import Index, Parameter, Tensor
 
 type StoredTensor = safetensors_files.MappedTensor | orbax_files.ChunkedTensor
 
-_EMBEDDING, _HEAD, _SCALES = "model.embed_tokens.weight", "lm_head.weight", "_scale_inv"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# Old versions of transformers saved RoPE's frequencies.
+_UNUSED = ("rotary_emb.inv_freq",)
+# Calibrated scales. Activations are scaled as they come, and the cache is not quantized.
+_UNUSED_IN_FP8 = ".input_scale", ".k_scale", ".v_scale"
 _COMPARED_ROWS = 8192  # At a time.
 
 
@@ -29,10 +37,11 @@ class Checkpoint:
 
     Attributes:
         tie_embeddings: The config's setting, unless the files hold a head that contradicts it.
+        fp8: The config's format, with the names of the tensors that the files hold in it.
     """
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
-        self._folder, self._fp8_block = folder, config.fp8_block
+        self._folder = folder
         self.tensors = _find_tensors(folder, config)
         self.tie_embeddings = config.tie_embeddings
         if config.tie_embeddings and _HEAD in self.tensors:
@@ -45,6 +54,8 @@ class Checkpoint:
                     f"{folder} has an {_HEAD} that differs from the embedding, so it is used, "
                     "although tie_word_embeddings is true"
                 )
+        stored = frozenset(name for name, x in self.tensors.items() if x.dtype == "F8_E4M3")
+        self.fp8 = dataclasses.replace(config.fp8, stored=stored) if config.fp8 else None
 
     def check(self, parameters: Iterable[Parameter]) -> None:
         """Refuses the files unless they hold exactly the tensors of these parameters."""
@@ -52,17 +63,26 @@ class Checkpoint:
         for tensor in (tensor for parameter in parameters for tensor in parameter.tensors):
             needed.add(tensor.name)
             if self._require(tensor.name, tensor.shape).dtype == "F8_E4M3":
-                if self._fp8_block is None or len(tensor.shape) != 2:
+                if self.fp8 is None or len(tensor.shape) != 2:
                     raise RefusalError(
                         f"tensor {tensor.name} is FP8, but config.json does not say how"
                     )
-                needed.add(scales := tensor.name + _SCALES)
-                self._require(scales, tuple(map(cdiv, tensor.shape, self._fp8_block)))
+                needed.add(scales := tensor.name + self.fp8.scale_suffix)
+                self._require_scales(scales, tensor.name)
         for name, stored in self.tensors.items():
             if name not in needed:
                 raise RefusalError(
                     f"{stored.file} has tensor {name}, which config.json has no use for"
                 )
+
+    def _require_scales(self, scales: str, name: str) -> None:
+        if scales not in self.tensors:
+            raise RefusalError(f"{self._folder} has no tensor {scales}, and {name} is FP8")
+        shape = tuple(map(cdiv, self.tensors[name].shape, self._block(name)))
+        # Some tools leave out the axes of size 1.
+        found = self.tensors[scales].shape
+        is_squeezed = [n for n in found if n != 1] == [n for n in shape if n != 1]
+        self._require(scales, found if len(found) < 2 and is_squeezed else shape)
 
     def _require(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         stored = self.tensors.get(name)
@@ -83,14 +103,40 @@ class Checkpoint:
     def read(self, tensor: Tensor, index: Index, dtype: DTypeLike) -> Float[Array, "..."]:
         """A slice of a tensor, on the default device. FP8 is scaled into `dtype`."""
         part = self.tensors[tensor.name].read(index)
-        if part.dtype == FP8 and self._fp8_block:
-            scales = self.tensors[tensor.name + _SCALES].read(np.s_[:, :])
-            rows, columns = (
-                np.arange(cut.start, cut.stop) // size
-                for cut, size in zip(index, self._fp8_block, strict=True)
-            )
-            return _dequantize(part, scales, rows, columns, dtype=dtype)
+        if part.dtype == FP8 and self.fp8:
+            rows, columns = self._block_indices(tensor.name, index, steps=(1, 1))
+            return _dequantize(part, self._scales(tensor.name), rows, columns, dtype=dtype)
         return jax.device_put(part.astype(dtype, copy=False))
+
+    def holds_fp8(self, name: str, per_channel: bool) -> bool:
+        """Whether `read_scaled` can give this tensor, with this kind of scale."""
+        fp8 = self.fp8
+        return bool(fp8 and fp8.is_fp8(name) and fp8.fits_matmul and fp8.per_channel == per_channel)
+
+    def read_scaled(self, name: str, index: Index) -> Scaled:
+        """Whole squares of an FP8 tensor and their scales, unchanged, on the default device."""
+        assert self.fp8 is not None
+        steps = (1, self.tensors[name].shape[1]) if self.fp8.per_channel else (GROUP_SIZE,) * 2
+        scales = self._scales(name)[np.ix_(*self._block_indices(name, index, steps))]
+        return Scaled(*jax.device_put((self.tensors[name].read(index), scales)))
+
+    def _block(self, name: str) -> list[int]:
+        """The rows and columns of an FP8 tensor that share a scale."""
+        assert self.fp8 is not None
+        return [n or size for n, size in zip(self.fp8.block, self.tensors[name].shape, strict=True)]
+
+    def _block_indices(
+        self, name: str, index: Index, steps: tuple[int, ...]
+    ) -> list[Int[np.ndarray, " N"]]:
+        """Along each axis of a slice, the block that every `step`-th element lies in."""
+        cuts = zip(index, steps, self._block(name), strict=True)
+        return [np.arange(cut.start, cut.stop, step) // size for cut, step, size in cuts]
+
+    def _scales(self, name: str) -> Float[np.ndarray, "row_blocks column_blocks"]:
+        assert self.fp8 is not None
+        stored = self.tensors[name + self.fp8.scale_suffix]
+        scales = stored.read(tuple(slice(0, n) for n in stored.shape)).astype(np.float32)
+        return scales.reshape(tuple(map(cdiv, self.tensors[name].shape, self._block(name))))
 
     def sample(self, name: str, index: Index) -> Float[np.ndarray, "..."]:
         """A slice of a tensor as it is stored, on the host."""
@@ -101,16 +147,28 @@ class Checkpoint:
         return {name: stored.shape for name, stored in self.tensors.items()}
 
 
+def open_checkpoint(location: Location, config: ModelConfig, progress: bool) -> Checkpoint:
+    """Downloads the weights if need be. FP8 tensors without scales are refused before that."""
+    if config.fp8:
+        dtypes, names = location.preview_dtypes(), config.tensor_names
+        for name, dtype in dtypes.items():
+            is_owned = names.rename(name).startswith(names.owned)
+            is_used = is_owned and not name.startswith(names.ignored)
+            scales = name + config.fp8.scale_suffix
+            if dtype == "F8_E4M3" and name.endswith("weight") and is_used and scales not in dtypes:
+                raise RefusalError(f"{location.hub_id} has no tensor {scales}, and {name} is FP8")
+    location.fetch_weights(progress)
+    return Checkpoint(location.folder, config)
+
+
 def _find_tensors(folder: Path, config: ModelConfig) -> dict[str, StoredTensor]:
     files: Any = orbax_files if orbax_files.is_converted(folder) else safetensors_files
     names, tensors, foreign = config.tensor_names, dict[str, StoredTensor](), []
+    unused = _UNUSED + (_UNUSED_IN_FP8 if config.fp8 else ())
     for name, stored in files.find_tensors(folder).items():
-        # Old versions of transformers saved RoPE's frequencies.
-        if name.startswith(names.ignored) or name.endswith("rotary_emb.inv_freq"):
+        if name.startswith(names.ignored) or name.endswith(unused):
             continue
-        for prefix, replacement in names.renamed:
-            if name.startswith(prefix):
-                name = replacement + name.removeprefix(prefix)
+        name = names.rename(name)
         if not name.startswith(names.owned):
             foreign.append(name)
         elif tensors.setdefault(name, stored) is not stored:
@@ -144,4 +202,4 @@ def _dequantize(
     dtype: Any,
 ) -> Float[Array, "O I"]:
     scales = scales[row_blocks][:, column_blocks]
-    return (part.astype(jnp.float32) * scales.astype(jnp.float32)).astype(dtype)
+    return (part.astype(jnp.float32) * scales).astype(dtype)

@@ -28,7 +28,8 @@ def fingerprint(source: WeightSource) -> str:
     def describe(name: str) -> bytes:
         shape = shapes[name]
         limits = shape if len(shape) == 1 else (_SAMPLED_ROWS, _SAMPLED_COLUMNS, *shape[2:])
-        corner = tuple(slice(0, min(size, most)) for size, most in zip(shape, limits, strict=True))
+        # Not strict, since a scale can be a scalar.
+        corner = tuple(slice(0, min(size, most)) for size, most in zip(shape, limits, strict=False))
         # Rounded, so that a float32 checkpoint and its bfloat16 copy count as one model.
         values = source.sample(name, corner).astype(jnp.bfloat16)
         return f"{name} {list(shape)}".encode() + values.tobytes()

@@ -4,8 +4,10 @@ Files are fetched by name, as transformers does, because some mirrors of the hub
 files but cannot list them.
 """
 
+import contextlib
 import dataclasses
 import functools
+import json
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -14,12 +16,13 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
-from huggingface_hub.utils import tqdm
+from huggingface_hub.utils import build_hf_headers, tqdm
 
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.loading import file_names
 
 _PARALLEL_DOWNLOADS = 8
+_MAX_HEADER_BYTES = 16 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +48,24 @@ class Location:
             f"{self.hub_id} has no {file_names.SAFETENSORS} or {file_names.SHARD_INDEX}, on the "
             "hub or, when offline, in the cache. Pickle weights can run code and are never loaded"
         )
+
+    def preview_dtypes(self) -> dict[str, str]:
+        """Each tensor's dtype, from the headers of safetensors files that are not downloaded yet.
+
+        It is empty if there is nothing to download, or if a header cannot be read.
+        """
+        single, index = self.folder / file_names.SAFETENSORS, self.folder / file_names.SHARD_INDEX
+        is_here = single.exists() or (self.folder / file_names.MANIFEST).exists()
+        if self.hub_id is None or is_here or huggingface_hub.is_offline_mode():
+            return {}
+        commit = _Commit(self.hub_id, self.folder, progress=False)
+        if not index.exists() and (dtypes := commit.read_dtypes(single.name)):
+            return dtypes
+        shards = file_names.files_named_by(index) if commit.fetch_if_present(index.name) else []
+        if all((self.folder / name).exists() for name in shards):
+            return {}
+        headers = _in_parallel(commit.read_dtypes, shards)
+        return {name: x for header in headers for name, x in header.items()} if all(headers) else {}
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None) -> Location:
@@ -96,11 +117,29 @@ class _Commit:
             absent.touch()
         return False
 
+    def read_dtypes(self, name: str) -> dict[str, str]:
+        """The dtypes in the header of a safetensors file, or none if it cannot be read."""
+        url = huggingface_hub.hf_hub_url(self.hub_id, name, revision=self.folder.name)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{_MAX_HEADER_BYTES}"}
+        data, session = b"", huggingface_hub.get_session()
+        # Any fault is left for the download to report.
+        with contextlib.suppress(Exception):
+            # Streamed, because a mirror may ignore the range and send the whole file.
+            with session.stream("GET", url, headers=headers, timeout=10) as response:
+                for chunk in response.raise_for_status().iter_bytes(1 << 16):
+                    data += chunk
+                    end = 8 + int.from_bytes(data[:8], "little")
+                    if len(data) >= min(end, _MAX_HEADER_BYTES):
+                        break
+            entries = json.loads(data[8:end])
+            return {key: x["dtype"] for key, x in entries.items() if key != "__metadata__"}
+        return {}
 
-def _in_parallel(fetch: Callable[[str], object], names: Iterable[str]) -> None:
+
+def _in_parallel[T](fetch: Callable[[str], T], names: Iterable[str]) -> list[T]:
     pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
     try:
-        list(pool.map(fetch, names))
+        return list(pool.map(fetch, names))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # A failure does not wait for the rest.
 

@@ -19,7 +19,7 @@ class RandomWeights:
     """Has `Checkpoint`'s interface. A tensor's values depend on its name and shape alone."""
 
     def __init__(self, config: ModelConfig) -> None:
-        self.tie_embeddings = config.tie_embeddings
+        self.tie_embeddings, self.fp8 = config.tie_embeddings, config.fp8
         self.shapes: dict[str, tuple[int, ...]] = {}
 
     def check(self, parameters: Iterable[Parameter]) -> None:

@@ -64,10 +64,17 @@ def quantize_activations(
     rows, width = x.shape
     size = width if per_row else GROUP_SIZE
     groups = pad_axis(x, 1, cdiv(width, size) * size).reshape(rows, -1, size).astype(jnp.float32)
-    scales = jnp.maximum(jnp.abs(groups).max(-1), 1e-10) / _FP8_MAX
-    # e4m3 has no infinity: a cast turns what is too large into NaN.
-    values = jnp.clip(groups / scales[..., None], -_FP8_MAX, _FP8_MAX).astype(FP8)
+    values, scales = round_to_fp8(groups, axis=(2,))
     return values.reshape(rows, -1)[:, :width], scales
+
+
+def round_to_fp8(
+    x: Float[Array, "..."], axis: tuple[int, ...]
+) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+    """FP8 values for float32 `x`, and the scales, each of which is shared along `axis`."""
+    scales = jnp.maximum(jnp.abs(x).max(axis), 1e-10) / _FP8_MAX
+    # e4m3 has no infinity: a cast turns what is too large into NaN.
+    return jnp.clip(x / jnp.expand_dims(scales, axis), -_FP8_MAX, _FP8_MAX).astype(FP8), scales
 
 
 def _split_scales(

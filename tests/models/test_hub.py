@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from dsa_jax import RefusalError
 from dsa_jax.entrypoints import cli
-from tests.support import NANO, SMALL_FLAGS, expected, greedy, small_llm, token_ids
+from tests.support import DATA, NANO, SMALL_FLAGS, expected, greedy, small_llm, token_ids
 
 MODEL, COMMIT, OLDER = "some/model", "a" * 40, "b" * 40
 CASE = expected("nano")[0]
@@ -130,6 +130,22 @@ def test_a_model_is_checked_before_its_weights_are_fetched(hub):
     with pytest.raises(RefusalError, match="does not fit"):
         small_llm(MODEL, num_pages=10**9)
     assert "config.json" in hub.asked and not any("safetensors" in name for name in hub.asked)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "layers-0.safetensors"])
+def test_fp8_without_its_scale_is_refused_before_the_weights_are_fetched(hub, tmp_path, file):
+    scale = "model.layers.2.mlp.up_proj.weight_scale_inv"
+    whole = (DATA / "nano-fp8" / "model.safetensors").read_bytes()
+    hub.files["config.json"] = (DATA / "nano-fp8" / "config.json").read_bytes()
+    del hub.files["model.safetensors"]
+    hub.files[file] = whole.replace(scale.encode(), scale.upper().encode())
+    if file != "model.safetensors":
+        hub.files[INDEX] = json.dumps({"weight_map": {"a": file}}).encode()
+    with pytest.raises(RefusalError, match=f"has no tensor {scale}, and .* is FP8"):
+        small_llm(MODEL)
+    assert not list(tmp_path.rglob("*.safetensors"))
+    hub.files[file] = whole
+    assert small_llm(MODEL)._engine.config.model.fp8.stored
 
 
 @pytest.mark.parametrize("method", ["HEAD", "GET"])

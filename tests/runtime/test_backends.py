@@ -26,7 +26,7 @@ from tests.support import (
     traced_step,
 )
 
-OPERATIONS = "top-k", "attention", "norms and RoPE", "scoring", "tile scoring"
+OPERATIONS = "top-k", "attention", "norms and RoPE", "scoring", "tile scoring", "FP8 matmul"
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def info(capsys, *flags):
 def test_the_default_follows_the_card(assume_card, capsys, card, label):
     need_triton()
     assume_card(card)
-    for flags in ((), ("--model", NANO, "--sparse", "--num-pages=9")):
+    for flags in ((), ("--model", NANO, "--sparse", "--quantization=fp8", "--num-pages=9")):
         out = info(capsys, *flags)
         assert all(f"{name}: {label}\n" in out for name in OPERATIONS) and "install" not in out
 

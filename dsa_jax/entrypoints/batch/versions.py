@@ -83,6 +83,7 @@ class Version2(OutputVersion):
             defaults.sampling,
             defaults.chat_template_kwargs,
             *_sparse_parts(engine.config.sparse),
+            *_quantization_parts(engine),
         ]
         return _digest(parts)
 
@@ -138,6 +139,7 @@ class Version1(OutputVersion):
             defaults.sampling,
             defaults.chat_template_kwargs,
             *_sparse_parts(engine.config.sparse),
+            *_quantization_parts(engine),
         ]
         return _digest(parts)
 
@@ -179,6 +181,10 @@ def _sparse_parts(plan: SparseConfig | None) -> list[Any]:
         plan.tile_tokens,
         plan.dense_length,
     ]
+
+
+def _quantization_parts(engine: Engine) -> list[str]:
+    return [engine.config.quantization] if engine.config.quantization else []
 
 
 def _digest(parts: list[Any]) -> str:

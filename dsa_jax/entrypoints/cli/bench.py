@@ -21,7 +21,7 @@ def bench(
     suite: Annotated[
         list[str] | None,
         flag(
-            "top-k, scoring, consumer or attention. With --model: contexts, "
+            "top-k, scoring, consumer, attention or matmul. With --model: contexts, "
             "throughput, sampling, draft, start or transformers. Repeatable."
         ),
     ] = None,

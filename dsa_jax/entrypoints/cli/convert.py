@@ -17,7 +17,7 @@ def convert(
 ) -> None:
     """Write a model as an Orbax checkpoint, which any mesh can restore. Values do not change."""
     from dsa_jax.models.loading import orbax_files
-    from dsa_jax.models.loading.checkpoint import Checkpoint
+    from dsa_jax.models.loading.checkpoint import open_checkpoint
     from dsa_jax.runtime import weights
     from dsa_jax.runtime.runner_config import resolve
     from dsa_jax.text.tokenizer import Tokenizer
@@ -28,9 +28,8 @@ def convert(
     [config] = resolve(EngineConfig(model=model, revision=revision))
     folder = config.location.folder
     Tokenizer(folder)
-    config.location.fetch_weights(progress.visible)
-    checkpoint = Checkpoint(folder, config.model)
-    weights.check_sources(config.with_head_of(checkpoint), [checkpoint])
+    checkpoint = open_checkpoint(config.location, config.model, progress.visible)
+    weights.check_sources(config.as_stored([checkpoint]), [checkpoint])
     total = sum(map(math.prod, checkpoint.shapes.values()))
     with progress.task("Converting", total) as report:
         orbax_files.write(folder, checkpoint.tensors, output, report)

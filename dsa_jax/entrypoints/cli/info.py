@@ -33,10 +33,25 @@ def info(
         return
     card_bytes = None if device_memory is None else _parse_size(device_memory)
     engine_config = EngineConfig(model=model, **settings)
-    configs = resolve(engine_config)
+    configs = _as_stored(resolve(engine_config))
     _show_device(configs[0])
     _show_model(configs[0])
     _show_memory(configs, engine_config, card_bytes)
+
+
+def _as_stored(configs: "list[RunnerConfig]") -> "list[RunnerConfig]":
+    """Only an FP8 checkpoint's files tell for sure which tensors are FP8, so they are asked."""
+    from dsa_jax.models.loading.checkpoint import Checkpoint
+
+    config = configs[0]
+    if config.random_weights or not any(body.fp8 for body in config.bodies.values()):
+        return configs
+    pairs = zip(config.locations, config.bodies.values(), strict=True)
+    try:
+        sources = [Checkpoint(location.folder, body) for location, body in pairs]
+    except RefusalError:  # The weights need not be here.
+        return configs
+    return [config.as_stored(sources) for config in configs]
 
 
 def _show(label: str, value: str) -> None:
@@ -95,6 +110,7 @@ def _show_memory(
     from dsa_jax.runtime.device_memory import DeviceMemory, format_bytes
     from dsa_jax.runtime.footprint import footprint
     from dsa_jax.runtime.memory import describe_shrinking, fit_memory
+    from dsa_jax.runtime.weights import fp8_parameters
     from dsa_jax.sharding.mesh import build_meshes
 
     utilization = settings.gpu_memory_utilization
@@ -117,7 +133,10 @@ def _show_memory(
             warn(message)
         if mesh.size > 1 or config.has_handoff:
             _show(label, f"{mesh}. Each of its {mesh.size} devices, if like this one, holds:")
-        _show("weights", f"{format_bytes(needs.weights)} in {config.dtype}")
+        held = f" in {config.dtype}"
+        if fp8 := sum(parameter.local_bytes for parameter in fp8_parameters(config)):
+            held = f": {format_bytes(fp8)} in FP8, and the rest{held}"
+        _show("weights", format_bytes(needs.weights) + held)
         _show("workspace", format_bytes(needs.workspace))
         if needs.states:
             _show("states", f"{format_bytes(needs.states)}: {limits.max_num_seqs} sequences")

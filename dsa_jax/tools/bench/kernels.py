@@ -13,12 +13,15 @@ from dsa_jax.pallas_kernels import (
     candidate_scores,
     index_scores,
     paged_attention,
+    quantize_activations,
     quantize_fp8,
+    scaled_matmul,
     select_consumer,
     select_source,
     selected_attention,
     top_k,
 )
+from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.pallas_kernels.common.dispatch import (
     IMPLEMENTATIONS,
     LABELS,
@@ -211,9 +214,34 @@ def bench_attention() -> Iterator[Result]:
     yield _compare(work, lambda name: time_jax(_under(selected_attention, name), *operands), {})
 
 
+def _time_matmul(operands: tuple[Array, ...], w8a8: bool, name: Implementation) -> Timing:
+    def run(x: Array, weights: Array, scales: Array) -> Array:
+        x, x_scales = quantize_activations(x) if w8a8 else (x, None)
+        return scaled_matmul(x, weights, scales, x_scales=x_scales, implementation=name)
+
+    return time_jax(run, *operands)
+
+
+def bench_matmul() -> Iterator[Result]:
+    """Qwen3-8B's gate and up projections, which are too large to stay in L2 between runs."""
+    width, channels = 4096, 24576
+    wide = _normal(0, (channels, width), jnp.bfloat16)
+    weights, scales = wide.astype(FP8), jnp.ones((channels // 128, width // 128))
+    for rows in (1, 8192):
+        x, w8a8 = _normal(1, (rows, width), jnp.bfloat16), rows > 1 and has_fp8()
+        arithmetic = "W8A8 with the activations' rounding" if w8a8 else "weight-only"
+        yield _compare(
+            f"FP8 matmul, {rows} x {width} x {channels}, {arithmetic}",
+            functools.partial(_time_matmul, (x, weights, scales), w8a8),
+            {"bfloat16": time_jax(jnp.inner, x, wide)},
+            flops=2 * rows * width * channels,
+        )
+
+
 SUITES = {
     "top-k": bench_top_k,
     "scoring": bench_scoring,
     "consumer": bench_consumer,
     "attention": bench_attention,
+    "matmul": bench_matmul,
 }

@@ -1,0 +1,102 @@
+"""Reads the `quantization_config` of a `config.json`, and refuses all but FP8."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from dsa_jax.common import checks
+from dsa_jax.errors import RefusalError
+from dsa_jax.models.config import TensorNames
+from dsa_jax.models.layers.fp8_format import PATTERN_PREFIX, Fp8Format
+
+
+def read_fp8_format(config: Mapping[str, Any], names: TensorNames) -> Fp8Format | None:
+    """How the checkpoint stores its FP8 weights, or None if it is not quantized."""
+    settings = config.get("quantization_config")
+    if settings is None:
+        dtype = config.get("dtype", config.get("torch_dtype"))
+        if str(dtype).startswith("float8"):
+            raise RefusalError(f"the weights are {dtype}, but no quantization_config gives scales")
+        return None
+    method = settings.get("quant_method") if isinstance(settings, dict) else settings
+    if not isinstance(settings, dict) or method not in ("fp8", "compressed-tensors"):
+        raise RefusalError(f"quantisation {method!r} is not supported: use bf16 or fp8 weights")
+    return _qwen(settings, names) if method == "fp8" else _compressed_tensors(settings, names)
+
+
+def _qwen(settings: dict[str, Any], names: TensorNames) -> Fp8Format:
+    if "e5m2" in str(settings.get("fmt")):
+        raise RefusalError(f"fp8 with fmt {settings['fmt']!r} is not supported, only 'e4m3'")
+    ignored = settings.get("modules_to_not_convert") or settings.get("ignored_layers")
+    return Fp8Format(_block(settings, "weight_block_size"), ignored=_modules(ignored, names))
+
+
+def _compressed_tensors(settings: dict[str, Any], names: TensorNames) -> Fp8Format:
+    sparsity = settings.get("sparsity_config")
+    if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
+        raise RefusalError("compressed-tensors with a packed sparsity_config is not supported")
+    if settings.get("transform_config"):
+        raise RefusalError("compressed-tensors with a transform_config is not supported")
+    groups = settings.get("config_groups")
+    if not isinstance(groups, dict) or not groups:
+        raise RefusalError(f"compressed-tensors needs config_groups, not {groups!r}")
+    schemes = {_scheme(f"config_groups.{name}", group) for name, group in groups.items()}
+    if len(schemes) > 1:
+        raise RefusalError(f"config_groups {list(groups)} differ, and only one scheme is supported")
+    [(block, weight_only)] = schemes
+    return Fp8Format(block, "_scale", weight_only, _modules(settings.get("ignore"), names))
+
+
+def _scheme(name: str, group: Any) -> tuple[tuple[int | None, int | None], bool]:
+    """A group's `Fp8Format.block`, and whether it leaves the activations as they are."""
+    if not isinstance(group, dict):
+        raise RefusalError(f"{name} must be a mapping, not {group!r}")
+    weights = _require_fp8(f"{name}.weights", group.get("weights"))
+    weight_only = group.get("input_activations") is None
+    if not weight_only:
+        _require_fp8(f"{name}.input_activations", group["input_activations"])
+    match weights.get("strategy"):
+        case "channel":
+            return (1, None), weight_only
+        case "tensor":
+            return (None, None), weight_only
+        case "block":
+            return _block(weights, "block_structure"), weight_only
+        case other:
+            raise RefusalError(
+                f"{name}.weights has strategy {other!r}, which is not supported, "
+                "only 'channel', 'tensor' or 'block'"
+            )
+
+
+def _require_fp8(name: str, settings: Any) -> dict[str, Any]:
+    if not isinstance(settings, dict):
+        raise RefusalError(f"{name} must be a mapping, not {settings!r}")
+    kind, bits = settings.get("type"), settings.get("num_bits")
+    if (kind, bits) != ("float", 8):
+        raise RefusalError(
+            f"quantisation to {kind}{bits} ({name}) is not supported: use bf16 or fp8 weights"
+        )
+    if settings.get("symmetric") is False:
+        raise RefusalError(f"{name} is not symmetric, which is not supported")
+    return settings
+
+
+def _block(settings: dict[str, Any], key: str) -> tuple[int, int]:
+    block = settings.get(key)
+    if not isinstance(block, list) or len(block) != 2:
+        raise RefusalError(f"fp8 needs a {key} such as [128, 128] for its scales, not {block!r}")
+    rows, columns = (checks.integer(key, n) for n in block)
+    return rows, columns
+
+
+def _modules(listed: Any, names: TensorNames) -> tuple[str, ...]:
+    """The listed modules, both as the files name them and as the model does."""
+    entries = [str(entry) for entry in listed] if isinstance(listed, list) else []
+    for entry in entries:
+        if entry.startswith(PATTERN_PREFIX):
+            try:
+                re.compile(entry.removeprefix(PATTERN_PREFIX))
+            except re.error as error:
+                raise RefusalError(f"quantization_config ignores {entry!r}: {error}") from None
+    return tuple(dict.fromkeys([*entries, *map(names.rename, entries)]))

@@ -1,0 +1,73 @@
+"""One rank's share of a matrix that stays in FP8, and the choice of arithmetic for its product."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.pallas_kernels import quantize_activations, scaled_matmul
+from dsa_jax.pallas_kernels.common.dispatch import has_fp8
+from dsa_jax.sharding.fp8_parameters import Fp8Parameter, Scaled, Window
+from dsa_jax.sharding.mesh import TP
+
+# Up to here, reading the weights takes longer than the arithmetic, so W8A8 would gain nothing.
+MAX_WEIGHT_ONLY_ROWS = 64
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Fp8Matrix:
+    """Stands where an `[outputs, inputs]` array does.
+
+    It holds no tensor's name, so that blocks of one kind can share a trace.
+    """
+
+    weights: Scaled
+    inputs: Window = dataclasses.field(metadata={"static": True})
+    outputs: tuple[Window, ...] = dataclasses.field(metadata={"static": True})  # For each tensor.
+    weight_only: bool = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def of(parameter: Fp8Parameter, weights: Scaled, weight_only: bool) -> "Fp8Matrix":
+        outputs = tuple(parameter.window(tensor, 0) for tensor in parameter.tensors)
+        return Fp8Matrix(weights, parameter.window(parameter.tensors[0], 1), outputs, weight_only)
+
+    def project(self, x: Float[Array, "R I"]) -> Float[Array, "R O"]:
+        """`x @ matrix.T`, in the dtype of `x`."""
+        if self.inputs.size < self.inputs.held:
+            zeros = jnp.zeros((len(x), self.inputs.held), x.dtype)
+            x = lax.dynamic_update_slice_in_dim(zeros, x, _own_start(self.inputs), axis=1)
+        out = self._multiply(x)
+        if all(window.size == window.held for window in self.outputs):
+            return out
+        parts, first = [], 0
+        for window in self.outputs:
+            parts.append(lax.dynamic_slice_in_dim(out, first + _own_start(window), window.size, 1))
+            first += window.held
+        return jnp.concatenate(parts, axis=1)
+
+    def _multiply(self, x: Float[Array, "R K"]) -> Float[Array, "R N"]:
+        values, scales = self.weights
+        if x.dtype == jnp.float32 or len(x) <= MAX_WEIGHT_ONLY_ROWS:
+            return scaled_matmul(x, values, scales)
+        if self.weight_only or not has_fp8():
+            # The weight-only kernel would widen the weights again for every 64 rows.
+            return jnp.einsum("rk,nk->rn", x, _widen(self.weights).astype(x.dtype))
+        # No kernel or barrier lies between this and the norm or activation that made `x`, so XLA
+        # can fuse the two. A row has one scale where the weights' rows have one, as in vLLM.
+        x, x_scales = quantize_activations(x, per_row=scales.shape == (len(values), 1))
+        return scaled_matmul(x, values, scales, x_scales=x_scales)
+
+
+def _own_start(window: Window) -> Int[Array, ""] | int:
+    if len(set(window.starts)) == 1:
+        return window.starts[0]
+    return jnp.array(window.starts)[lax.axis_index(TP)]
+
+
+def _widen(weights: Scaled) -> Float[Array, "N K"]:
+    values, scales = weights
+    blocks = values.reshape(len(scales), len(values) // len(scales), scales.shape[1], -1)
+    return (blocks.astype(jnp.float32) * scales[:, None, :, None]).reshape(values.shape)

@@ -1,0 +1,189 @@
+"""FP8 checkpoints in each of their forms: what the devices hold, and what is refused."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from jax.sharding import PartitionSpec
+
+from dsa_jax import LLM, RefusalError
+from dsa_jax.config import EngineConfig
+from dsa_jax.entrypoints import cli
+from dsa_jax.models.layers.linear import Linear
+from dsa_jax.models.layers.weights import Weights
+from dsa_jax.models.loading.checkpoint import Checkpoint
+from dsa_jax.models.loading.quantize import load_parameter
+from dsa_jax.models.registry import load_config
+from dsa_jax.pallas_kernels.common.arrays import FP8
+from dsa_jax.runtime.device_memory import format_bytes
+from dsa_jax.runtime.footprint import footprint
+from dsa_jax.runtime.runner_config import resolve
+from dsa_jax.runtime.step_types import GraphDef
+from dsa_jax.runtime.weights import fp8_parameters
+from dsa_jax.sharding.collectives import on_ranks
+from dsa_jax.sharding.mesh import TP, WHOLE, MeshShape, build_mesh
+from dsa_jax.sharding.parameters import Tensor
+from tests.fp8 import QWEN, compressed_tensors, quantized, quantized_checkpoint
+from tests.support import DATA, NANO, ROOT, changed_config, small_llm
+
+FLOAT8 = {"type": "float", "num_bits": 8}
+# For each form: its quantization_config, the suffix of its scales, and what shares a scale.
+FORMS = {
+    "qwen": (QWEN, "_scale_inv", (128, 128)),
+    "block": (compressed_tensors("block", block_structure=[128, 256]), "_scale", (128, 256)),
+    "channel": (compressed_tensors("channel"), "_scale", (1, 1000)),
+    "tensor": (compressed_tensors("tensor"), "_scale", (1000, 1000)),
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "cut", "is_stored"),
+    [
+        ("qwen", "outputs", True),
+        ("block", "inputs", True),
+        ("channel", "inputs", True),
+        ("tensor", "outputs", True),
+        ("qwen", "inputs", False),
+        ("channel", "inputs", False),
+    ],
+)
+def test_ragged_edges_and_cuts_inside_a_block_keep_each_scale(
+    devices, tmp_path, form, cut, is_stored
+):
+    devices(2)
+    settings, suffix, block = FORMS[form]
+    rng, stored, wanted = np.random.default_rng(0), {}, {}
+    for name, rows in (("model.a", 392), ("model.b", 6)):
+        sizes = np.outer(*(2 ** np.linspace(-4, 4, n) for n in (rows, 328)))
+        matrix = (rng.standard_normal((rows, 328)) * sizes).astype(np.float32)
+        values, scales, wanted[name] = quantized(matrix, block)
+        stored |= {name: values, name + suffix: scales} if is_stored else {name: matrix}
+    stored["model.c"] = wanted["model.c"] = rng.standard_normal((4, 328), np.float32)
+    changed_config(NANO, tmp_path, quantization_config=settings)
+    safetensors.numpy.save_file(stored, tmp_path / "model.safetensors")
+    config, mesh = load_config(tmp_path), build_mesh(MeshShape(tp=2))
+    source = Checkpoint(tmp_path, config)
+
+    whole = Tensor("model.a", (392, 328))
+    tensors = [whole._replace(rows=range(200, 392)), whole._replace(rows=range(200))]
+    tensors += [Tensor("model.c", (4, 328), quantizable=False), Tensor("model.b", (6, 328))]
+    weights = Weights(lambda x: load_parameter(source, x, mesh, jnp.float32), tp=2, fp8=config.fp8)
+    axes = ("mlp", "embed") if cut == "outputs" else ("embed", "mlp")
+    graphdef, arrays = GraphDef.split(Linear(weights, *tensors, axes=axes), mesh)
+    assert [x.dtype for x in arrays].count(FP8) == 2
+
+    halves = PartitionSpec(None, TP)
+    x_spec, out_spec = (WHOLE, halves) if cut == "outputs" else (halves, WHOLE)
+    apply = on_ranks(mesh, (graphdef.specs, x_spec), out_spec)(lambda w, x: graphdef.merge(w)(x))
+    found = jax.jit(apply)(arrays, np.eye(328, dtype=np.float32))
+    parts = [wanted[x.name][x.rows or slice(None)] for x in tensors]
+    if cut == "outputs":
+        parts = [np.split(part, 2)[rank] for rank in range(2) for part in parts]
+    # XLA may divide by 448 as a product, which can change a scale's last bit.
+    np.testing.assert_allclose(found.T, np.concatenate(parts), rtol=0 if is_stored else 1e-6)
+
+
+def held_bytes(llm):
+    """The bytes of weights on one device, by dtype. A tied head counts once."""
+    sizes = {}
+    for x in {id(x): x for x in llm._engine.runner.programs.weights}.values():
+        sizes[x.dtype.name] = sizes.get(x.dtype.name, 0) + x.addressable_shards[0].data.nbytes
+    return sizes
+
+
+def test_the_files_decide_what_is_fp8_and_the_plan_counts_those_bytes(tmp_path, capsys):
+    left_out = "model.layers.1.self_attn.k_proj.weight"
+    source = quantized_checkpoint(NANO, tmp_path / "fp8", *FORMS["tensor"], left_out=left_out)
+    assert cli.run(["convert", f"--model={source}", f"--output={tmp_path / 'converted'}"]) == 0
+    first, second = small_llm(source), small_llm(tmp_path / "converted")
+    assert first._engine.loaded.fingerprint == second._engine.loaded.fingerprint
+    for pair in zip(*(x._engine.runner.programs.weights for x in (first, second)), strict=True):
+        assert len({np.asarray(x).tobytes() for x in pair}) == 1
+    held = held_bytes(first)
+    assert held["float8_e4m3fn"] == (4 * 9 - 1) * 128 * 128
+    assert footprint(first._engine.config).weights == sum(held.values())
+    assert cli.run(["info", f"--model={source}", "--dtype=float32"]) == 0
+    with_scales = format_bytes((4 * 9 - 1) * 128 * 128 + 4 * 128 * (4 * 8 - 1))
+    line = f"weights    {format_bytes(sum(held.values()))}: {with_scales} in FP8"
+    assert line in capsys.readouterr().out
+
+
+def test_before_the_download_the_configs_lists_decide(tmp_path):
+    text = json.loads((ROOT / "scripts" / "qwen3.6-27b-shape" / "config.json").read_text())
+
+    def modules(settings):
+        outer = {"model_type": "qwen3_5", "text_config": text, "quantization_config": settings}
+        (tmp_path / "config.json").write_text(json.dumps(outer))
+        [config] = resolve(EngineConfig(model=tmp_path))
+        return {x.name.removesuffix(".weight") for p in fp8_parameters(config) for x in p.tensors}
+
+    every = modules(QWEN)
+    assert len(every) == 64 * 3 + 16 * 4 + 48 * 3
+    listed = ["lm_head", "model.language_model.layers.1.mlp.up_proj"]
+    assert every - modules(QWEN | {"modules_to_not_convert": listed}) == {
+        "model.layers.1.mlp.up_proj"
+    }
+    kept = modules(compressed_tensors("channel") | {"ignore": ["re:.*linear_attn.*"]})
+    assert kept == {name for name in every if "linear_attn" not in name}
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "options"),
+    [
+        (DATA / "nano-fp8", {}, {}),
+        (NANO, {}, {}),
+        (NANO, {"quantization_config": compressed_tensors("channel")}, {}),
+        (NANO, {}, {"random_weights": True}),
+    ],
+)
+def test_quantization_gives_fp8_from_any_source(tmp_path, model, config, options):
+    llm = small_llm(changed_config(model, tmp_path, **config), quantization="fp8", **options)
+    assert held_bytes(llm)["float8_e4m3fn"] == 4 * 9 * 128 * 128
+    assert footprint(llm._engine.config).weights == sum(held_bytes(llm).values())
+
+
+def test_blocks_that_the_matmul_cannot_take_are_widened_with_a_warning(tmp_path):
+    settings = QWEN | {"weight_block_size": [64, 32]}
+    quantized_checkpoint(NANO, tmp_path, settings, "_scale_inv", (64, 32))
+    with pytest.warns(UserWarning, match=r"widened to float32: their blocks are \[64, 32\]"):
+        llm = small_llm(tmp_path)
+    name = "model.layers.0.mlp.down_proj.weight"
+    original = safetensors.numpy.load_file(NANO / "model.safetensors")[name]
+    found = llm._engine.runner.models.target.blocks[0].feed_forward.down.matrix
+    np.testing.assert_array_equal(found, quantized(original, (64, 32))[2])
+    with pytest.raises(RefusalError, match="would round this checkpoint again"):
+        small_llm(tmp_path, quantization="fp8")
+
+
+def with_group(**group):
+    return compressed_tensors("channel") | {"config_groups": {"group_0": group}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"quant_method": "gptq"}, "'gptq' is not supported"),
+        (QWEN | {"fmt": "e5m2"}, "e5m2"),
+        (compressed_tensors("channel", type="int"), r"int8 \(config_groups.group_0.weights\)"),
+        (compressed_tensors("tensor_group", num_bits=4), "float4"),
+        (compressed_tensors("group"), "strategy 'group'"),
+        (compressed_tensors("block"), "needs a block_structure"),
+        (compressed_tensors("channel", symmetric=False), "not symmetric"),
+        (with_group(weights=FLOAT8, input_activations={"type": "int"}), "input_activations"),
+        (with_group(weights=None), "weights must be a mapping"),
+        (compressed_tensors("channel") | {"config_groups": None}, "needs config_groups"),
+        (compressed_tensors("channel") | {"ignore": ["re:("]}, r"ignores 're:\('"),
+        (compressed_tensors("channel") | {"transform_config": {"a": 1}}, "transform_config"),
+        (compressed_tensors("channel") | {"sparsity_config": {"format": "x"}}, "sparsity_config"),
+        (None, "float8_e4m3fn, but no quantization_config gives scales"),
+    ],
+)
+def test_other_quantizations_are_refused_from_the_config_alone(tmp_path, settings, cause):
+    config = json.loads((NANO / "config.json").read_text())
+    config |= {"quantization_config": settings, "dtype": "float8_e4m3fn"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(RefusalError, match=cause):
+        LLM(tmp_path)
