@@ -6,23 +6,34 @@ from dsa_jax.common.files import read_json
 from dsa_jax.errors import RefusalError
 
 CONFIG = "config.json"
-# All but the weights. Each except the config is optional.
+TOKENIZER = "tokenizer.json"
+# The usual files beside the weights. Each except the config is optional.
 SMALL_FILES = (
     CONFIG,
     "generation_config.json",
-    "tokenizer.json",
+    TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
 )
+VOCAB_AND_MERGES = "vocab.json", "merges.txt"  # They can stand in for tokenizer.json.
+TEMPLATE_FOLDER = "additional_chat_templates"
+# The named templates that a conversation can use.
+NAMED_TEMPLATES = f"{TEMPLATE_FOLDER}/default.jinja", f"{TEMPLATE_FOLDER}/tool_use.jinja"
 
 SAFETENSORS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 MANIFEST = "dsa-jax.json"  # Of a converted checkpoint.
 # The first of these that a checkpoint has holds its weights, or lists the files that do.
 WEIGHT_LAYOUTS = (MANIFEST, SAFETENSORS, SHARD_INDEX)
+
+
+def small_files_in(folder: Path) -> list[str]:
+    """The configs, tokenizer files and chat templates that a folder has, relative to it."""
+    templates = [f"{TEMPLATE_FOLDER}/{x.name}" for x in folder.glob(f"{TEMPLATE_FOLDER}/*.jinja")]
+    return [x for x in (*SMALL_FILES, *VOCAB_AND_MERGES, *templates) if (folder / x).exists()]
 
 
 def files_named_by(path: Path) -> list[str]:

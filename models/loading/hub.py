@@ -87,7 +87,20 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
         raise RefusalError(f"{model} is no folder, and the hub has no {file_names.CONFIG} for it")
     commit = _Commit(model, config.parent, progress=False)
     _in_parallel(commit.fetch_if_present, file_names.SMALL_FILES)
+    _fetch_rare_files(commit)
     return Location(config.parent, model)
+
+
+def _fetch_rare_files(commit: "_Commit") -> None:
+    names = list(file_names.NAMED_TEMPLATES)
+    if not (commit.folder / file_names.TOKENIZER).exists():
+        names += file_names.VOCAB_AND_MERGES
+    try:
+        _in_parallel(commit.fetch_if_present, names)
+    except RefusalError:
+        # Release 0.1.0 never asked for these, and its caches must still load without a network.
+        if not any((commit.folder / name).exists() for name in file_names.WEIGHT_LAYOUTS):
+            raise
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,7 @@ import tensorstore
 from dsa_jax.common import checks
 from dsa_jax.common.files import read_json
 from dsa_jax.errors import RefusalError
-from dsa_jax.models.loading.file_names import MANIFEST, SMALL_FILES
+from dsa_jax.models.loading.file_names import MANIFEST, small_files_in
 from dsa_jax.models.loading.safetensors_files import DTYPES
 from dsa_jax.sharding.parameters import Index
 
@@ -100,9 +100,9 @@ def write(
         for marker in folder.glob(f"{WEIGHTS}/commit_success.txt"):
             marker.write_text("Committed.\n")  # Orbax names the temporary folder in it.
         weights = sorted(x for x in folder.rglob("*") if x.is_file())
-        for name in SMALL_FILES:
-            if (source / name).exists():
-                shutil.copyfile(source / name, folder / name)
+        for name in small_files_in(source):
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / name, folder / name)
         manifest = {
             "format": _FORMAT,
             "version": _VERSION,

@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import shutil
 import threading
 
 import huggingface_hub.constants
@@ -11,6 +12,7 @@ import safetensors.numpy
 
 from dsa_jax import RefusalError
 from dsa_jax.entrypoints import cli
+from dsa_jax.text.loading import read_chat_templates
 from tests.support import DATA, NANO, SMALL_FLAGS, expected, greedy, small_llm, token_ids
 
 MODEL, COMMIT, OLDER = "some/model", "a" * 40, "b" * 40
@@ -111,6 +113,21 @@ def test_a_converted_checkpoint_downloads(hub, tmp_path):
     assert_runs()
 
 
+def test_vocab_merges_and_named_templates_are_fetched_and_converted(hub, tmp_path):
+    stored = json.loads(hub.files.pop("tokenizer.json"))
+    added = {token.pop("id"): token for token in stored["added_tokens"]}
+    settings = {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": added}
+    hub.files["tokenizer_config.json"] = json.dumps(settings).encode()
+    hub.files["vocab.json"] = json.dumps(stored["model"]["vocab"]).encode()
+    hub.files["merges.txt"] = "\n".join(map(" ".join, stored["model"]["merges"])).encode()
+    hub.files["additional_chat_templates/tool_use.jinja"] = b"tools"
+    folder = tmp_path / "converted"
+    assert cli.run(["convert", f"--model={MODEL}", f"--output={folder}"]) == 0
+    [result] = small_llm(folder).generate(CASE["prompt"], greedy(1))
+    assert result.prompt_token_ids == CASE["prompt_ids"]
+    assert read_chat_templates(folder, {})["tool_use"] == "tools"
+
+
 def test_a_revision_is_a_keyword_a_flag_and_a_toml_key(hub, tmp_path):
     hub.commits[OLDER], hub.branches["v1"] = dict(hub.files), OLDER
     hub.files["config.json"] = b"{}"  # So that the main branch cannot load.
@@ -160,12 +177,16 @@ def test_a_dropped_connection_does_not_pass_for_an_absent_file(hub, method):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_a_full_cache_works_when_the_hub_cannot_be_reached(hub, sharded):
+def test_a_full_cache_works_when_the_hub_cannot_be_reached(hub, tmp_path, sharded):
     if sharded:
         shard(hub.files)
     small_llm(MODEL)
     hub.shutdown()
     hub.server_close()
+    assert_runs()
+    # Release 0.1.0 did not look for named templates.
+    [marks] = (tmp_path / "cache").glob("*/.no_exist/*/additional_chat_templates")
+    shutil.rmtree(marks)
     assert_runs()
 
 
