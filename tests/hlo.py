@@ -59,7 +59,11 @@ def collectives(compiled):
 
 
 def kernel_names(text):
-    return set(re.findall(r"dsa_(\w+?_(?:attention|normaliser|mass|scores|k|heads|logits|matmul|gemm))", text))
+    return set(
+        re.findall(
+            r"dsa_(\w+?_(?:attention|normaliser|mass|scores|k|heads|logits|matmul|gemm))", text
+        )
+    )
 
 
 def launched(compiled):

@@ -23,7 +23,8 @@ def load_parameter(source: WeightSource, parameter: Parameter, mesh: Mesh, dtype
     if not isinstance(parameter, Fp8Parameter):
         return parameter.load(mesh, source.read)
     return parameter.load(
-        mesh, lambda tensor, index, _: _read_fp8(source, tensor, index, parameter.per_channel, dtype)
+        mesh,
+        lambda tensor, index, _: _read_fp8(source, tensor, index, parameter.per_channel, dtype),
     )
 
 

@@ -59,6 +59,8 @@ def test_ragged_edges_and_cuts_inside_a_block_keep_each_scale(
     for name, rows in (("model.a", 392), ("model.b", 6)):
         sizes = np.outer(*(2 ** np.linspace(-4, 4, n) for n in (rows, 328)))
         matrix = (rng.standard_normal((rows, 328)) * sizes).astype(np.float32)
+        # Within 1% of FP8's values, so that no scale's last bit can decide a tie.
+        matrix = quantized(matrix, block)[2] * rng.uniform(0.99, 1.01, matrix.shape).astype("f4")
         values, scales, wanted[name] = quantized(matrix, block)
         stored |= {name: values, name + suffix: scales} if is_stored else {name: matrix}
     stored["model.c"] = wanted["model.c"] = rng.standard_normal((4, 328), np.float32)

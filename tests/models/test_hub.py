@@ -13,6 +13,7 @@ import safetensors.numpy
 from dsa_jax import RefusalError
 from dsa_jax.entrypoints import cli
 from dsa_jax.text.loading import read_chat_templates
+from dsa_jax.text.tokenizer import Tokenizer
 from tests.support import DATA, NANO, SMALL_FLAGS, expected, greedy, small_llm, token_ids
 
 MODEL, COMMIT, OLDER = "some/model", "a" * 40, "b" * 40
@@ -123,8 +124,9 @@ def test_vocab_merges_and_named_templates_are_fetched_and_converted(hub, tmp_pat
     hub.files["additional_chat_templates/tool_use.jinja"] = b"tools"
     folder = tmp_path / "converted"
     assert cli.run(["convert", f"--model={MODEL}", f"--output={folder}"]) == 0
-    [result] = small_llm(folder).generate(CASE["prompt"], greedy(1))
-    assert result.prompt_token_ids == CASE["prompt_ids"]
+    text = "return self.value"  # Qwen's rule cuts this into the same words as nano's.
+    [result] = small_llm(folder).generate(text, greedy(1))
+    assert result.prompt_token_ids == Tokenizer(NANO).encode(text)
     assert read_chat_templates(folder, {})["tool_use"] == "tools"
 
 
@@ -196,8 +198,8 @@ def test_a_full_cache_works_in_offline_mode(hub, monkeypatch, tmp_path, sharded)
         shard(hub.files)
     small_llm(MODEL)
     # Other tools fill a cache without marking the files that are absent.
-    for mark in (tmp_path / "cache").glob("*/.no_exist/*/*"):
-        mark.unlink()
+    [marks] = (tmp_path / "cache").glob("*/.no_exist")
+    shutil.rmtree(marks)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     hub.asked.clear()
     assert_runs()
