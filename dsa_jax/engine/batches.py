@@ -81,6 +81,8 @@ def build_batch(
     # A decoding span takes its token and its position from its seat.
     tokens = np.zeros((len(work_of_span), span_rows), np.int32)
     span_starts = np.full(len(work_of_span), -1, np.int32)
+    span_seats = seats[work_of_span]
+    state_reads, state_writes = span_seats.copy(), span_seats.copy()
     prompt_rows = []
     if not step.is_decode:
         first_rows = assignment.indices(bucket.spans) * span_rows
@@ -88,11 +90,17 @@ def build_batch(
             spans, rows = slice(last + 1 - count, last + 1), work.end - work.start
             tokens[spans].reshape(-1)[:rows] = work.sequence.token_ids[work.start : work.end]
             span_starts[spans] = range(work.start, work.end, span_rows)
+            for position, entry in work.snapshots:
+                state_writes[spans][(position - work.start - 1) // span_rows] = entry
+            state_reads[spans][1:] = state_writes[spans][:-1]
+            if work.state_source is not None:
+                state_reads[spans.start] = work.state_source
             if work.sequence.needs_prompt_logprobs:
                 indices = first_rows[spans, None] + np.arange(span_rows)
                 prompt_rows.append((work, indices.ravel()[:rows]))
     table = _page_table(step.work, bucket.table_width)
-    per_span = tokens, span_starts, ends[work_of_span], seats[work_of_span], table[work_of_span]
+    entries = span_seats, state_reads, state_writes
+    per_span = tokens, span_starts, ends[work_of_span], *entries, table[work_of_span]
     fields = [assignment.scatter(values, bucket.spans) for values in per_span]
 
     emitting = np.flatnonzero([work.emits for work in step.work])

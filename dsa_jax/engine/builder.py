@@ -51,7 +51,7 @@ def build_engine(settings: EngineConfig) -> Engine:
         if message := describe_shrinking(before.limits, after.limits, memory):
             warn(message)
     config = configs[0]
-    _warn_of_idle_features(settings, config)
+    _warn_of_idle_features(settings, configs[-1])  # The mesh that prefills.
     weights.check_sources(config, sources)
 
     enable_compile_cache()
@@ -78,7 +78,10 @@ def build_engine(settings: EngineConfig) -> Engine:
 def _warn_of_idle_features(settings: EngineConfig, config: RunnerConfig) -> None:
     limits, sparse = config.limits, config.sparse
     if settings.enable_prefix_caching and not limits.enable_prefix_caching:
-        warn("prefix caching is off: this model's recurrent state cannot be rebuilt from pages")
+        warn(
+            "prefix caching is off: no memory is left for snapshots of this model's recurrent "
+            "state. Lower max_num_seqs or max_model_len to make room"
+        )
     for name, body in config.bodies.items():
         if body.fp8 and not body.fp8.fits_matmul:
             warn(

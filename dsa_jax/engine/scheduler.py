@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dsa_jax.engine.pages import PagePool, page_hash
 from dsa_jax.engine.sequence import NO_SEAT, Sequence
+from dsa_jax.engine.snapshots import SnapshotPool, snapshot_positions
 from dsa_jax.pallas_kernels.common.arrays import round_up
 from dsa_jax.runtime.limits import Limits, Stage
 
@@ -23,6 +24,8 @@ class Work(NamedTuple):
     start: int
     end: int
     emits: bool  # It reaches the sequence's newest token, and so yields the next.
+    state_source: int | None = None  # The entry that holds its state at `start`, if not its seat.
+    snapshots: tuple[tuple[int, int], ...] = ()  # Positions, and the entries that keep their state.
 
 
 class Step(NamedTuple):
@@ -34,6 +37,7 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pool = PagePool(limits.num_pages)
+        self._snapshots = SnapshotPool(range(limits.max_num_seqs, limits.state_entries))
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []  # Oldest first.
         self.preemptions = 0
@@ -65,10 +69,27 @@ class Scheduler:
             start = sequence.cached_len
             _, stage_end = self.limits.stage(start, sequence.prompt_len)
             end = int(min(sequence.length, stage_end, start + budget))
-            work.append(Work(sequence, start, end, emits=end == sequence.length))
+            span_rows = self.limits.span_rows(stage)
+            # A state can be kept only where a span ends, so one inside a span ends the step.
+            cuts = [x for x in sequence.snapshots_due if x < end and (x - start) % span_rows]
+            end = min(cuts, default=end)
+            work.append(self._prefill_work(sequence, end))
             self._advance(sequence, end)
-            budget -= round_up(end - start, self.limits.span_rows(stage))
+            budget = 0 if cuts else budget - round_up(end - start, span_rows)
+        self._snapshots.pending.clear()
         return work
+
+    def _prefill_work(self, sequence: Sequence, end: int) -> Work:
+        """The sequence's rows up to `end`, with the snapshots that fall due among them."""
+        snapshots = {}
+        while sequence.snapshots_due and sequence.snapshots_due[0] <= end:
+            position = sequence.snapshots_due.pop(0)
+            pages = position // self.limits.page_size
+            if (entry := self._snapshots.add(self._hashes(sequence, pages)[pages - 1])) is not None:
+                snapshots[position] = entry
+        source, sequence.state_source = sequence.state_source, snapshots.get(end)
+        emits = end == sequence.length
+        return Work(sequence, sequence.cached_len, end, emits, source, tuple(snapshots.items()))
 
     def _admit(self) -> bool:
         """Seats the first waiting sequence, if there is room for all of its tokens."""
@@ -76,13 +97,20 @@ class Scheduler:
         if not self.waiting or not self._free_seats or self.waiting[0].in_flight:
             return False
         sequence = self.waiting[0]
-        cached = self.cached_pages(sequence)
+        cached, snapshot = self.cached_pages(sequence), None
+        if cached and self.limits.num_snapshots:
+            snapshot = self._snapshots.use(sequence.page_hashes[len(cached) - 1])
+            if snapshot in self._snapshots.pending:
+                return False
+        # Found first, since taking pages may evict those that it shares.
+        snapshots_due = self._snapshots_due(sequence, len(cached) * self.limits.page_size)
         pages = self.pool.acquire(cached, self.limits.pages_for(sequence.length) - len(cached))
         if pages is None:
             return False
         sequence.pages, sequence.seat = pages, self._free_seats.pop()
         sequence.cached_len = len(cached) * self.limits.page_size
         sequence.published_pages = len(cached)
+        sequence.state_source, sequence.snapshots_due = snapshot, snapshots_due
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.cached_len
         self.running.append(self.waiting.popleft())
@@ -138,6 +166,21 @@ class Scheduler:
 
     def cached_pages(self, sequence: Sequence) -> list[int]:
         """The first pages of a waiting sequence that need not be computed again."""
+        pages = self._matching_pages(sequence)
+        if self.limits.num_snapshots:
+            return pages[: self._snapshots.count_pages(sequence.page_hashes[: len(pages)])]
+        return pages
+
+    def _snapshots_due(self, sequence: Sequence, start: int) -> list[int]:
+        """The positions at which a prefill from `start` should keep its state."""
+        if not self.limits.num_snapshots:
+            return []
+        shared_len = len(self._matching_pages(sequence)) * self.limits.page_size
+        positions = snapshot_positions(self.limits, sequence.prompt_len, shared_len)
+        return [position for position in positions if position > start]
+
+    def _matching_pages(self, sequence: Sequence) -> list[int]:
+        """The pages in the prefix cache that a waiting sequence starts with."""
         if not self.limits.enable_prefix_caching:
             return []
         # Only a computed row gives logits: the last row always needs them, as do prompt logprobs.

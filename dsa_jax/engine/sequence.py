@@ -32,6 +32,8 @@ class Sequence:
         pages: The pages that it holds there, in order.
         cached_len: Positions whose keys are written, or will be by a launched step.
         published_pages: How many of its pages the prefix cache has been told of.
+        state_source: The snapshot that holds its recurrent state, until its seat does.
+        snapshots_due: The positions ahead at which its prefill keeps a snapshot, in order.
         decoding: Its prefill has been launched to the end.
     """
 
@@ -75,6 +77,8 @@ class Sequence:
         self.seat = NO_SEAT
         self.pages: list[int] = []
         self.cached_len = self.published_pages = 0
+        self.state_source: int | None = None
+        self.snapshots_due: list[int] = []
         self.decoding = False
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Sequence":
@@ -82,6 +86,7 @@ class Sequence:
         twin = copy.copy(self)
         twin.token_ids, twin.in_flight = self.token_ids + [0] * self.in_flight, 0
         twin.pages, twin.page_hashes = list(self.pages), list(self.page_hashes)
+        twin.snapshots_due = list(self.snapshots_due)
         return twin
 
     @property

@@ -62,7 +62,7 @@ class Programs:
 
         replicas, limits = config.mesh.dp, config.limits
         seats = replicas * limits.max_num_seqs
-        caches = config.cache_shapes(replicas * limits.num_pages, seats)
+        caches = config.cache_shapes(replicas * limits.num_pages, replicas * limits.state_entries)
         self.cache_shapes = jax.tree.map(lambda x: self._array(CACHE, x.dtype, *x.shape), caches)
         self.seat_shapes = Seats._make([self._array(BY_REPLICA, jnp.int32, seats)] * 2)
         self.count_shape = self._array(BY_REPLICA, jnp.int32, seats, config.model.vocab_size)

@@ -21,7 +21,7 @@ class Footprint:
     weights: int
     page: int  # One page, over all layers.
     workspace: int  # An upper estimate of a step's temporaries.
-    states: int  # What layers keep for each sequence, over all seats.
+    states: int  # What layers keep for each sequence, over all seats and snapshots.
 
     @property
     def fixed(self) -> int:
@@ -52,7 +52,7 @@ def footprint(config: RunnerConfig) -> Footprint:
     workspace += 3 * limits.max_num_seqs * max(map(total_bytes, seat_caches)) // tp
     if config.has_handoff:  # A chunk, as it is packed, moved and joined.
         workspace += 3 * (page * TRANSFER_CHUNK_TOKENS // limits.page_size + state)
-    return Footprint(weights, page, workspace, state * limits.max_num_seqs)
+    return Footprint(weights, page, workspace, state * limits.state_entries)
 
 
 def _activations(config: RunnerConfig) -> int:

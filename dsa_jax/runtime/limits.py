@@ -43,6 +43,12 @@ class Limits:
     cp_layout: Layout = "interleave"
     round_rows: int = 1  # A sequence's rows in a decode step: 1, or a draft's block.
     sparse: SparseConfig | None = None
+    num_snapshots: int = 0  # Recurrent states that the prefix cache can keep.
+
+    @property
+    def state_entries(self) -> int:
+        """The first axis of a layer's state: the seats, and then the snapshots."""
+        return self.max_num_seqs + self.num_snapshots
 
     @property
     def step_rows(self) -> int:

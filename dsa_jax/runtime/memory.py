@@ -17,6 +17,8 @@ _HOST_CACHE_BYTES = 1 << 30  # A CPU's memory is everyone's, so its cache stays 
 _MODEST = {"max_num_seqs": 16, "max_num_batched_tokens": 1024}
 _SMALLEST = {"max_num_seqs": 1, "max_num_batched_tokens": 128}
 _SHORTEST_CONTEXT = 1024
+_SNAPSHOT_SHARE = 0.25  # Of the memory that is left when one sequence of the full length fits.
+_USEFUL_SNAPSHOTS = 16  # Even to an engine with fewer seats, whose chats take turns.
 _LARGER_SHARE = f"set {SHARE_VARIABLE}={LARGE_SHARE} before JAX starts"
 
 
@@ -34,10 +36,10 @@ def fit_memory(
             raise RefusalError(_refusal(config, memory, given))
         fitted.append(smaller)
     length = min(config.limits.max_model_len for config in fitted)
-    return [
-        _with_pages(config.with_limits(max_model_len=length), memory)
-        for config, memory in zip(fitted, memories, strict=True)
-    ]
+    fitted = [config.with_limits(max_model_len=length) for config in fitted]
+    # Only the last mesh prefills, so the other has no use for snapshots.
+    fitted[-1] = _with_snapshots(fitted[-1], memories[-1])
+    return [_with_pages(*pair) for pair in zip(fitted, memories, strict=True)]
 
 
 def describe_shrinking(wanted: Limits, fitted: Limits, memory: DeviceMemory) -> str | None:
@@ -103,6 +105,19 @@ def _halvings(
 def _longest_context(config: RunnerConfig, free: int) -> int:
     limits = config.limits
     return footprint(config).pages_within(free) * limits.page_size - (limits.round_rows - 1)
+
+
+def _with_snapshots(config: RunnerConfig, memory: DeviceMemory) -> RunnerConfig:
+    """Gives recurrent states a share of the prefix cache, which is off if none of them fits."""
+    limits, needs = config.limits, footprint(config)
+    if not (config.has_state and limits.enable_prefix_caching):
+        return config
+    spare = memory.free - needs.fixed - _pages_needed(limits) * needs.page
+    if memory.host_devices:
+        spare = min(spare, _HOST_CACHE_BYTES // memory.host_devices)
+    fitting = int(spare * _SNAPSHOT_SHARE) // (needs.states // limits.max_num_seqs)
+    count = min(fitting, max(limits.max_num_seqs, _USEFUL_SNAPSHOTS))
+    return config.with_limits(num_snapshots=count, enable_prefix_caching=count > 0)
 
 
 def _with_pages(config: RunnerConfig, memory: DeviceMemory) -> RunnerConfig:

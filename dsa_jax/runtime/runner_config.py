@@ -164,8 +164,6 @@ def resolve(settings: EngineConfig) -> list[RunnerConfig]:
         random_weights=settings.random_weights,
         has_handoff=settings.prefill_mesh is not None,
     )
-    if config.has_state:
-        config = config.with_limits(enable_prefix_caching=False)
     configs = [config]
     if settings.prefill_mesh is not None:
         page_size = settings.prefill_page_size or limits.page_size

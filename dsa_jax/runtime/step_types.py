@@ -58,7 +58,7 @@ class Bucket(NamedTuple):
         """The shapes of a `Batch`'s fields."""
         per_span, per_emitter = (self.spans,), (self.emitters,)
         tokens, page_table = (self.spans, self.span_rows), (self.spans, self.table_width)
-        return [tokens, per_span, per_span, per_span, page_table, per_emitter, per_emitter]
+        return [tokens, *[per_span] * 5, page_table, per_emitter, per_emitter]
 
 
 class Batch(NamedTuple):
@@ -68,6 +68,8 @@ class Batch(NamedTuple):
     starts: Int[Array, " S"]  # With -1, the position and the first token come from the seat.
     ends: Int[Array, " S"]  # Rows from this position on are padding.
     seats: Int[Array, " S"]
+    state_reads: Int[Array, " S"]  # See `StateEntries`.
+    state_writes: Int[Array, " S"]
     page_table: Int[Array, "S W"]
     emit_rows: Int[Array, " B"]  # In a round, the first row of each span.
     emit_seats: Int[Array, " B"]  # Padding is out of range, and so writes nothing.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.layers.cache import LayerCache
-from dsa_jax.models.layers.rows import Rows
+from dsa_jax.models.layers.rows import Rows, StateEntries
 from dsa_jax.runtime.step_types import Batch, Bucket, Emitted, ForwardOutput, GraphDef, Seats
 from dsa_jax.sampling.logprobs import TopLogprobs, top_logprobs
 from dsa_jax.sharding.collectives import gather_cp, gather_rows, on_ranks
@@ -78,7 +78,8 @@ def _inputs(batch: Batch, seats: Seats, page_size: int) -> tuple[Int[Array, "S T
     starts = jnp.where(decoding, seats.lengths[batch.seats], batch.starts)
     first_tokens = jnp.where(decoding, seats.last_tokens[batch.seats], batch.tokens[:, 0])
     rows = Rows.of_spans(starts, batch.ends, batch.page_table, batch.tokens.shape[1], page_size)
-    return batch.tokens.at[:, 0].set(first_tokens), rows._replace(seats=batch.seats)
+    states = StateEntries(batch.seats, batch.state_reads, batch.state_writes)
+    return batch.tokens.at[:, 0].set(first_tokens), rows._replace(states=states)
 
 
 def commit(

@@ -17,8 +17,8 @@ class LayerCache(NamedTuple):
     Attributes:
         paged: Kept for each token. An entry is a page. It can have fewer slots than the page has
             tokens, and then neighbouring tokens share one.
-        state: Kept for each running sequence. An entry is a seat. It cannot be rebuilt from
-            pages, so a model that has any runs without prefix caching.
+        state: Kept for each running sequence. An entry is a seat, or a snapshot that the prefix
+            cache keeps. `Rows.states` says which entries a step reads and writes.
     """
 
     paged: Any = None

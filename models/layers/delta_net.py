@@ -87,6 +87,8 @@ class _Spans(NamedTuple):
     """The step's spans, as the recurrence sees them."""
 
     seats: Int[Array, " S"]
+    reads: Int[Array, " S"]
+    writes: Int[Array, " S"]
     starts: Int[Array, " S"]
     real: Bool[Array, "S T"]  # False for padding.
     counts: Int[Array, " S"]  # Real rows.
@@ -95,13 +97,14 @@ class _Spans(NamedTuple):
 
     @staticmethod
     def of(rows: Rows) -> "_Spans":
-        seats = rows.seats
-        assert seats is not None
+        assert rows.states is not None
+        seats, reads, writes = rows.states
         real = rows.lengths.reshape(len(seats), -1) > 0
         starts, counts = rows.positions[:: real.shape[1]], real.sum(1)
         same_seat = (jnp.roll(seats, 1) == seats) & (jnp.arange(len(seats)) > 0)
         used = counts > 0
-        return _Spans(seats, starts, real, counts, used & (starts == 0), used & same_seat)
+        fresh, continues = used & (starts == 0), used & same_seat
+        return _Spans(seats, reads, writes, starts, real, counts, fresh, continues)
 
 
 class DeltaNet(nnx.Module):
@@ -182,7 +185,7 @@ class DeltaNet(nnx.Module):
     ) -> Float[Array, "S width-1+T G C"]:
         """Each span's rows, after the earlier rows that its convolution reaches back to."""
         reach = self.spec.conv_width - 1
-        earlier = _slice_each(state.conv_inputs[spans.seats], accepted, reach)
+        earlier = _slice_each(state.conv_inputs[spans.reads], accepted, reach)
         earlier = jnp.where(spans.fresh[:, None, None, None], 0, earlier)
         if qkv.shape[1] >= reach:  # Shorter spans are decoding, and never continue one another.
             previous_span = jnp.roll(qkv[:, -reach:], 1, axis=0)
@@ -218,11 +221,11 @@ def _slice_each(
 
 
 def _store(state: DeltaState, spans: _Spans, changes: dict[str, Array]) -> DeltaState:
-    """Writes each sequence's last span into its seat. The others are sent out of range."""
+    """Writes each sequence's last span, and the snapshots. The others are sent out of range."""
     is_last = (spans.counts > 0) & ~jnp.roll(spans.continues, -1)
-    seats = jnp.where(is_last, spans.seats, len(state.memory))
+    entries = jnp.where(is_last | (spans.writes != spans.seats), spans.writes, len(state.memory))
     stored = {
-        name: getattr(state, name).at[seats].set(x, mode="drop") for name, x in changes.items()
+        name: getattr(state, name).at[entries].set(x, mode="drop") for name, x in changes.items()
     }
     return state._replace(**stored)
 
@@ -240,15 +243,15 @@ def _prefill(
 ) -> tuple[Float[Array, "S H T V"], Float[Array, "seats 1 H K V"]]:
     """Each span is one chunk. Only the chunks' products with the memory run one after another."""
 
-    def one_span(memory: Array, span: tuple[Array, Array, delta_rule.Chunk]) -> tuple[Array, Array]:
-        seat, fresh, chunk = span
-        before = jnp.where(fresh, 0, memory[seat, 0])
+    def one_span(memory: Array, span: tuple[Any, ...]) -> tuple[Array, Array]:
+        read, write, fresh, chunk = span
+        before = jnp.where(fresh, 0, memory[read, 0])
         out, updates = delta_rule.read(before, chunk, precision)
         after = delta_rule.fold(before, chunk.k, chunk.decays, updates, out.shape[1], precision)
-        return memory.at[seat, 0].set(after), out
+        return memory.at[write, 0].set(after), out
 
     chunks = delta_rule.prepare(inputs, precision)
-    memory, out = lax.scan(one_span, memory, (spans.seats, spans.fresh, chunks))
+    memory, out = lax.scan(one_span, memory, (spans.reads, spans.writes, spans.fresh, chunks))
     return out, memory
 
 

@@ -9,6 +9,18 @@ from dsa_jax.pallas_kernels.common.arrays import pad_axis, round_up
 from dsa_jax.sharding.collectives import gather_cp
 
 
+class StateEntries(NamedTuple):
+    """For each span, which entries of a layer's `state` it starts from and ends in.
+
+    Both are its seat, except around a snapshot: a prefill may start from one, and a span that ends
+    at one writes there, for the next span to read. Decoding uses only seats.
+    """
+
+    seats: Int[Array, " S"]
+    reads: Int[Array, " S"]
+    writes: Int[Array, " S"]
+
+
 class Rows(NamedTuple):
     """One rank's flat batch. Each of its S spans is R / S neighbouring rows of one request."""
 
@@ -19,7 +31,7 @@ class Rows(NamedTuple):
     slots: Int[Array, " cp*R"]
     page_table: Int[Array, "S W"]
     starts: Int[Array, " R"] | None = None  # Under a sliding window: the first position it sees.
-    seats: Int[Array, " S"] | None = None  # The sequence whose state each span continues.
+    states: StateEntries | None = None
 
     @staticmethod
     def of_spans(

@@ -49,7 +49,6 @@ def test_expected_tokens_with_an_fp8_draft_and_a_handoff_between_different_cuts(
     assert sum(results[0].metrics.accepted) > 0
 
 
-@pytest.mark.filterwarnings("ignore:prefix caching is off")
 def test_a_hybrid_that_is_quantized_as_it_loads_equals_its_rounded_weights(devices, tmp_path):
     def round_projections(tensors):
         for name in [name for name in tensors if name.endswith(PROJECTIONS)]:

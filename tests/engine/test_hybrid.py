@@ -10,6 +10,9 @@ import safetensors.numpy
 from dsa_jax import LLM, RefusalError, SamplingParams, SparseConfig
 from dsa_jax.entrypoints import cli
 from dsa_jax.models.layers.cache import total_bytes
+from dsa_jax.runtime.device_memory import DeviceMemory
+from dsa_jax.runtime.footprint import footprint
+from dsa_jax.runtime.memory import fit_memory
 from tests.support import (
     DATA,
     ROOT,
@@ -27,7 +30,6 @@ from tests.support import (
     small_llm,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:prefix caching is off")
 HYBRID, DRAFT, CASES = DATA / "hybrid", DATA / "hybrid-domino", expected("hybrid")
 LARGE = ROOT / "scripts" / "qwen3.6-27b-shape"
 
@@ -37,10 +39,51 @@ def test_expected_tokens_alone_and_batched_chunked_and_preempted(devices, mesh):
     devices(math.prod(mesh.values()))
     llm = small_llm(HYBRID, mesh=mesh)
     for case in CASES:
-        assert_reproduces(llm, [case], 4)
-    results = assert_reproduces(llm, sorted(CASES, key=lambda case: -len(case["prompt_ids"])))
-    assert not any(result.num_cached_tokens for result in results)
+        [first], [again] = (assert_reproduces(llm, [case], 4) for _ in range(2))
+        assert first.num_cached_tokens == 0
+        assert again.num_cached_tokens == max(len(case["prompt_ids"]) - 16, 0) // 32 * 32
+    llm.reset_prefix_cache()
+    assert_reproduces(llm, sorted(CASES, key=lambda case: -len(case["prompt_ids"])))
     assert preemptions(llm) > 0 or "dp" in mesh
+
+
+def assert_as_if_alone(llm, prompts):
+    """Returns how many tokens of each prompt were cached."""
+    params, wanted = greedy(6, logprobs=0), []
+    results = llm.generate(prompts, params)
+    for prompt in prompts:
+        wanted += small_llm(HYBRID).generate(prompt, params)
+    assert_same(results, wanted)
+    return [result.num_cached_tokens for result in results]
+
+
+def test_a_second_turn_does_not_prefill_the_first_again():
+    llm, text = small_llm(HYBRID), long_prompt(330, "hybrid")
+    assert assert_as_if_alone(llm, [text[:150]]) == [0]  # Its snapshot is where a step ends.
+    # As in Qwen's template, the tokens that opened the reply are not in the next turn.
+    second = text[:145] + text[200:290]
+    assert assert_as_if_alone(llm, [second]) == [128]
+    assert assert_as_if_alone(llm, [second + text[:40]]) == [192]
+
+
+def test_questions_on_one_text_share_its_state_from_the_third_on():
+    """The second finds where they part, and the third waits a step for that snapshot."""
+    llm, text = small_llm(HYBRID), long_prompt(330, "hybrid")
+    prompts = [text[:70] + text[start : start + 50] for start in (100, 150, 200, 250)]
+    assert assert_as_if_alone(llm, prompts) == [0, 0, 64, 64]
+
+
+def test_snapshots_take_a_share_of_the_spare_memory():
+    _, config = abstract_programs(LARGE, max_num_seqs=16, max_model_len=4096)
+    config = config.with_limits(num_pages=64, num_snapshots=0)
+    needs = footprint(config)
+    least, state = needs.fixed + 64 * needs.page, needs.states // 16
+    for spare, count in ((3, 0), (4, 1), (23, 5), (400, 16)):
+        memory = DeviceMemory("a card", least + spare * state)
+        [fitted] = fit_memory([config], [memory], given=())
+        assert fitted.limits.num_snapshots == count
+        assert fitted.limits.enable_prefix_caching == (count > 0)
+        assert footprint(fitted).states == (16 + count) * state
 
 
 @pytest.mark.parametrize(("tp", "pool"), [(1, 0), (2, 16)])
@@ -49,7 +92,8 @@ def test_every_round_is_the_references(devices, tp, pool):
     llm = small_llm(HYBRID, draft=DRAFT, draft_pool_size=pool, mesh={"tp": tp}, num_pages=64)
     wanted = [case["rounds"][f"domino/pool={pool}"] for case in CASES]
     assert rounds_of(llm, CASES)[1] == wanted
-    assert rounds_of(llm, CASES[:1])[1] == wanted[:1]  # Alone, in a seat that has been used.
+    [result], rounds = rounds_of(llm, CASES[-1:])  # From a snapshot, in a seat that has been used.
+    assert rounds == wanted[-1:] and result.num_cached_tokens > 0
 
 
 def test_sampled_rounds_roll_back_to_what_the_sampler_accepted():
@@ -87,9 +131,11 @@ def test_its_attention_layer_can_be_sparse(devices):
     change = np.abs(prompt_logprobs(sparse[0]) - prompt_logprobs(dense))
     assert change[:160].max() < 1e-4 and change[176:].max() > 1e-2 and change.mean() < 0.1
     devices(2)
-    assert_same(
-        small_llm(HYBRID, **options, draft=DRAFT, mesh={"tp": 2}).generate(prompt, params), sparse
-    )
+    llm = small_llm(HYBRID, **options, draft=DRAFT, mesh={"tp": 2})
+    assert_same(llm.generate(prompt, params), sparse)
+    [again] = llm.generate(prompt, greedy(20))
+    assert again.num_cached_tokens == 256  # Its tail starts at 272.
+    assert again.outputs[0].token_ids == sparse[0].outputs[0].token_ids
 
 
 def test_bfloat16_is_close_with_and_without_a_draft():
@@ -140,8 +186,7 @@ def test_the_multimodal_layout_loads_and_converts(tmp_path):
 
 
 def test_what_it_cannot_do_is_said(tmp_path):
-    with pytest.warns(UserWarning, match="prefix caching is off"):
-        llm = small_llm(HYBRID)
+    llm = small_llm(HYBRID)
     image = [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]
     for attempt, cause in (
         (lambda: llm.chat(image), "images"),

@@ -1,13 +1,14 @@
 """The schedulers against a pretend device, whose cache holds each position's whole prefix."""
 
+import dataclasses
 import random
 
 import pytest
 
-from dsa_jax import SamplingParams
+from dsa_jax import SamplingParams, SparseConfig
 from dsa_jax.engine.data_parallel import DataParallelScheduler
 from dsa_jax.engine.sequence import Sequence
-from dsa_jax.runtime.limits import Limits
+from dsa_jax.runtime.limits import SPAN_ROWS, Limits
 from dsa_jax.sharding.mesh import MeshShape
 
 EOS, PAGE = 0, 16
@@ -17,12 +18,33 @@ def next_token(prefix):
     return hash(tuple(prefix)) % 23
 
 
+def prefill_states(step, states):
+    """Checks the state that each prefill starts from, and returns those that the step writes."""
+    written = {}
+    for work in step.work:
+        sequence, kept = work.sequence, dict(work.snapshots)
+        source = sequence.seat if work.state_source is None else work.state_source
+        if work.start:
+            assert (sequence.replica, source) not in written
+            assert states[sequence.replica, source] == sequence.token_ids[: work.start]
+        assert all(x == work.end or (x - work.start) % SPAN_ROWS == 0 for x in kept)
+        assert not (work.emits and work.end in kept)  # Decoding reads the seat.
+        for position, entry in ({work.end: sequence.seat} | kept).items():
+            assert (sequence.replica, entry) not in written
+            written[sequence.replica, entry] = sequence.token_ids[:position]
+    return written
+
+
 @pytest.mark.parametrize("seed", range(300))
 def test_every_row_reads_its_own_prefix_and_no_page_leaks(seed):
     rng = random.Random(seed)
     sizes = rng.randint(11, rng.choice([13, 30])), rng.randint(1, 6), 32 * rng.randint(1, 4)
     mesh, round_rows = MeshShape(rng.randint(1, 3), rng.randint(1, 2)), rng.choice([1, 2, 16])
     limits = Limits(160, PAGE, *sizes, seed % 4 > 0, mesh=mesh, round_rows=round_rows)
+    if limits.enable_prefix_caching and seed % 2:
+        limits = dataclasses.replace(limits, num_snapshots=rng.randint(1, 6))
+    if seed % 3 == 0:  # A stage then starts in the middle of a span.
+        limits = dataclasses.replace(limits, sparse=SparseConfig(top_k=32, dense_below=48))
     scheduler, stems = (
         DataParallelScheduler(limits),
         [[rng.randint(1, 9) for _ in range(100)] for _ in range(3)],
@@ -38,13 +60,15 @@ def test_every_row_reads_its_own_prefix_and_no_page_leaks(seed):
         Sequence(p, SamplingParams(), len(p) + rng.randint(1, 60), eos_ids=[EOS]) for p in prompts
     ]
     scheduler.queue.extend(sequences)
-    cache, seats, unread = {}, {}, []
+    cache, seats, states, unread = {}, {}, {}, []
 
     def slot(sequence, position):
         return sequence.replica, sequence.pages[position // PAGE], position % PAGE
 
     for _ in range(2000):
         step, rows, emitted = scheduler.schedule(), [], []
+        if step and not step.is_decode and limits.num_snapshots:
+            states |= prefill_states(step, states)
         for work in step.work if step else ():
             sequence, start, run = work.sequence, work.start, 1
             tokens = sequence.token_ids[: work.end]

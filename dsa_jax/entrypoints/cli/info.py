@@ -139,7 +139,8 @@ def _show_memory(
         _show("weights", format_bytes(needs.weights) + held)
         _show("workspace", format_bytes(needs.workspace))
         if needs.states:
-            _show("states", f"{format_bytes(needs.states)}: {limits.max_num_seqs} sequences")
+            entries = f"{limits.max_num_seqs} sequences and {limits.num_snapshots} snapshots"
+            _show("states", f"{format_bytes(needs.states)}: {entries}")
         pages, tokens = limits.num_pages, limits.num_pages * limits.page_size
         cache = f"{format_bytes(pages * needs.page)}: {pages:,} pages, {tokens:,} tokens"
         if mesh.dp > 1:

@@ -149,7 +149,7 @@ def test_a_stored_output_resumes_with_the_ids_and_texts_that_it_had(files, folde
     assert files.answers() == wanted and {row["id"] for row in files.rows()} == ids
 
 
-@pytest.mark.filterwarnings("ignore:attention stays dense", "ignore:prefix caching is off")
+@pytest.mark.filterwarnings("ignore:attention stays dense")
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
