@@ -61,7 +61,7 @@ class Fp8Parameter(Parameter):
     def _held_shape(self, tensor: Tensor) -> tuple[int, ...]:
         return self.window(tensor, 0).held, self.window(tensor, 1).held
 
-    def _read_held(self, read: Read, tensor: Tensor, rank: int) -> Scaled:
+    def read_held(self, read: Read, tensor: Tensor, rank: int) -> Scaled:
         squares: Index = tuple(
             slice(cut.start - cut.start % GROUP_SIZE, min(round_up(cut.stop, GROUP_SIZE), size))
             for cut, size in zip(self.shard_index(tensor, rank), tensor.shape, strict=True)

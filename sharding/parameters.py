@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Shaped
 
@@ -105,31 +106,54 @@ class Parameter:
         first_row = 0 if tensor.rows is None else tensor.rows.start
         return slice(first_row + index[0].start, first_row + index[0].stop), *index[1:]
 
-    def load(self, mesh: Mesh, read: Read) -> Any:
-        """Reads each shard that this process needs, once, and copies it to its devices."""
-        devices_by_rank = collections.defaultdict(list)
+    def devices_by_rank(self, mesh: Mesh) -> dict[int, list[jax.Device]]:
+        """This process's devices, by the shard that they hold."""
+        devices = collections.defaultdict(list)
         for i, device in enumerate(mesh.devices.flat):
             if device.process_index == jax.process_index():
-                devices_by_rank[0 if self.cut_axis is None else i % self.ranks].append(device)
+                devices[0 if self.cut_axis is None else i % self.ranks].append(device)
+        return devices
+
+    def load(self, mesh: Mesh, read: Read) -> Any:
+        """Reads each shard that this process needs, once, and copies it to its devices."""
+        return self.assemble(mesh, functools.partial(self.read_held, read))
+
+    def assemble(self, mesh: Mesh, held: Callable[[Tensor, int], Any]) -> Any:
+        """The array on the mesh, where `held(tensor, rank)` is what a rank holds of a tensor."""
         shards = []
-        for rank, devices in devices_by_rank.items():
+        for rank, devices in self.devices_by_rank(mesh).items():
             with jax.default_device(devices[0]):
-                shard = _join([self._read_held(read, tensor, rank) for tensor in self.tensors])
+                # Committed to the device, so that loading and updating share one program to join.
+                shard = _join([jax.device_put(held(x, rank), devices[0]) for x in self.tensors])
             # Waiting frees the host's copy before the next is read.
             shards += jax.block_until_ready([jax.device_put(shard, d) for d in devices])
 
-        def assemble(whole: jax.ShapeDtypeStruct, *own: Array) -> Array:
+        def combine(whole: jax.ShapeDtypeStruct, *own: Array) -> Array:
             return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(own))
 
-        return jax.tree.map(assemble, self.abstract(mesh), *shards)
+        return jax.tree.map(combine, self.abstract(mesh), *shards)
+
+    def read_held(self, read: Read, tensor: Tensor, rank: int) -> Any:
+        """Reads what a rank holds of a tensor, onto the default device."""
+        part = read(tensor, self.shard_index(tensor, rank), self.dtype)
+        return pad_to(part, self._held_shape(tensor))
+
+    def held_in(self, loaded: Any, tensor: Tensor, device: jax.Device) -> Any:
+        """What a device holds of a tensor, cut out of the loaded parameter."""
+        earlier = self.tensors[: self.tensors.index(tensor)]
+        start = sum(self._held_shape(x)[0] for x in earlier)
+        stop = start + self._held_shape(tensor)[0]
+
+        def cut(whole: Array) -> Array:
+            [own] = (shard.data for shard in whole.addressable_shards if shard.device == device)
+            step = self.local_shape[0] // len(own)  # Several rows can share a row of scales.
+            return lax.slice_in_dim(own, start // step, stop // step)
+
+        return jax.tree.map(cut, loaded)
 
     def _held_shape(self, tensor: Tensor) -> tuple[int, ...]:
         """The shape of what a rank holds of a tensor."""
         return self.shard_shape(tensor)
-
-    def _read_held(self, read: Read, tensor: Tensor, rank: int) -> Any:
-        part = read(tensor, self.shard_index(tensor, rank), self.dtype)
-        return pad_to(part, self._held_shape(tensor))
 
     def _over_mesh(self, local_shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(n * self.ranks if i == self.cut_axis else n for i, n in enumerate(local_shape))

@@ -53,13 +53,19 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
-def known_names(what: str, given: Iterable[str], known: Iterable[str]) -> None:
-    """Refuses the first of `given` that is not `known`, and suggests the nearest that is."""
+def known_names(
+    what: str, given: Iterable[str], known: Iterable[str], list_all: bool = True
+) -> None:
+    """Refuses the first of `given` that is not `known`, and suggests the nearest that is.
+
+    If none is near it lists them all, or without `list_all` the first few.
+    """
     known = list(known)
     for name in given:
         if name not in known:
             near = difflib.get_close_matches(str(name), known, n=1, cutoff=0.7)
-            advice = f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(known)}"
+            choices = ", ".join(known if list_all else [*known[:4], "and so on"])
+            advice = f"did you mean {near[0]!r}?" if near else f"choose from {choices}"
             raise RefusalError(f"unknown {what} {name!r}: {advice}")
 
 

@@ -20,6 +20,7 @@ from dsa_jax.runtime.device_memory import DeviceMemory, running_on
 from dsa_jax.runtime.memory import describe_shrinking, fit_memory
 from dsa_jax.runtime.runner import Runner
 from dsa_jax.runtime.runner_config import RunnerConfig, resolve
+from dsa_jax.runtime.weight_store import WeightStore
 from dsa_jax.sampling.generation_config import read_sampling_defaults
 from dsa_jax.sharding import hosts
 from dsa_jax.sharding.mesh import build_meshes
@@ -58,10 +59,11 @@ def build_engine(settings: EngineConfig) -> Engine:
     with running_on(meshes[0].local_devices[0], config.limits.num_pages):
         fingerprints = fingerprint(sources[0]), legacy_fingerprint(sources[0], config.model)
         _check_plan(config, fingerprints)
-        runners = [
-            Runner(weights.load_models(own, sources, mesh, progress), own, mesh, progress)
-            for own, mesh in zip(configs, meshes, strict=True)
-        ]
+        stores = []
+        for own, mesh in zip(configs, meshes, strict=True):
+            arrays = weights.load_arrays(own, sources, mesh, progress)
+            runner = Runner(weights.build_models(own, arrays, mesh), own, mesh, progress)
+            stores.append(WeightStore(runner, arrays))
     loaded = Loaded(*fingerprints, seconds=time.perf_counter() - start)
     processor = Processor(
         config.model,
@@ -72,7 +74,7 @@ def build_engine(settings: EngineConfig) -> Engine:
         default_sampling=defaults,
     )
     engine_class = SplitEngine if config.has_handoff else Engine
-    return engine_class(settings, runners, processor, loaded, progress)
+    return engine_class(settings, stores, processor, loaded, progress)
 
 
 def _warn_of_idle_features(settings: EngineConfig, config: RunnerConfig) -> None:

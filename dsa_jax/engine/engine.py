@@ -14,15 +14,16 @@ from dsa_jax.engine.processor import Processor
 from dsa_jax.engine.request import Request
 from dsa_jax.engine.results import NOT_FINITE, ResultReader
 from dsa_jax.engine.sequence import Sequence
+from dsa_jax.errors import RefusalError
 from dsa_jax.runtime.device_memory import running_on
-from dsa_jax.runtime.runner import Runner
+from dsa_jax.runtime.weight_store import WeightStore
 
 
 class Loaded(NamedTuple):
-    """What loading found out about the target's weights."""
+    """What loading found out about the target's weights. An update voids the fingerprints."""
 
-    fingerprint: str
-    legacy_fingerprint: str
+    fingerprint: str | None
+    legacy_fingerprint: str | None
     seconds: float
 
 
@@ -34,19 +35,24 @@ class Engine:
         config: The settings as they were resolved for the mesh that decodes.
         processor: Makes requests.
         lock: Hold it to read a request that has not finished.
+        stores: The weights of each mesh.
+        cache_is_asleep: The caches have been freed, until `rollouts.wake_up`.
+        missing_tensors: The names of those that an update must give before anything can run.
     """
 
     def __init__(
         self,
         settings: EngineConfig,
-        runners: list[Runner],
+        stores: list[WeightStore],
         processor: Processor,
         loaded: Loaded,
         progress: Progress,
     ) -> None:
         self.settings, self.processor = settings, processor
         self.loaded, self.progress = loaded, progress
-        self.runners, self.runner, self.config = runners, runners[0], runners[0].config
+        self.stores, self.runners = stores, [store.runner for store in stores]
+        self.runner, self.config = self.runners[0], self.runners[0].config
+        self.cache_is_asleep, self.missing_tensors = False, set[str]()
         self.lock = threading.RLock()
         self._reader = ResultReader(processor.tokenizer)
         self.stats = self._reader.stats
@@ -64,8 +70,20 @@ class Engine:
     def has_unfinished_requests(self) -> bool:
         return bool(self._live)
 
+    def require_ready(self) -> None:
+        """Refuses if the engine is asleep, or if its weights are incomplete."""
+        on_host = any(store.is_on_host for store in self.stores)
+        if asleep := ["weights"] * on_host + ["kv_cache"] * self.cache_is_asleep:
+            raise RefusalError(f"the engine is asleep: call wake_up({asleep})")
+        if missing := self.missing_tensors:
+            raise RefusalError(
+                f"the weights are incomplete: give update_weights the {len(missing)} tensors that "
+                f"are missing, such as {min(missing)}"
+            )
+
     def add_request(self, request: Request) -> None:
         def add() -> None:
+            self.require_ready()
             self._live |= dict.fromkeys(request.sequences, request)
             self.intake.queue.extend(request.sequences)
 
@@ -86,7 +104,8 @@ class Engine:
         """
 
         def step() -> list[Request]:
-            if self._cache_is_lost:
+            if self._cache_is_lost:  # As it is after any change of the weights, and after sleep.
+                self._attach_weights()
                 for runner in self.runners:
                     runner.reset_cache()
                 self._cache_is_lost = False
@@ -94,7 +113,7 @@ class Engine:
             updated, self._updated = self._updated, {}
             return list(updated)
 
-        with self._on_device():
+        with self.on_device():
             return self._transact(step)
 
     def reset_prefix_cache(self) -> None:
@@ -106,14 +125,21 @@ class Engine:
 
         def lend() -> T:
             self._restart()
+            self._attach_weights()
             self.runner.free_cache()
             return action()
 
-        with self._on_device():
+        with self.on_device():
             return self._transact(lend)
 
-    def _on_device(self) -> contextlib.AbstractContextManager[None]:
+    def on_device(self) -> contextlib.AbstractContextManager[None]:
+        """The context for all work on the engine's devices."""
         return running_on(self.runner.mesh.local_devices[0], self.config.limits.num_pages)
+
+    def _attach_weights(self) -> None:
+        self.require_ready()
+        for store in self.stores:
+            store.attach()
 
     def _transact[T](self, action: Callable[[], T]) -> T:
         """Every change of the engine's state passes through here.

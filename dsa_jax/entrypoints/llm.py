@@ -13,7 +13,7 @@ from dsa_jax.common import checks
 from dsa_jax.common.progress import Progress
 from dsa_jax.common.warn import warn
 from dsa_jax.config import Checkpoint, EngineConfig
-from dsa_jax.engine import offline
+from dsa_jax.engine import offline, rollouts
 from dsa_jax.engine.builder import build_engine
 from dsa_jax.engine.processor import Prompt
 from dsa_jax.engine.request import Request
@@ -126,6 +126,7 @@ class LLM:
         """The completion of one prompt or conversation, in pieces of `generate`'s text."""
         [params], processor = self._one_each(sampling_params, 1), self._engine.processor
         processor.require_tokenizer("stream")
+        self._engine.require_ready()
         if params.n > 1 or params.logprobs is not None or params.prompt_logprobs is not None:
             raise RefusalError(
                 "stream yields one text: use generate for n, logprobs or prompt_logprobs"
@@ -149,6 +150,30 @@ class LLM:
         """Forgets all cached prompts. It always succeeds, and returns True as vLLM then does."""
         self._engine.reset_prefix_cache()
         return True
+
+    def update_weights(self, weights: rollouts.NamedWeights) -> None:
+        """Replaces some or all of the model's tensors, and empties the prefix cache.
+
+        Args:
+            weights: A dict or pairs, of Hugging Face names and NumPy or JAX arrays on any
+                sharding. They are copied, so a trainer may donate them afterwards.
+
+        Raises:
+            RefusalError: A name, shape or dtype is wrong. With a dict or a list, nothing has
+                changed. With an iterator, the message says if the weights are now incomplete.
+        """
+        rollouts.update_weights(self._engine, weights)
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the devices' memory for other JAX code. Requests are refused until `wake_up`.
+
+        Level 1 moves the weights to the host. Level 2 drops them, so that all must be updated.
+        """
+        rollouts.sleep(self._engine, level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Ends `sleep` for "weights", for "kv_cache", or by default for both."""
+        rollouts.wake_up(self._engine, tags)
 
     def calibrate(
         self,

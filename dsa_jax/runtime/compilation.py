@@ -57,8 +57,7 @@ class Programs:
         self.seconds = 0.0
         self._config, self._mesh, self._progress = config, mesh, progress
         self._vocabulary = models.target.lm_head.vocabulary
-        self._graphdef, self.weights = GraphDef.split(models, mesh)
-        self._head_graphdef, self.head_weights = GraphDef.split(models.target.lm_head, mesh)
+        self.use(models)
 
         replicas, limits = config.mesh.dp, config.limits
         seats = replicas * limits.max_num_seqs
@@ -66,6 +65,11 @@ class Programs:
         self.cache_shapes = jax.tree.map(lambda x: self._array(CACHE, x.dtype, *x.shape), caches)
         self.seat_shapes = Seats._make([self._array(BY_REPLICA, jnp.int32, seats)] * 2)
         self.count_shape = self._array(BY_REPLICA, jnp.int32, seats, config.model.vocab_size)
+
+    def use(self, models: Models) -> None:
+        """Takes the weights of these models. With the same shapes, the programs still fit."""
+        self._graphdef, self.weights = GraphDef.split(models, self._mesh)
+        self._head_graphdef, self.head_weights = GraphDef.split(models.target.lm_head, self._mesh)
 
     def compile(self, keys: Iterable[ProgramKey]) -> None:
         """Compiles those of these programs that are missing."""

@@ -69,9 +69,12 @@ def free_bytes(device: jax.Device) -> int:
 
 @contextlib.contextmanager
 def running_on(device: jax.Device, num_pages: int) -> Iterator[None]:
-    """Makes `device` JAX's default, and turns running out of memory into advice."""
+    """Makes `device` JAX's default, and turns running out of memory into advice.
+
+    It also hides a mesh that the caller has set, as a trainer does for its own arrays.
+    """
     try:
-        with jax.default_device(device):
+        with jax.default_device(device), jax.set_mesh(None):
             yield
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):

@@ -37,9 +37,8 @@ def footprint(config: RunnerConfig) -> Footprint:
     sizes = [parameter.local_bytes for part in parameters(config) for parameter in part]
     weights = sum(sizes)
     if config.draft and (domino := config.draft.config.domino):
-        # A table with a row for each token replaces the GRU's input matrix.
-        rows = config.model.vocab_size - config.model.hidden_size
-        weights += 3 * domino.gru_size * rows * itemsize
+        # The table of the GRU's input gates for each token.
+        weights += 3 * domino.gru_size * config.model.vocab_size * itemsize
 
     page = total_bytes(config.cache_shapes(pages=1, seats=0)) // tp
     seat_caches = config.cache_shapes(pages=0, seats=1)

@@ -40,6 +40,11 @@ class Runner:
         self._allocate()
         self._walls = [leave_gaps(device) for device in mesh.local_devices]
 
+    def use(self, models: Models) -> None:
+        """Swaps the models for others of the same shapes."""
+        self.models = models
+        self.programs.use(models)
+
     def _allocate(self) -> None:
         shapes = self.programs.cache_shapes, self.programs.seat_shapes, self.programs.count_shape
         self.caches, self.seats, self.counts = jax.tree.map(

@@ -27,6 +27,9 @@ from dsa_jax.sharding.fp8_parameters import Fp8Parameter
 from dsa_jax.sharding.mesh import TP, WHOLE
 from dsa_jax.sharding.parameters import Parameter
 
+# The target's parameters and then the draft's, each with its array, or for FP8 its `Scaled`.
+type Arrays = list[dict[Parameter, Any]]
+
 
 class Models(NamedTuple):
     target: Transformer
@@ -73,22 +76,26 @@ def check_sources(config: RunnerConfig, sources: list[WeightSource]) -> None:
         source.check(wanted)
 
 
-def load_models(
+def load_arrays(
     config: RunnerConfig, sources: list[WeightSource], mesh: Mesh, progress: Progress
-) -> Models:
+) -> Arrays:
     """Reads checked sources onto a mesh. It changes nothing else, so it can be repeated."""
     total = sum(math.prod(parameter.shape) for part in parameters(config) for parameter in part)
+    arrays: Arrays = [{} for _ in sources]
     loaded = 0
     with progress.task("Loading weights", total) as report:
+        for source, wanted, own in zip(sources, parameters(config), arrays, strict=True):
+            for parameter in wanted:
+                loaded += math.prod(parameter.shape)
+                report(loaded)
+                own[parameter] = load_parameter(source, parameter, mesh, config.dtype)
+    return arrays
 
-        def load(source: WeightSource, parameter: Parameter) -> Any:
-            nonlocal loaded
-            loaded += math.prod(parameter.shape)
-            report(loaded)
-            return load_parameter(source, parameter, mesh, config.dtype)
 
-        getters = [functools.partial(load, source) for source in sources]
-        return _build(config, getters, functools.partial(_project_embedding, mesh=mesh))
+def build_models(config: RunnerConfig, arrays: Arrays, mesh: Mesh) -> Models:
+    """Models that share these arrays."""
+    getters = [own.__getitem__ for own in arrays]
+    return _build(config, getters, functools.partial(_project_embedding, mesh=mesh))
 
 
 def abstract_models(config: RunnerConfig, mesh: Mesh) -> Models:

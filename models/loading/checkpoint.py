@@ -24,9 +24,9 @@ from dsa_jax.sharding.parameters import Index, Parameter, Tensor
 
 type StoredTensor = safetensors_files.MappedTensor | orbax_files.ChunkedTensor
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Old versions of transformers saved RoPE's frequencies.
-_UNUSED = ("rotary_emb.inv_freq",)
+UNUSED_SUFFIXES = ("rotary_emb.inv_freq",)
 # Calibrated scales. Activations are scaled as they come, and the cache is not quantized.
 _UNUSED_IN_FP8 = ".input_scale", ".k_scale", ".v_scale"
 _COMPARED_ROWS = 8192  # At a time.
@@ -44,14 +44,14 @@ class Checkpoint:
         self._folder = folder
         self.tensors = _find_tensors(folder, config)
         self.tie_embeddings = config.tie_embeddings
-        if config.tie_embeddings and _HEAD in self.tensors:
-            embedding = self.tensors.setdefault(_EMBEDDING, self.tensors[_HEAD])
-            if _equal(embedding, self.tensors[_HEAD]):
-                del self.tensors[_HEAD]
+        if config.tie_embeddings and HEAD in self.tensors:
+            embedding = self.tensors.setdefault(EMBEDDING, self.tensors[HEAD])
+            if _equal(embedding, self.tensors[HEAD]):
+                del self.tensors[HEAD]
             else:  # As a merged LoRA leaves it. transformers unties them too.
                 self.tie_embeddings = False
                 warn(
-                    f"{folder} has an {_HEAD} that differs from the embedding, so it is used, "
+                    f"{folder} has an {HEAD} that differs from the embedding, so it is used, "
                     "although tie_word_embeddings is true"
                 )
         stored = frozenset(name for name, x in self.tensors.items() if x.dtype == "F8_E4M3")
@@ -87,7 +87,7 @@ class Checkpoint:
     def _require(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         stored = self.tensors.get(name)
         if stored is None:
-            reason = ", and tie_word_embeddings is false" if name == _HEAD else ""
+            reason = ", and tie_word_embeddings is false" if name == HEAD else ""
             raise RefusalError(f"{self._folder} has no tensor {name}{reason}")
         if stored.shape != shape:
             raise RefusalError(
@@ -164,7 +164,7 @@ def open_checkpoint(location: Location, config: ModelConfig, progress: bool) -> 
 def _find_tensors(folder: Path, config: ModelConfig) -> dict[str, StoredTensor]:
     files: Any = orbax_files if orbax_files.is_converted(folder) else safetensors_files
     names, tensors, foreign = config.tensor_names, dict[str, StoredTensor](), []
-    unused = _UNUSED + (_UNUSED_IN_FP8 if config.fp8 else ())
+    unused = UNUSED_SUFFIXES + (_UNUSED_IN_FP8 if config.fp8 else ())
     for name, stored in files.find_tensors(folder).items():
         if name.startswith(names.ignored) or name.endswith(unused):
             continue

@@ -1,7 +1,7 @@
 """Loads a parameter in its own format, and quantizes what its source does not hold in FP8."""
 
 import functools
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +10,33 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from dsa_jax.models.loading.checkpoint import Checkpoint
-from dsa_jax.models.loading.fingerprint import WeightSource
 from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.pallas_kernels.matmul import round_to_fp8
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
 from dsa_jax.sharding.fp8_parameters import Fp8Parameter, Scaled
-from dsa_jax.sharding.parameters import Index, Parameter, Tensor, pad_to
+from dsa_jax.sharding.parameters import Index, Parameter, Read, Tensor, pad_to
 
 
-def load_parameter(source: WeightSource, parameter: Parameter, mesh: Mesh, dtype: DTypeLike) -> Any:
-    """Puts a parameter on the mesh. A tensor that has to be quantized is first read in `dtype`."""
+class Readable(Protocol):
+    """A checkpoint, or whatever else can read slices of tensors onto the default device."""
+
+    def read(self, tensor: Tensor, index: Index, dtype: DTypeLike) -> Float[Array, "..."]: ...
+
+
+def load_parameter(source: Readable, parameter: Parameter, mesh: Mesh, dtype: DTypeLike) -> Any:
+    """Puts a parameter on the mesh."""
+    return parameter.load(mesh, reader_for(source, parameter, dtype))
+
+
+def reader_for(source: Readable, parameter: Parameter, dtype: DTypeLike) -> Read:
+    """Reads in the parameter's format. What has to be quantized is first read in `dtype`."""
     if not isinstance(parameter, Fp8Parameter):
-        return parameter.load(mesh, source.read)
-    return parameter.load(
-        mesh,
-        lambda tensor, index, _: _read_fp8(source, tensor, index, parameter.per_channel, dtype),
-    )
+        return source.read
+    return lambda tensor, index, _: _read_fp8(source, tensor, index, parameter.per_channel, dtype)
 
 
 def _read_fp8(
-    source: WeightSource, tensor: Tensor, index: Index, per_channel: bool, dtype: DTypeLike
+    source: Readable, tensor: Tensor, index: Index, per_channel: bool, dtype: DTypeLike
 ) -> Scaled:
     if isinstance(source, Checkpoint) and source.holds_fp8(tensor.name, per_channel):
         return source.read_scaled(tensor.name, index)

@@ -1,0 +1,103 @@
+"""What a trainer does to an engine between its requests: new weights, sleep and waking."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from dsa_jax.common import checks
+from dsa_jax.common.warn import warn
+from dsa_jax.engine.engine import Engine
+from dsa_jax.errors import RefusalError
+from dsa_jax.models.loading.checkpoint import EMBEDDING, HEAD
+from dsa_jax.runtime.weight_update import TensorChecker, Value, WeightUpdate
+from dsa_jax.sharding.slices import within_reach
+
+type NamedWeights = Mapping[str, Value] | Iterable[tuple[str, Value]]
+
+_TAGS = "weights", "kv_cache"
+
+
+def update_weights(engine: Engine, weights: NamedWeights) -> None:
+    """Replaces some or all of the target's tensors, on each of the engine's meshes.
+
+    A collection is checked whole before anything changes. An iterator is not held whole, so it
+    can fail midway. The tensors that it has written then count as missing.
+    """
+    pairs: Any = weights.items() if isinstance(weights, Mapping) else weights
+    if not isinstance(pairs, Iterable) or isinstance(pairs, str):
+        raise RefusalError(
+            f"weights must be a dict, or pairs of a name and an array, not {type(pairs).__name__}"
+        )
+    checker = TensorChecker(engine.config)
+    if isinstance(pairs, Collection):
+        for pair in pairs:
+            checker.check(pair)
+
+    with engine.lock:
+        updates = [WeightUpdate(store) for store in engine.stores]
+        try:
+            names = _write(engine, updates, checker, pairs)
+        except BaseException as error:
+            written = {name for update in updates for name in update.written}
+            engine.missing_tensors |= written
+            if written:
+                engine.reset_prefix_cache()
+            if written and isinstance(error, RefusalError):
+                raise RefusalError(
+                    f"{error}. The weights are now incomplete: requests are refused until the "
+                    f"{len(written)} tensors that this update wrote are given again"
+                ) from None
+            raise
+        engine.missing_tensors -= names
+    if HEAD in names and HEAD not in checker.shapes and EMBEDDING not in names:
+        warn(f"{HEAD} was not used: this model's head is tied, and follows {EMBEDDING}")
+
+
+def _write(
+    engine: Engine, updates: list[WeightUpdate], checker: TensorChecker, pairs: Iterable[Any]
+) -> set[str]:
+    """Returns the names that were given."""
+    names = set()
+    for pair in pairs:  # Not under `on_device`, since an iterator runs the trainer's own code.
+        if (name := checker.check(pair)) is None:
+            continue
+        names.add(name)
+        with engine.on_device():
+            value = within_reach(pair[1])
+            for store, update in zip(engine.stores, updates, strict=True):
+                store.to_devices()
+                update.add(name, value)
+    with engine.on_device():
+        for update in updates:
+            update.finish()
+    engine.loaded = engine.loaded._replace(fingerprint=None, legacy_fingerprint=None)
+    engine.reset_prefix_cache()
+    return names
+
+
+def sleep(engine: Engine, level: int) -> None:
+    """Frees the cache, and moves the weights to the host. Level 2 drops the target's instead."""
+    drops = checks.integer("level", level, 1, 2) == 2
+    with engine.lock, engine.on_device():
+        engine.reset_prefix_cache()
+        engine.cache_is_asleep = True
+        if drops:
+            engine.missing_tensors = set(TensorChecker(engine.config).shapes)
+        for store in engine.stores:
+            store.runner.free_cache()
+            store.to_host(drop_target=drops)
+
+
+def wake_up(engine: Engine, tags: Collection[str] | None) -> None:
+    """Takes back the memory of the parts that `tags` names, or of both."""
+    if not isinstance(tags, list | tuple | set | frozenset | None):
+        raise RefusalError(f"tags must be a list such as {list(_TAGS)}, not {tags!r}")
+    tags = tags or _TAGS  # As in vLLM, an empty list wakes all.
+    checks.known_names("tag", tags, _TAGS)
+    with engine.lock, engine.on_device():
+        if "weights" in tags:
+            for store in engine.stores:
+                store.to_devices()
+        if "kv_cache" in tags and engine.cache_is_asleep:
+            for runner in engine.runners:
+                runner.reset_cache()
+            engine.cache_is_asleep = False

@@ -1,0 +1,90 @@
+"""Keeps the arrays behind a runner's models, so that they can be replaced or put aside."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+from jaxtyping import Array, Shaped
+
+from dsa_jax.pallas_kernels.common.dispatch import default_device
+from dsa_jax.runtime.runner import Runner
+from dsa_jax.runtime.weights import Arrays, Models, abstract_models, build_models
+from dsa_jax.sharding.parameters import Parameter
+
+
+class WeightStore:
+    """Before any change it takes the models from the runner, so that old arrays are freed at once.
+
+    `attach` builds them again. That way a tied head and Domino's table follow the embedding.
+
+    Attributes:
+        is_on_host: Some arrays may not be on the devices.
+    """
+
+    def __init__(self, runner: Runner, arrays: Arrays) -> None:
+        self.runner, self._arrays = runner, arrays
+        self.is_on_host = self._is_detached = False
+
+    def attach(self) -> None:
+        """Gives the runner models of the present arrays, which must all be on the devices."""
+        runner = self.runner
+        if self._is_detached:
+            runner.use(build_models(runner.config, self._arrays, runner.mesh))
+            self._is_detached = False
+
+    def replace(self, parameter: Parameter, make: Callable[[Any], Any]) -> None:
+        """Sets one of the target's parameters to `make(old)`."""
+        self._detach()
+        self._arrays[0][parameter] = make(self._arrays[0].get(parameter))
+
+    def to_host(self, drop_target: bool) -> None:
+        """Frees the devices' memory. A draft is always kept, since no update could restore it."""
+        self._detach()
+        self.is_on_host = True
+        if drop_target:
+            self._arrays[0].clear()
+        self._convert(lambda x: _HostCopy.of(x) if isinstance(x, jax.Array) else x)
+
+    def to_devices(self) -> None:
+        if self.is_on_host:
+            self._convert(lambda x: x.restore() if isinstance(x, _HostCopy) else x)
+            self.is_on_host = False
+
+    def _convert(self, convert: Callable[[Any], Any]) -> None:
+        """Goes one parameter at a time, so that after an exception it can be called again."""
+        for arrays in self._arrays:
+            for parameter in arrays:
+                arrays[parameter] = jax.tree.map(convert, arrays[parameter])
+
+    def _detach(self) -> None:
+        self._is_detached = True
+        if self.runner.models is not self._shapes:
+            self.runner.use(self._shapes)
+
+    @functools.cached_property
+    def _shapes(self) -> Models:
+        return abstract_models(self.runner.config, self.runner.mesh)
+
+
+@dataclasses.dataclass(frozen=True)
+class _HostCopy:
+    """This process's shards of an array. A shard that several devices hold is kept once."""
+
+    shape: tuple[int, ...]
+    sharding: Sharding
+    shards: dict[Any, np.ndarray]  # By their index in the array.
+
+    @staticmethod
+    def of(x: Shaped[Array, "..."]) -> "_HostCopy":
+        distinct = {shard.index: shard.data for shard in x.addressable_shards}
+        # On a CPU, `asarray` would be a view that keeps JAX's array alive.
+        fetch = np.array if default_device().platform == "cpu" else np.asarray
+        return _HostCopy(x.shape, x.sharding, {i: fetch(data) for i, data in distinct.items()})
+
+    def restore(self) -> Shaped[Array, "..."]:
+        x = jax.make_array_from_callback(self.shape, self.sharding, self.shards.__getitem__)
+        return x.block_until_ready()

@@ -1,0 +1,125 @@
+"""Checks a trainer's tensors, and writes them into the fused and sharded parameters of a mesh."""
+
+import collections
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from dsa_jax.common import checks
+from dsa_jax.errors import RefusalError
+from dsa_jax.models.loading.checkpoint import HEAD, UNUSED_SUFFIXES
+from dsa_jax.models.loading.quantize import reader_for
+from dsa_jax.runtime.runner_config import RunnerConfig
+from dsa_jax.runtime.weight_store import WeightStore
+from dsa_jax.runtime.weights import parameters
+from dsa_jax.sharding.parameters import Index, Parameter, Tensor
+from dsa_jax.sharding.slices import copy_slice
+
+type Value = Float[Array | np.ndarray, "..."]
+
+_DTYPES = "bfloat16", "float16", "float32", "float64"
+
+
+class TensorChecker:
+    """Knows which tensors the target takes.
+
+    Attributes:
+        shapes: Of each tensor that it has, by the name that the modules use.
+    """
+
+    def __init__(self, config: RunnerConfig) -> None:
+        self.shapes = {x.name: x.shape for part in parameters(config)[0] for x in part.tensors}
+        self._names = config.model.tensor_names
+        # A trainer lists a tied head too.
+        self._accepted = {HEAD: (config.model.vocab_size, config.model.hidden_size)} | self.shapes
+
+    def check(self, pair: Any) -> str | None:
+        """The modules' name for a (name, array) pair. None if loading would skip it too."""
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise RefusalError("each of the weights must be a pair of a name and an array")
+        given, value = pair
+        if given.startswith(self._names.ignored) or given.endswith(UNUSED_SUFFIXES):
+            return None
+        if (name := self._names.rename(given)) not in self._accepted:
+            checks.known_names("tensor", [given], self._accepted, list_all=False)
+        if not isinstance(value, np.ndarray | jax.Array) or isinstance(value, jax.core.Tracer):
+            raise RefusalError(f"{given} must be a NumPy or JAX array, not {type(value).__name__}")
+        if value.dtype.name not in _DTYPES:
+            raise RefusalError(
+                f"{given} is {value.dtype.name}, and must be {checks.one_of(_DTYPES)}: "
+                "an FP8 model quantizes it by itself"
+            )
+        if value.shape != self._accepted[name]:
+            raise RefusalError(
+                f"{given} has shape {list(value.shape)}, and the model needs "
+                f"{list(self._accepted[name])}"
+            )
+        if isinstance(value, jax.Array) and value.is_deleted():
+            raise RefusalError(f"{given} has been deleted, as happens when a step donates it")
+        return name
+
+
+class WeightUpdate:
+    """One update of one mesh. A fused parameter is written when its last tensor has arrived.
+
+    Attributes:
+        written: The names of the tensors that the store has got so far.
+    """
+
+    def __init__(self, store: WeightStore) -> None:
+        self.written: set[str] = set()
+        self._store, self._mesh = store, store.runner.mesh
+        self._uses = collections.defaultdict[str, list[tuple[Parameter, Tensor]]](list)
+        for parameter in parameters(store.runner.config)[0]:
+            for tensor in parameter.tensors:
+                self._uses[tensor.name].append((parameter, tensor))
+        # For each parameter that is waiting: by tensor and then by rank, what that rank will hold.
+        self._arrived: dict[Parameter, dict[Tensor, dict[int, Any]]] = {}
+
+    def add(self, name: str, value: Value) -> None:
+        """Copies a checked tensor at once, so that the trainer may reuse its memory."""
+        source, dtype = _OneTensor(value), self._store.runner.config.dtype
+        for parameter, tensor in self._uses[name]:
+            read, arrived = reader_for(source, parameter, dtype), self._arrived.get(parameter, {})
+            arrived[tensor], self._arrived[parameter] = {}, arrived
+            for rank, devices in parameter.devices_by_rank(self._mesh).items():
+                with jax.default_device(devices[0]):
+                    arrived[tensor][rank] = parameter.read_held(read, tensor, rank)
+            if len(arrived) == len(parameter.tensors):
+                self._write(parameter)
+
+    def finish(self) -> None:
+        """Writes the parameters of which only some tensors were given."""
+        for parameter in list(self._arrived):
+            self._write(parameter)
+
+    def _write(self, parameter: Parameter) -> None:
+        arrived, mesh = self._arrived.pop(parameter), self._mesh
+
+        def merge(old: Any) -> Any:
+            if old is None and len(arrived) < len(parameter.tensors):  # Sleep has dropped it.
+                old = jax.tree.map(jnp.zeros_like, parameter.abstract(mesh))
+
+            def held(tensor: Tensor, rank: int) -> Any:
+                if tensor in arrived:
+                    return arrived[tensor][rank]
+                return parameter.held_in(old, tensor, parameter.devices_by_rank(mesh)[rank][0])
+
+            return parameter.assemble(mesh, held)
+
+        self.written.update(tensor.name for tensor in arrived)
+        self._store.replace(parameter, merge)
+
+
+class _OneTensor:
+    """Reads slices of a given array, as a checkpoint does of its files."""
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+
+    def read(self, tensor: Tensor, index: Index, dtype: DTypeLike) -> Float[Array, "..."]:
+        return copy_slice(self._value, index, dtype)
