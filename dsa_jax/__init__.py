@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dsa_jax.entrypoints.async_llm import AsyncLLM
     from dsa_jax.entrypoints.llm import LLM
     from dsa_jax.errors import RefusalError
     from dsa_jax.models.sparse_config import SparseConfig
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CompletionOutput",
     "Logprob",
     "RefusalError",
@@ -25,6 +27,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AsyncLLM": "entrypoints.async_llm",
     "LLM": "entrypoints.llm",
     "RefusalError": "errors",
     "SamplingParams": "sampling_params",

@@ -152,8 +152,10 @@ class EngineConfig(pydantic.BaseModel, frozen=True, strict=True):
     generation_config: Literal["vllm", "auto"] = Field(
         "vllm", description="With auto, generation_config.json sets the sampling defaults."
     )
-    reasoning_parser: Literal["qwen3"] | None = Field(
-        None, description="Sets <think> reasoning apart. Structured output starts after it."
+    reasoning_parser: Literal["qwen3", "auto", "none"] | None = Field(
+        None,
+        description="Sets <think> reasoning apart, and starts structured output after it. "
+        "With auto, only if the chat template has that tag.",
     )
     seed: Annotated[int, _checked(checks.integer, 0)] | None = Field(
         None, description="Seeds the requests that have no seed, so that a rerun repeats."

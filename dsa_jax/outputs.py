@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-type FinishReason = Literal["stop", "length", "error"]
+type FinishReason = Literal["stop", "length", "error", "abort"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,7 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     logprobs: list[Logprobs] | None
-    finish_reason: FinishReason
+    finish_reason: FinishReason | None  # None while it grows, in a result of `AsyncLLM`.
     stop_reason: int | str | None  # The stop token or string that was met. None for EOS.
     error: str | None = None  # What went wrong, if `finish_reason` is "error".
     cumulative_logprob: float | None = None  # The sum over `token_ids`. None without `logprobs`.

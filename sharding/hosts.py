@@ -86,7 +86,8 @@ def from_first(data: bytes) -> bytes:
     if not joined():
         return data
     size = from_all(len(data))[0]
-    own = np.frombuffer(data[:size].ljust(size + 1), np.uint8)
+    # Each shape is compiled, and a server broadcasts many times a second.
+    own = np.frombuffer(data[:size].ljust(max(1 << size.bit_length(), 4096)), np.uint8)
     return multihost_utils.process_allgather(own)[0, :size].tobytes()
 
 

@@ -9,7 +9,6 @@ from jaxtyping import Int
 from dsa_jax.engine.scheduler import Step, Work
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.models.layers.sparse_attention import Sparsity
-from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.runtime.limits import Limits, Stage
 from dsa_jax.runtime.runner_config import RunnerConfig
@@ -25,40 +24,81 @@ class Placement(NamedTuple):
     prompt_rows: list[tuple[Work, Int[np.ndarray, " rows"]]]
 
 
+class _Attention(NamedTuple):
+    """The part of a bucket that follows from where in their sequences a step's rows stand."""
+
+    stage: Stage | None  # None for a decode step.
+    sparsity: Sparsity | None
+    table_width: int
+
+
 def choose_bucket(step: Step, config: RunnerConfig) -> Bucket:
     """The smallest of the compiled shapes that holds the step."""
     limits, first = config.limits, step.work[0]
-    stage = "rows" if step.is_decode else limits.stage(first.start, first.sequence.prompt_len)[0]
-    span_rows = limits.round_rows if step.is_decode else limits.span_rows(stage)
+    stage = None if step.is_decode else limits.stage(first.start, first.sequence.prompt_len)[0]
     spans_by_replica: collections.Counter[int] = collections.Counter()
-    for work, count in zip(step.work, _span_counts(step, span_rows), strict=True):
+    for work, count in zip(step.work, _span_counts(step, _span_rows(stage, limits)), strict=True):
         spans_by_replica[work.sequence.replica] += count
     busiest = cdiv(max(spans_by_replica.values()), limits.mesh.cp)
+    earliest, longest = min(x.start for x in step.work), max(x.end for x in step.work)
+    return _bucket(_attention(stage, earliest, longest, config), busiest, config)
 
-    rollout = None
-    if step.is_decode:
+
+def every_bucket(config: RunnerConfig, prefills: bool = True, decodes: bool = True) -> list[Bucket]:
+    """Each bucket that `choose_bucket` can return for such steps."""
+    limits = config.limits
+    end = min(limits.cached_positions(limits.max_model_len), limits.num_pages * limits.page_size)
+    # Attention changes only with a new page, or where it turns sparse.
+    first_sparse = [config.sparse.dense_length] if config.sparse else []
+    kinds = []
+    for position in [*range(0, end, limits.page_size), *(x for x in first_sparse if x < end)]:
+        if prefills:  # The row is its prompt's last, or lies inside the longest prompt.
+            stages = [limits.stage(position, length)[0] for length in (position + 1, end)]
+            kinds += [_attention(stage, position, position + 1, config) for stage in stages]
+        if decodes:  # The row is alone, or beside a short sequence.
+            kinds += [
+                _attention(None, earliest, position + 1, config) for earliest in (position, 0)
+            ]
+    buckets = []
+    for kind in dict.fromkeys(kinds):
+        most_spans = cdiv(limits.max_num_seqs, limits.mesh.cp)
+        if kind.stage is not None:
+            most_spans = limits.max_num_batched_tokens // limits.span_rows(kind.stage)
+        buckets += [_bucket(kind, spans, config) for spans in range(1, most_spans + 1)]
+    return list(dict.fromkeys(buckets))
+
+
+def _bucket(attention: _Attention, busiest: int, config: RunnerConfig) -> Bucket:
+    """`busiest` is the most spans that any one rank has."""
+    (stage, sparsity, table_width), limits = attention, config.limits
+    span_rows, rollout = _span_rows(stage, limits), None
+    if stage is None:
         spans = emitters = limits.padded_batch_size(busiest)
         rollout = config.draft.rollout(busiest) if config.draft else None
     else:
         spans = limits.padded_prefill_rows(busiest * span_rows) // span_rows
         emitters = limits.padded_batch_size(1 if stage == "tiles" else spans)
-    longest = max(work.end for work in step.work)
-    sparsity = _sparsity(step, stage, longest, config.sparse)
-    table_width = limits.table_width(longest if sparsity else None)
     return Bucket(spans, span_rows, table_width, emitters, sparsity, rollout)
 
 
-def _sparsity(
-    step: Step, stage: Stage, longest: int, sparse: SparseConfig | None
-) -> Sparsity | None:
+def _attention(
+    stage: Stage | None, earliest: int, longest: int, config: RunnerConfig
+) -> _Attention:
+    """For a step whose rows all lie in the positions `[earliest, longest)`."""
+    sparse, limits = config.sparse, config.limits
     if sparse is None or longest <= sparse.dense_length:
-        return None
+        return _Attention(stage, None, limits.table_width(None))
     if stage == "tiles":
-        return Sparsity(sparse, "tiles")
-    # Within top_k, a row's selection is its whole context, so it needs no dense attention.
-    has_dense_rows = min(work.start for work in step.work) < sparse.dense_length
-    mixed = has_dense_rows and sparse.dense_length > sparse.top_k
-    return Sparsity(sparse, "mixed" if mixed else "rows")
+        sparsity = Sparsity(sparse, "tiles")
+    else:
+        # Within top_k, a row's selection is its whole context, so it needs no dense attention.
+        mixed = earliest < sparse.dense_length and sparse.dense_length > sparse.top_k
+        sparsity = Sparsity(sparse, "mixed" if mixed else "rows")
+    return _Attention(stage, sparsity, limits.table_width(longest))
+
+
+def _span_rows(stage: Stage | None, limits: Limits) -> int:
+    return limits.round_rows if stage is None else limits.span_rows(stage)
 
 
 def _span_counts(step: Step, span_rows: int) -> list[int]:
@@ -98,10 +138,13 @@ def build_batch(
             if work.sequence.needs_prompt_logprobs:
                 indices = first_rows[spans, None] + np.arange(span_rows)
                 prompt_rows.append((work, indices.ravel()[:rows]))
-    table = _page_table(step.work, bucket.table_width)
+    # The table has its full width last, as a long `max_model_len` makes it megabytes to copy.
+    used_width = min(max(len(work.sequence.pages) for work in step.work), bucket.table_width)
+    table = _page_table(step.work, used_width)
     entries = span_seats, state_reads, state_writes
     per_span = tokens, span_starts, ends[work_of_span], *entries, table[work_of_span]
     fields = [assignment.scatter(values, bucket.spans) for values in per_span]
+    fields[-1] = _widen(fields[-1], bucket.table_width)
 
     emitting = np.flatnonzero([work.emits for work in step.work])
     emit_rows = assignment.local_index[last_spans[emitting]] * span_rows
@@ -124,6 +167,13 @@ def _page_table(work: list[Work], width: int) -> Int[np.ndarray, "work W"]:
         pages = piece.sequence.pages[:width]
         row[: len(pages)] = pages
     return table
+
+
+def _widen(table: Int[np.ndarray, "S used"], width: int) -> Int[np.ndarray, "S W"]:
+    """Pads each row with its first page, as `_page_table` does."""
+    wide = table[:, :1].repeat(width, axis=1)
+    wide[:, : table.shape[1]] = table
+    return wide
 
 
 def _assign_spans(work: list[Work], counts: Int[np.ndarray, " work"], limits: Limits) -> Assignment:

@@ -24,6 +24,7 @@ from dsa_jax.runtime.weight_store import WeightStore
 from dsa_jax.sampling.generation_config import read_sampling_defaults
 from dsa_jax.sharding import hosts
 from dsa_jax.sharding.mesh import build_meshes
+from dsa_jax.text.reasoning_parser import THINK_START
 from dsa_jax.text.tokenizer import Tokenizer
 
 
@@ -70,11 +71,17 @@ def build_engine(settings: EngineConfig) -> Engine:
         config.limits,
         tokenizer,
         seed=settings.seed,
-        reasoning_parser=settings.reasoning_parser,
+        reasoning_parser=_reasoning_parser(settings, tokenizer),
         default_sampling=defaults,
     )
     engine_class = SplitEngine if config.has_handoff else Engine
     return engine_class(settings, stores, processor, loaded, progress)
+
+
+def _reasoning_parser(settings: EngineConfig, tokenizer: Tokenizer | None) -> str | None:
+    if settings.reasoning_parser == "auto":
+        return "qwen3" if tokenizer and tokenizer.template_mentions(THINK_START) else None
+    return None if settings.reasoning_parser == "none" else settings.reasoning_parser
 
 
 def _warn_of_idle_features(settings: EngineConfig, config: RunnerConfig) -> None:

@@ -21,8 +21,11 @@ class DataParallelScheduler:
         self._limits, self._prefills, self._decodes = limits, prefills, decodes
         self._decodes_due = 0
 
-    def schedule(self) -> Step | None:
-        """The next step, or None if nothing can run until a launched step is read."""
+    def schedule(self, interleave: bool = False) -> Step | None:
+        """The next step, or None if nothing can run until a launched step is read.
+
+        With `interleave`, sequences that are decoding wait for at most one brief prefill step.
+        """
         if not self._prefills:
             return self._schedule_decode()
         # One replica's prefill stalls all, so arrivals get a few steps in which to add up.
@@ -31,9 +34,10 @@ class DataParallelScheduler:
             return step
         self._distribute()
         if stages := [stage for replica in self.replicas if (stage := replica.next_stage())]:
-            self._decodes_due = 0
             stage = min(stages, key=STAGES.index)  # The earliest, so that replicas fall into step.
-            work = [piece for replica in self.replicas for piece in replica.schedule_prefill(stage)]
+            brief = interleave and self._is_decoding()
+            work = [piece for x in self.replicas for piece in x.schedule_prefill(stage, brief)]
+            self._decodes_due = int(interleave and self._is_decoding())
             return Step(is_decode=False, work=work)
         self._decodes_due = len(self.replicas) - 1
         return self._schedule_decode()
@@ -56,6 +60,9 @@ class DataParallelScheduler:
             self.queue = collections.deque(s for s in self.queue if s not in sequences)
         for replica in self.replicas:
             replica.remove(sequences)
+
+    def _is_decoding(self) -> bool:
+        return any(sequence.decoding for x in self.replicas for sequence in x.running)
 
     def _schedule_decode(self) -> Step | None:
         if not self._decodes:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from dsa_jax.common.progress import Progress
 from dsa_jax.config import EngineConfig
 from dsa_jax.engine import executor
+from dsa_jax.engine.batches import every_bucket
 from dsa_jax.engine.data_parallel import DataParallelScheduler
 from dsa_jax.engine.executor import Launched
 from dsa_jax.engine.processor import Processor
@@ -27,6 +28,14 @@ class Loaded(NamedTuple):
     seconds: float
 
 
+class Load(NamedTuple):
+    """How full an engine is. It counts sequences."""
+
+    running: int
+    waiting: int
+    cache_usage: float  # The share of the pages that sequences hold, from 0 to 1.
+
+
 class Engine:
     """Runs requests on a mesh. `builder.build_engine` makes one. Any thread may call it.
 
@@ -38,6 +47,8 @@ class Engine:
         stores: The weights of each mesh.
         cache_is_asleep: The caches have been freed, until `rollouts.wake_up`.
         missing_tensors: The names of those that an update must give before anything can run.
+        interleaves: Prefill and decoding take turns, so that a long prompt stalls no stream.
+            Otherwise prefill goes first.
     """
 
     def __init__(
@@ -54,6 +65,7 @@ class Engine:
         self.runner, self.config = self.runners[0], self.runners[0].config
         self.cache_is_asleep, self.missing_tensors = False, set[str]()
         self.lock = threading.RLock()
+        self.interleaves = False
         self._reader = ResultReader(processor.tokenizer)
         self.stats = self._reader.stats
         self._live: dict[Sequence, Request] = {}  # In the order of their arrival.
@@ -80,6 +92,15 @@ class Engine:
                 f"the weights are incomplete: give update_weights the {len(missing)} tensors that "
                 f"are missing, such as {min(missing)}"
             )
+
+    @property
+    def load(self) -> Load:
+        """Hold `lock` to read it while another thread steps."""
+        replicas = [x for scheduler in {self.intake, self.scheduler} for x in scheduler.replicas]
+        running = sum(len(replica.running) for replica in replicas)
+        free = sum(replica.pool.num_free for replica in replicas)
+        pages = sum(replica.limits.num_pages for replica in replicas)
+        return Load(running, len(self._live) - running, 1 - free / pages)
 
     def add_request(self, request: Request) -> None:
         def add() -> None:
@@ -119,6 +140,11 @@ class Engine:
     def reset_prefix_cache(self) -> None:
         """Forgets all keys and values. Unfinished requests are then computed again."""
         self._transact(self._restart)
+
+    def compile_all(self) -> None:
+        """Compiles every program that a request can need, so that none waits for the compiler."""
+        with self.on_device():
+            self._transact(self._compile_all)
 
     def without_cache[T](self, action: Callable[[], T]) -> T:
         """Lends the cache's memory to `action`. Unfinished requests are then computed again."""
@@ -190,7 +216,10 @@ class Engine:
             for scheduler in {self.intake, self.scheduler}:
                 scheduler.remove(leaving)
 
-    # An engine with a prefill mesh overrides these two.
+    # An engine with a prefill mesh overrides these three.
+
+    def _compile_all(self) -> None:
+        self.runner.compile(executor.programs_for_any_request(every_bucket(self.config)))
 
     def _reset_schedulers(self) -> None:
         """`intake` is the scheduler that new sequences go to, and `scheduler` decodes."""
@@ -199,7 +228,7 @@ class Engine:
 
     def _launch_and_read(self) -> None:
         previous, self._launched = self._launched, None
-        if step := self.scheduler.schedule():
+        if step := self.scheduler.schedule(self.interleaves):
             self._launched = executor.launch(self.runner, step, self.scheduler.upcoming_steps)
         if previous is not None:
             self._read(previous)

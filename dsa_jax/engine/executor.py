@@ -1,5 +1,6 @@
 """Launches scheduled steps on a runner."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -87,6 +88,16 @@ def compile_steps(runner: Runner, steps: Iterable[Step]) -> None:
     runner.compile(
         key for step in steps for key in _programs_for(step, choose_bucket(step, config))
     )
+
+
+def programs_for_any_request(buckets: list[Bucket]) -> list[ProgramKey]:
+    """All that steps in these buckets can run, whatever their requests' settings are."""
+    samplers = [
+        SamplerBucket.after(bucket, search, masked)
+        for bucket in buckets
+        for search, masked in itertools.product((False, True), repeat=2)
+    ]
+    return [*buckets, *dict.fromkeys(samplers), "set_counts", "prompt_logprobs"]
 
 
 def upload_counts(runner: Runner, sequence: Sequence) -> None:

@@ -65,11 +65,17 @@ class Processor:
             messages, template_kwargs or {}, max_model_len=self._limits.max_model_len
         )
 
-    def make_request(self, prompt: Prompt, params: SamplingParams) -> Request:
-        """The request has its own copy of `params`."""
+    def make_request(self, prompt: Prompt, params: SamplingParams, clip: bool = False) -> Request:
+        """The request has its own copy of `params`.
+
+        One whose output could outgrow the whole cache is refused, or with `clip` ends sooner.
+        """
         text, prompt = _unwrap(prompt)
         ids, limits, params = self._token_ids(prompt), self._limits, params.clone()
         max_len = min(len(ids) + (params.max_tokens or limits.max_model_len), limits.max_model_len)
+        if clip:
+            fitting = limits.num_pages * limits.page_size - limits.cached_positions(0)
+            max_len = min(max_len, max(fitting, len(ids) + 1))
         if (pages := limits.pages_for(limits.cached_positions(max_len))) > limits.num_pages:
             raise RefusalError(
                 f"the prompt and its output can need {pages} pages, and "

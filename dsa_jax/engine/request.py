@@ -30,7 +30,7 @@ class Request:
         return next((sequence.error for sequence in self.sequences if sequence.error), None)
 
     def output(self) -> RequestOutput:
-        """The results of a finished request."""
+        """The results so far. Until it has finished, no other thread may step the engine."""
         first = self.sequences[0]
         return RequestOutput(
             prompt=self.prompt,

@@ -61,21 +61,30 @@ class Scheduler:
         newest = self.running[-1]
         return self.limits.stage(newest.cached_len, newest.prompt_len)[0]
 
-    def schedule_prefill(self, stage: Stage) -> list[Work]:
-        """Fills a step with rows of one stage, oldest request first."""
-        work, budget = [], self.limits.step_rows
-        while budget and self.next_stage() == stage:
+    def schedule_prefill(self, stage: Stage, brief: bool = False) -> list[Work]:
+        """Fills a step with rows of one stage, oldest request first.
+
+        A `brief` step has fewer rows if some of them have a long context.
+        """
+        work, rows, most_rows = [], 0, self.limits.step_rows
+        while rows < most_rows and self.next_stage() == stage:
             sequence = self.running[-1]
             start = sequence.cached_len
+            if brief:
+                most_rows = min(most_rows, self.limits.brief_step_rows(start, stage))
+                if rows >= most_rows:
+                    break
             _, stage_end = self.limits.stage(start, sequence.prompt_len)
-            end = int(min(sequence.length, stage_end, start + budget))
+            end = int(min(sequence.length, stage_end, start + most_rows - rows))
             span_rows = self.limits.span_rows(stage)
             # A state can be kept only where a span ends, so one inside a span ends the step.
             cuts = [x for x in sequence.snapshots_due if x < end and (x - start) % span_rows]
             end = min(cuts, default=end)
             work.append(self._prefill_work(sequence, end))
             self._advance(sequence, end)
-            budget = 0 if cuts else budget - round_up(end - start, span_rows)
+            if cuts:
+                break
+            rows += round_up(end - start, span_rows)
         self._snapshots.pending.clear()
         return work
 

@@ -63,6 +63,7 @@ class Sequence:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
         self.error: str | None = None
+        self._own_logprobs: list[float] = []  # Kept, since a stream asks for their sum often.
         self._eos_ids = () if params.ignore_eos else eos_ids
         self._tokenizer = tokenizer if params.detokenize else None
         self._detokenizer: Detokenizer | None = None
@@ -116,6 +117,11 @@ class Sequence:
     def fail(self, error: str) -> None:
         self.error = error
         self._finish("error", None, len(self.token_ids))
+
+    def abort(self) -> None:
+        """Ends it where it is, once the engine has let go of it."""
+        if not self.finished:
+            self._finish("abort", None, len(self.token_ids))
 
     def recover(self) -> None:
         """Takes it off the device after an exception, which may have cut `append` short."""
@@ -181,12 +187,13 @@ class Sequence:
         return self._detokenize(len(self.token_ids)).stable_text
 
     def output(self) -> CompletionOutput:
-        assert self.finish_reason is not None
+        """Its results so far, which later tokens do not change."""
         token_ids, logprobs, total = self.token_ids[self.prompt_len :], None, None
         if self.params.logprobs is not None:
-            logprobs = self.logprobs[: len(token_ids)]
-            pairs = zip(token_ids, logprobs, strict=True)
-            total = sum((row[token].logprob for token, row in pairs), 0.0)
+            logprobs, known = self.logprobs[: len(token_ids)], len(self._own_logprobs)
+            pairs = zip(token_ids[known:], logprobs[known:], strict=True)
+            self._own_logprobs[known:] = [row[token].logprob for token, row in pairs]
+            total = sum(self._own_logprobs, 0.0)
         return CompletionOutput(
             index=self.index,
             text=self.text(),

@@ -6,8 +6,7 @@ from typing import Self
 
 import pydantic
 
-from dsa_jax.outputs import CompletionOutput, Logprob, Logprobs
-from dsa_jax.text.detokenizer import text_offsets
+from dsa_jax.outputs import Logprob, Logprobs
 from dsa_jax.text.tokenizer import Tokenizer
 
 _MINUS_INFINITY = -9999.0  # JSON has no infinity, and this is what OpenAI sends for it.
@@ -33,7 +32,9 @@ class ChatLogprobs(pydantic.BaseModel):
     content: list[ChatTokenLogprob]
 
     @classmethod
-    def from_output(cls, output: CompletionOutput, count: int, tokenizer: Tokenizer) -> Self:
+    def of(
+        cls, token_ids: Sequence[int], rows: Sequence[Logprobs], count: int, tokenizer: Tokenizer
+    ) -> Self:
         """`count` is how many of the likeliest tokens each position lists."""
 
         def describe(token_id: int, row: Logprobs) -> TopLogprob:
@@ -44,47 +45,45 @@ class ChatLogprobs(pydantic.BaseModel):
             )
 
         content = []
-        for chosen, row in zip(output.token_ids, output.logprobs or [], strict=True):
+        for chosen, row in zip(token_ids, rows, strict=True):
             top = [describe(token_id, row) for token_id in _likeliest(row, count)]
             content.append(ChatTokenLogprob(**dict(describe(chosen, row)), top_logprobs=top))
         return cls(content=content)
 
 
 class CompletionLogprobs(pydantic.BaseModel):
-    """The `logprobs` of a completion choice. Each list has an entry for each generated token."""
+    """The `logprobs` of a completion choice. Each list has an entry for each token.
+
+    The first token of an echoed prompt has no logprobs, since nothing predicts it.
+    """
 
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]  # The likeliest tokens, and the generated one.
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]  # The likeliest tokens, and the token itself.
     text_offset: list[int]  # Where each token starts in the choice's text.
 
     @classmethod
-    def from_output(
+    def of(
         cls,
-        output: CompletionOutput,
-        prompt_ids: Sequence[int],
+        token_ids: Sequence[int],
+        rows: Sequence[Logprobs | None],
+        offsets: list[int],
         count: int,
         tokenizer: Tokenizer | None,
     ) -> Self:
         """`count` is how many of the likeliest tokens each position lists."""
-        tokens, token_logprobs, top_logprobs = [], [], []
-        for chosen, row in zip(output.token_ids, output.logprobs or [], strict=True):
-            likeliest = _likeliest(row, count)
+        found = cls(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=offsets)
+        for chosen, row in zip(token_ids, rows, strict=True):
+            likeliest = _likeliest(row or {}, count)
             names = _distinct_names([chosen, *likeliest], tokenizer)
-            tokens.append(names[chosen])
-            token_logprobs.append(_json_logprob(row[chosen]))
-            top_logprobs.append({names[i]: _json_logprob(row[i]) for i in [*likeliest, chosen]})
-        if tokenizer is None:  # Then the text is empty.
-            offsets = [0] * len(tokens)
-        else:
-            offsets = text_offsets(tokenizer, prompt_ids, output.token_ids)
-        return cls(
-            tokens=tokens,
-            token_logprobs=token_logprobs,
-            top_logprobs=top_logprobs,
-            # The tokens of a stop string are reported, but the text ends before them.
-            text_offset=[min(offset, len(output.text)) for offset in offsets],
-        )
+            top = {names[i]: _json_logprob(row[i]) for i in [*likeliest, chosen]} if row else None
+            found.tokens.append(names[chosen])
+            found.token_logprobs.append(top[names[chosen]] if top else None)
+            found.top_logprobs.append(top)
+        return found
+
+    def __add__(self, later: Self) -> Self:
+        return type(self)(**{name: entries + getattr(later, name) for name, entries in self})
 
 
 def _likeliest(row: Logprobs, count: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -12,38 +13,13 @@ from dsa_jax.common import checks
 from dsa_jax.engine.processor import Processor, Prompt
 from dsa_jax.engine.request import Request
 from dsa_jax.errors import RefusalError
-from dsa_jax.sampling_params import SamplingParams
+from dsa_jax.protocol.bodies import IGNORED_FIELDS, UNSUPPORTED_FIELDS, given_fields
+from dsa_jax.protocol.response_format import ResponseFormat
+from dsa_jax.protocol.tools import ToolUse
+from dsa_jax.sampling_params import SamplingParams, StructuredOutputsParams
 
 MAX_CHOICES = 128  # In one response: `n` times the number of prompts.
 
-# Fields that never change an answer, so any value is accepted.
-_IGNORED_FIELDS = (
-    "model",
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "parallel_tool_calls",
-    "stream_options",
-)
-# Features that are not implemented, with the values that do not ask for them.
-_UNSUPPORTED_FIELDS: dict[str, list[Any]] = {
-    "stream": [False],
-    "echo": [False],
-    "suffix": [""],
-    "best_of": [1],
-    "min_tokens": [0],
-    "logit_bias": [{}],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "functions": [[]],
-    "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
-}
 _LONGEST_NAME = 100  # Looking for the field that was meant takes memory for each character.
 
 
@@ -53,23 +29,6 @@ class RequestDefaults:
 
     sampling: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     chat_template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-
-
-def normalize_body(body: Mapping[str, Any]) -> dict[str, Any]:
-    """The body without the fields that ask for nothing, and with 12 in place of 12.0.
-
-    A data frame writes null for a gap in a column, and then floats for that column's integers.
-    Batch outputs store a digest of the result, so what is dropped here must stay dropped.
-    """
-    normalized = {}
-    for name, value in body.items():
-        is_default = value is None or value in _UNSUPPORTED_FIELDS.get(name, [])
-        is_no_seed = name == "seed" and value == -1
-        if is_default or is_no_seed or name in _IGNORED_FIELDS:
-            continue
-        is_whole = isinstance(value, float) and value.is_integer()
-        normalized[name] = int(value) if is_whole else value
-    return normalized
 
 
 class SamplingFields(pydantic.BaseModel, frozen=True, strict=True, extra="forbid"):
@@ -91,18 +50,40 @@ class SamplingFields(pydantic.BaseModel, frozen=True, strict=True, extra="forbid
     stop: SkipValidation[str | list[str] | None] = None
     stop_token_ids: SkipValidation[list[int] | None] = None
     ignore_eos: SkipValidation[bool | None] = None
+    min_tokens: SkipValidation[int | None] = None
+    logit_bias: SkipValidation[dict[str, float] | None] = None
+    allowed_token_ids: SkipValidation[list[int] | None] = None
+    bad_words: SkipValidation[list[str] | None] = None
+    structured_outputs: SkipValidation[dict[str, Any] | None] = None
+    include_stop_str_in_output: SkipValidation[bool | None] = None
+    skip_special_tokens: SkipValidation[bool | None] = None
+
+
+class StreamOptions(pydantic.BaseModel, frozen=True, strict=True):
+    include_usage: bool | None = None
 
 
 class OpenAIRequest(SamplingFields, frozen=True):
     """What chat and completion requests have in common."""
 
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @property
+    @abc.abstractmethod
+    def wants_logprobs(self) -> bool:
+        """Whether its choices have `logprobs`."""
+
     @classmethod
     def from_body(cls, body: Mapping[str, Any]) -> Self:
         """Reads a body's parsed JSON. A bad one is refused in a line that names the field."""
-        fields = normalize_body(body)
-        known = [*cls.model_fields, *_IGNORED_FIELDS, *_UNSUPPORTED_FIELDS]
+        fields = given_fields(body)
+        if fields.get("stream") and body.get("stream_options") is not None:
+            fields["stream_options"] = body["stream_options"]
+        known = [*cls.model_fields, *IGNORED_FIELDS, *UNSUPPORTED_FIELDS]
         checks.known_names("field", (name[:_LONGEST_NAME] for name in fields), known)
-        for name, harmless in _UNSUPPORTED_FIELDS.items():
+        for name, harmless in UNSUPPORTED_FIELDS.items():
             if name in fields:
                 raise RefusalError(
                     f"{name} is not supported: leave it out, or set it to {harmless[0]!r}"
@@ -112,12 +93,19 @@ class OpenAIRequest(SamplingFields, frozen=True):
         except pydantic.ValidationError as errors:
             raise checks.refusal_of(errors) from None
 
-    def to_engine_requests(self, processor: Processor, defaults: RequestDefaults) -> list[Request]:
-        """An engine request for each prompt. Nothing is added to the engine."""
-        params = self.to_sampling_params(defaults)
+    def to_engine_requests(
+        self, processor: Processor, defaults: RequestDefaults, clip: bool = False
+    ) -> list[Request]:
+        """An engine request for each prompt. Nothing is added to the engine.
+
+        `clip` is as in `Processor.make_request`.
+        """
+        sampling = {**processor.default_sampling, **defaults.sampling}
+        params = self.to_sampling_params(dataclasses.replace(defaults, sampling=sampling))
         prompts = self._prompts(processor, defaults)
         checks.integer("n times the number of prompts", params.n * len(prompts), 1, MAX_CHOICES)
-        return [processor.make_request(prompt, params) for prompt in prompts]
+        params.structured_outputs = self._output_form(processor, params.structured_outputs)
+        return [processor.make_request(prompt, params, clip=clip) for prompt in prompts]
 
     @abc.abstractmethod
     def to_sampling_params(self, defaults: RequestDefaults) -> SamplingParams:
@@ -126,6 +114,21 @@ class OpenAIRequest(SamplingFields, frozen=True):
     @abc.abstractmethod
     def _prompts(self, processor: Processor, defaults: RequestDefaults) -> list[Prompt]:
         """The prompts as text or token ids. `Processor.make_request` checks them."""
+
+    def _output_form(
+        self, processor: Processor, answer: StructuredOutputsParams | None
+    ) -> StructuredOutputsParams | None:
+        """The constraint on the whole output, given the one on an answer."""
+        return answer
+
+    def _sampling_keywords(self) -> dict[str, Any]:
+        """The keywords of `SamplingParams` that both kinds of body set alike."""
+        given = self._given(*SamplingFields.model_fields)
+        if (form := self.response_format) is None:
+            return given
+        if form.type != "text" and self.structured_outputs is not None:
+            raise RefusalError("response_format and structured_outputs both give a form: set one")
+        return {"structured_outputs": form.to_structured_outputs(), **given}
 
     def _given(self, *names: str) -> dict[str, Any]:
         """Those of the named fields that the body sets."""
@@ -137,9 +140,23 @@ class CompletionRequest(OpenAIRequest, frozen=True):
 
     prompt: SkipValidation[str | list[int] | list[str | list[int]]]
     logprobs: SkipValidation[int | None] = None
+    echo: bool = False  # Puts the prompt before the text, and its logprobs before the others.
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not None
+
+    @property
+    def only_echoes(self) -> bool:
+        """Whether it scores its prompt, and wants no tokens."""
+        return self.echo and self.max_tokens == 0
 
     def to_sampling_params(self, defaults: RequestDefaults) -> SamplingParams:
-        given = self._given(*SamplingFields.model_fields, "logprobs")
+        given = self._sampling_keywords() | self._given("logprobs")
+        if self.echo:
+            given["prompt_logprobs"] = self.logprobs
+        if self.only_echoes:
+            given |= {"max_tokens": 1, "min_tokens": 0}  # The fewest that the engine generates.
         return SamplingParams(**{**defaults.sampling, **given})
 
     def _prompts(self, processor: Processor, defaults: RequestDefaults) -> list[Prompt]:
@@ -158,9 +175,21 @@ class ChatCompletionRequest(OpenAIRequest, frozen=True):
     chat_template_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    tools: list[dict[str, Any]] = pydantic.Field(default_factory=list)
+    tool_choice: SkipValidation[str | dict[str, Any]] = "auto"
+    parallel_tool_calls: bool = True
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs
+
+    @functools.cached_property
+    def tool_use(self) -> ToolUse:
+        """The three fields on tools, checked."""
+        return ToolUse.of(self.tools, self.tool_choice, self.parallel_tool_calls)
 
     def to_sampling_params(self, defaults: RequestDefaults) -> SamplingParams:
-        given = self._given(*SamplingFields.model_fields)
+        given = self._sampling_keywords()
         if self.max_completion_tokens is not None:
             given["max_tokens"] = self.max_completion_tokens
         if self.logprobs:
@@ -176,7 +205,15 @@ class ChatCompletionRequest(OpenAIRequest, frozen=True):
             **self.chat_template_kwargs,
             **self._given("add_generation_prompt", "continue_final_message"),
         }
+        if self.tools:
+            template_kwargs["tools"] = self.tools
+        self.tool_use.check_template(processor.require_tokenizer("chat"))
         return [processor.encode_chat(self.messages, template_kwargs)]
+
+    def _output_form(
+        self, processor: Processor, answer: StructuredOutputsParams | None
+    ) -> StructuredOutputsParams | None:
+        return self.tool_use.output_form(processor.require_tokenizer("chat"), answer)
 
 
 REQUEST_TYPES: dict[str, type[OpenAIRequest]] = {

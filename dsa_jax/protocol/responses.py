@@ -1,15 +1,15 @@
-"""The responses to chat and completion requests, made from the engine's results."""
+"""The responses to chat and completion requests, whole and in chunks."""
 
-import time
-from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
 import pydantic
 
-from dsa_jax.outputs import FinishReason, RequestOutput
+from dsa_jax.outputs import FinishReason
 from dsa_jax.protocol.logprobs import ChatLogprobs, CompletionLogprobs
-from dsa_jax.protocol.requests import ChatCompletionRequest, CompletionRequest, OpenAIRequest
-from dsa_jax.text.tokenizer import Tokenizer
+
+type ChatFinishReason = FinishReason | Literal["tool_calls"]
+
+_OMIT_NONE = pydantic.Field(exclude_if=lambda value: value is None)
 
 
 class UsageInfo(pydantic.BaseModel):
@@ -20,115 +20,69 @@ class UsageInfo(pydantic.BaseModel):
     total_tokens: int
 
 
+class FunctionCall(pydantic.BaseModel):
+    name: Annotated[str | None, _OMIT_NONE]
+    arguments: str  # JSON text.
+
+
+class ToolCall(pydantic.BaseModel):
+    """A call, or in a chunk a part of one. Only its first part has `id`, `type` and a name."""
+
+    index: Annotated[int | None, _OMIT_NONE] = None  # Only in a chunk.
+    id: Annotated[str | None, _OMIT_NONE] = None
+    type: Annotated[Literal["function"] | None, _OMIT_NONE] = None
+    function: FunctionCall
+
+
 class ChatMessage(pydantic.BaseModel):
+    """Clients know the reasoning under one of two names, so it is sent under both."""
+
     role: Literal["assistant"] = "assistant"
-    content: str
+    content: str | None  # None if there is nothing but calls.
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Annotated[list[ToolCall] | None, _OMIT_NONE] = None
+
+
+class ChatDelta(pydantic.BaseModel):
+    """What a chunk adds to a message."""
+
+    role: Annotated[Literal["assistant"] | None, _OMIT_NONE] = None
+    content: Annotated[str | None, _OMIT_NONE] = None
+    reasoning: Annotated[str | None, _OMIT_NONE] = None
+    reasoning_content: Annotated[str | None, _OMIT_NONE] = None
+    tool_calls: Annotated[list[ToolCall] | None, _OMIT_NONE] = None
 
 
 class ChatCompletionChoice(pydantic.BaseModel):
     index: int
     message: ChatMessage
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason
+    finish_reason: ChatFinishReason | None
 
 
-class ChatCompletionResponse(pydantic.BaseModel):
-    id: str
-    object: Literal["chat.completion"] = "chat.completion"
-    created: int
-    model: str
-    choices: list[ChatCompletionChoice]
-    usage: UsageInfo
+class ChatChunkChoice(pydantic.BaseModel):
+    index: int
+    delta: ChatDelta
+    logprobs: ChatLogprobs | None = None
+    finish_reason: ChatFinishReason | None = None
 
 
 class CompletionChoice(pydantic.BaseModel):
+    """A whole choice, or what a chunk adds to one."""
+
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: FinishReason
+    finish_reason: FinishReason | None
 
 
-class CompletionResponse(pydantic.BaseModel):
+class Response(pydantic.BaseModel):
+    """A whole response, or a chunk of a stream. `object` says which kind its choices are."""
+
     id: str
-    object: Literal["text_completion"] = "text_completion"
+    object: Literal["chat.completion", "chat.completion.chunk", "text_completion"]
     created: int
     model: str
-    choices: list[CompletionChoice]
-    usage: UsageInfo
-
-
-def build_response(
-    request: OpenAIRequest,
-    results: Sequence[RequestOutput],
-    tokenizer: Tokenizer | None,
-    *,
-    request_id: str,
-    model: str,
-) -> ChatCompletionResponse | CompletionResponse:
-    """The response to `request`, from the results of its engine requests, none of which failed."""
-    created, usage = int(time.time()), _usage(results)
-    if isinstance(request, ChatCompletionRequest):
-        assert tokenizer is not None  # Or the chat would have been refused.
-        return ChatCompletionResponse(
-            id=f"chatcmpl-{request_id}",
-            created=created,
-            model=model,
-            choices=_chat_choices(request, results[0], tokenizer),
-            usage=usage,
-        )
-    assert isinstance(request, CompletionRequest)
-    return CompletionResponse(
-        id=f"cmpl-{request_id}",
-        created=created,
-        model=model,
-        choices=_completion_choices(request, results, tokenizer),
-        usage=usage,
-    )
-
-
-def _chat_choices(
-    request: ChatCompletionRequest, result: RequestOutput, tokenizer: Tokenizer
-) -> list[ChatCompletionChoice]:
-    choices = []
-    for output in result.outputs:
-        logprobs = None
-        if request.logprobs:
-            logprobs = ChatLogprobs.from_output(output, request.top_logprobs, tokenizer)
-        choice = ChatCompletionChoice(
-            index=output.index,
-            message=ChatMessage(content=output.text),
-            logprobs=logprobs,
-            finish_reason=output.finish_reason,
-        )
-        choices.append(choice)
-    return choices
-
-
-def _completion_choices(
-    request: CompletionRequest, results: Sequence[RequestOutput], tokenizer: Tokenizer | None
-) -> list[CompletionChoice]:
-    """The `n` choices of the first prompt, then those of the second, and so on."""
-    choices: list[CompletionChoice] = []
-    for result in results:
-        for output in result.outputs:
-            logprobs = None
-            if request.logprobs is not None:
-                logprobs = CompletionLogprobs.from_output(
-                    output, result.prompt_token_ids, request.logprobs, tokenizer
-                )
-            choice = CompletionChoice(
-                index=len(choices),
-                text=output.text,
-                logprobs=logprobs,
-                finish_reason=output.finish_reason,
-            )
-            choices.append(choice)
-    return choices
-
-
-def _usage(results: Sequence[RequestOutput]) -> UsageInfo:
-    prompt = sum(len(result.prompt_token_ids) for result in results)
-    completion = sum(len(output.token_ids) for result in results for output in result.outputs)
-    return UsageInfo(
-        prompt_tokens=prompt, completion_tokens=completion, total_tokens=prompt + completion
-    )
+    choices: list[pydantic.SerializeAsAny[pydantic.BaseModel]]
+    usage: UsageInfo | None = None

@@ -5,7 +5,7 @@ import math
 from typing import Literal
 
 from dsa_jax.models.sparse_config import SparseConfig
-from dsa_jax.pallas_kernels.common.arrays import cdiv
+from dsa_jax.pallas_kernels.common.arrays import cdiv, round_up
 from dsa_jax.sharding.mesh import MeshShape
 from dsa_jax.sharding.rows import Layout
 
@@ -21,6 +21,8 @@ STAGES: tuple[Stage, ...] = "dense", "tiles", "rows"
 
 _PREFILL_ROWS = (128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+# At about this context, a row of Qwen3-8B spends as long in dense attention as in its matmuls.
+_FULL_STEP_CONTEXT = 32768
 
 
 def _pad(size: int, sizes: tuple[int, ...], limit: int) -> int:
@@ -54,6 +56,16 @@ class Limits:
     def step_rows(self) -> int:
         """The most rows that a replica prefills in a step."""
         return self.max_num_batched_tokens * self.mesh.cp
+
+    def brief_step_rows(self, position: int, stage: Stage) -> int:
+        """The most rows to prefill from a position on, in a step that decoding has to wait for.
+
+        A row's attention costs more the later it stands, so each doubling of a long context halves
+        the rows. That keeps the step's time about level.
+        """
+        halvings = (position // _FULL_STEP_CONTEXT).bit_length()
+        rows = round_up(max(self.max_num_batched_tokens >> halvings, 1), self.span_rows(stage))
+        return rows * self.mesh.cp
 
     def cached_positions(self, max_len: int) -> int:
         """The positions that a sequence of up to `max_len` tokens can write to the cache.

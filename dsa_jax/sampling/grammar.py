@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from dsa_jax.errors import RefusalError
 from dsa_jax.sampling_params import StructuredOutputsParams
+from dsa_jax.text.reasoning_parser import THINK_END, THINK_START, last_think_tag
 from dsa_jax.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
 # Where a completion stands when it starts: it may open `<think>`, or its prompt has done so.
 type Reasoning = Literal["may open", "is open"] | None
 
-_THINK, _END_THINK = "<think>", "</think>"
-_PROMPT_END_TOKENS = 16  # Enough for either tag, spelt out, and the white space after it.
 # Without a bound, a model that likes white space would never close its JSON.
 _JSON_WHITESPACE = r"[ \n\t]{1,8}"
 _CACHED_GRAMMARS = 64
@@ -49,11 +48,9 @@ class GrammarCompiler:
         return self._compile(params, self._reasoning_after(prompt_ids) if reasons else None)
 
     def _reasoning_after(self, prompt_ids: Sequence[int]) -> Reasoning:
-        last_ids = prompt_ids[-_PROMPT_END_TOKENS:]
-        end = self._tokenizer.decode(last_ids, skip_special_tokens=False).rstrip()
-        if end.endswith(_END_THINK):
+        if (tag := last_think_tag(self._tokenizer, prompt_ids)) == THINK_END:
             return None
-        return "is open" if end.endswith(_THINK) else "may open"
+        return "is open" if tag == THINK_START else "may open"
 
     def _compile_anew(self, params: StructuredOutputsParams, reasoning: Reasoning) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
@@ -97,13 +94,13 @@ class GrammarCompiler:
         added = self._tokenizer.backend.get_added_tokens_decoder()
         # To llguidance, an added token is never text, and is named by its id.
         tags = {token.content: f"<[{token_id}]>" for token_id, token in added.items()}
-        if _END_THINK in tags:
-            thought = f"thought: /(?s:.*)/ {tags[_END_THINK]}"
+        if THINK_END in tags:
+            thought = f"thought: /(?s:.*)/ {tags[THINK_END]}"
         else:
             thought = r"thought[lazy]: /(?s:.*)<\/think>/"
         prefix = r"thought /\n{1,2}/?"
         if reasoning == "may open":
-            prefix = f"({tags.get(_THINK, json.dumps(_THINK))} {prefix})?"
+            prefix = f"({tags.get(THINK_START, json.dumps(THINK_START))} {prefix})?"
         return f"prefix: {prefix}\n{thought}"
 
 

@@ -47,14 +47,21 @@ class ChatTemplate:
         """All the text that the template has before it is given a conversation."""
         return "\n".join([*self._sources.values(), *self._named_tokens.values()])
 
+    def mentions(self, text: str) -> bool:
+        """Whether the template's source holds this text. False if there is none to read."""
+        return any(text in source for source in self._readable_sources().values())
+
     @functools.cached_property
     def digest(self) -> str:
         """The SHA-256 of the template's source."""
+        sources = json.dumps(self._readable_sources(), sort_keys=True)
+        return hashlib.sha256(sources.encode()).hexdigest()
+
+    def _readable_sources(self) -> dict[str, str]:
         try:
-            sources = self._sources
+            return self._sources
         except RefusalError:
-            sources = {}  # Like none at all: every chat is refused, and plain prompts work.
-        return hashlib.sha256(json.dumps(sources, sort_keys=True).encode()).hexdigest()
+            return {}  # Like none at all: every chat is refused, and plain prompts work.
 
     def render(
         self, messages: Sequence[Message], kwargs: Mapping[str, Any], controls: ControlTokens

@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterable
 import tokenizers
 
 from dsa_jax.errors import RefusalError
+from dsa_jax.text.vocabulary import encode_text
 
 _TAG = re.compile(r"<.+>|\[.+\]")
 
@@ -83,7 +84,7 @@ class ControlTokens:
 
     def encode(self, prompt: str) -> list[int]:
         """The ids of a prompt that a template rendered from escaped strings."""
-        ids = self._backend.encode(self.unescape(prompt), add_special_tokens=False).ids
+        ids = encode_text(self._backend, self.unescape(prompt))
         # Nearly always, the only control tokens are those that the template wrote. Comparing
         # ids also catches text that spells one only after the tokenizer has normalized it.
         found = [self._tokens[i].content for i in ids if i in self._tokens]
@@ -92,7 +93,7 @@ class ControlTokens:
 
         plain, aliases = self._plain_tokenizer
         aliased = self._control.sub(lambda match: aliases[match[0]], prompt)
-        ids = plain.encode(self.unescape(aliased), add_special_tokens=False).ids
+        ids = encode_text(plain, self.unescape(aliased))
         if unavoidable := (self._tokens.keys() & ids) - self._unknown:
             raise RefusalError(
                 f"the conversation holds {self._tokens[min(unavoidable)].content!r}, which this "

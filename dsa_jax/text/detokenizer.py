@@ -96,28 +96,67 @@ class Detokenizer:
             self._finished = True
 
 
-def text_offsets(
-    tokenizer: Tokenizer, prompt_ids: Sequence[int], token_ids: Sequence[int]
-) -> list[int]:
+class TextOffsets:
     """For each token, the index in the completion's text of the character that it starts in.
 
-    A special token takes no room. The text is that of all `token_ids`, not cut at a stop string.
+    The text is that of all the tokens, not cut at a stop string. A special token takes no room in
+    it, unless `shows_special`.
+
+    Attributes:
+        settled: The offsets that no later token can change. After `finish`, those of all tokens.
     """
-    stream, length = _TextStream(tokenizer, prompt_ids), 0
-    offsets: list[int | None] = []
-    for token_id in token_ids:
-        if token_id in tokenizer.special_tokens or not tokenizer.token_bytes(token_id):
-            offsets.append(None)
-        else:
-            offsets.append(length + stream.characters_before(token_id))
-            length += len(stream.step(token_id))
-    # A token without text stands where the next one does.
-    following = length + len(stream.flush())
-    filled = []
-    for offset in reversed(offsets):
-        following = following if offset is None else min(offset, following)
-        filled.append(following)
-    return filled[::-1]
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], shows_special: bool = False
+    ) -> None:
+        self.settled: list[int] = []
+        self._tokenizer, self._shows_special = tokenizer, shows_special
+        self._stream, self._length = _TextStream(tokenizer, prompt_ids), 0
+        self._unsettled: list[int | None] = []  # None for a token without text.
+
+    def extend(self, new_ids: Iterable[int]) -> None:
+        """Takes in the next tokens."""
+        stream = self._stream
+        for token_id in new_ids:
+            special = self._tokenizer.special_tokens.get(token_id)
+            if special is not None and self._shows_special:
+                self.finish()
+                self.settled.append(self._length)
+                self._length += len(special)
+            elif special is not None or not self._tokenizer.token_bytes(token_id):
+                self._unsettled.append(None)
+            else:
+                self._unsettled.append(self._length + stream.characters_before(token_id))
+                self._length += len(stream.step(token_id))
+                if not stream.unfinished():
+                    self._settle()
+
+    def finish(self) -> None:
+        """Ends a partial character, and so settles all offsets."""
+        self._length += len(self._stream.flush())
+        self._settle()
+
+    def _settle(self) -> None:
+        # A token without text stands where the next one does.
+        following, filled = self._length, []
+        for offset in reversed(self._unsettled):
+            following = following if offset is None else min(offset, following)
+            filled.append(following)
+        self.settled += reversed(filled)
+        self._unsettled = []
+
+
+def text_offsets(
+    tokenizer: Tokenizer,
+    prompt_ids: Sequence[int],
+    token_ids: Sequence[int],
+    shows_special: bool = False,
+) -> list[int]:
+    """The `TextOffsets` of a whole completion."""
+    offsets = TextOffsets(tokenizer, prompt_ids, shows_special)
+    offsets.extend(token_ids)
+    offsets.finish()
+    return offsets.settled
 
 
 class _TextStream:

@@ -12,7 +12,7 @@ from dsa_jax.errors import RefusalError
 from dsa_jax.text.chat import ChatTemplate, Message
 from dsa_jax.text.control_tokens import ControlTokens
 from dsa_jax.text.loading import load_tokenizer, read_settings
-from dsa_jax.text.vocabulary import Vocabulary
+from dsa_jax.text.vocabulary import Vocabulary, encode_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -42,6 +42,10 @@ class Tokenizer:
         """A hash that changes when the chat template does, and is fixed if there is none."""
         return self._template.digest
 
+    def template_mentions(self, text: str) -> bool:
+        """Whether the chat template's source holds this text, such as `<think>`."""
+        return self._template.mentions(text)
+
     def encode(
         self, text: str, *, add_special_tokens: bool = True, max_model_len: int | None = None
     ) -> list[int]:
@@ -53,7 +57,7 @@ class Tokenizer:
                 caller must still check the number of ids that it gets.
         """
         self._check_text(text, max_model_len)
-        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return encode_text(self.backend, text, add_special_tokens)
 
     def encode_chat(
         self,

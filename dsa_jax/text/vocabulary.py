@@ -18,6 +18,13 @@ _NON_ASCII = frozenset(range(128, 256))
 _NFC_SHRINKS_BY = 4  # At worst, seven bytes compose into two.
 
 
+def encode_text(
+    backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False
+) -> list[int]:
+    """A text's ids. Unlike `backend.encode`, it lets other threads run in the meantime."""
+    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+
 class Vocabulary:
     """Answers questions about bytes that `tokenizers` has no call for."""
 

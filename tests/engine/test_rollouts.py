@@ -159,7 +159,10 @@ def deleted():
     ("pair", "cause"),
     [
         (lambda: ("model.norm.weights", TENSORS[NORM]), "did you mean 'model.norm.weight'"),
-        (lambda: ("x", TENSORS[NORM]), "unknown tensor 'x': choose from .*embed_tokens.* and so on$"),
+        (
+            lambda: ("x", TENSORS[NORM]),
+            "unknown tensor 'x': choose from .*embed_tokens.* and so on$",
+        ),
         (lambda: (EMBEDDING, TENSORS[EMBEDDING].T), r"shape \[128, 515\].*needs \[515, 128\]"),
         (lambda: (NORM, [1.0] * 128), "NumPy or JAX array, not list"),
         (lambda: (NORM, np.ones(128, np.int8)), "is int8"),

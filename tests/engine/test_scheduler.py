@@ -66,7 +66,7 @@ def test_every_row_reads_its_own_prefix_and_no_page_leaks(seed):
         return sequence.replica, sequence.pages[position // PAGE], position % PAGE
 
     for _ in range(2000):
-        step, rows, emitted = scheduler.schedule(), [], []
+        step, rows, emitted = scheduler.schedule(interleave=seed % 3 == 0), [], []
         if step and not step.is_decode and limits.num_snapshots:
             states |= prefill_states(step, states)
         for work in step.work if step else ():
@@ -103,3 +103,25 @@ def test_every_row_reads_its_own_prefix_and_no_page_leaks(seed):
         while tokens[-1] != EOS and len(tokens) < sequence.max_len:
             tokens.append(next_token(tokens))
         assert sequence.token_ids == tokens
+
+
+@pytest.mark.parametrize("dp", [1, 2])
+def test_interleaved_decoding_waits_for_one_prefill_step_that_shrinks_with_its_context(dp):
+    def schedule(interleave, beside_a_stream):
+        """The rows of each step until the long prompt is prefilled, with 0 for a decode step."""
+        limits = Limits(131072, 64, 4096, 4, 8192, False, mesh=MeshShape(dp))
+        scheduler, rows = DataParallelScheduler(limits), []
+        if beside_a_stream:
+            scheduler.queue.append(Sequence([1], SamplingParams(), 1000))
+            scheduler.schedule(interleave)
+            scheduler.schedule(interleave)
+        scheduler.queue.append(long := Sequence([1] * 100_000, SamplingParams(), 100_001))
+        while not long.decoding:
+            step = scheduler.schedule(interleave)
+            rows.append(0 if step.is_decode else sum(x.end - x.start for x in step.work))
+        return rows
+
+    rows = schedule(interleave=True, beside_a_stream=True)
+    assert rows[::2] == [8192] * 4 + [4096] * 8 + [2048] * 16 + [1696] and not any(rows[1::2])
+    assert schedule(interleave=True, beside_a_stream=False) == [8192] * 12 + [1696]
+    assert schedule(interleave=False, beside_a_stream=True)[-13:] == [8192] * 12 + [1696]

@@ -5,8 +5,9 @@ import itertools
 
 import pytest
 
-from dsa_jax import SamplingParams
+from dsa_jax import SamplingParams, StructuredOutputsParams
 from dsa_jax.errors import RefusalError
+from dsa_jax.protocol.bodies import normalize_body
 from dsa_jax.protocol.requests import (
     ChatCompletionRequest,
     CompletionRequest,
@@ -15,6 +16,8 @@ from dsa_jax.protocol.requests import (
 )
 
 HI = [{"role": "user", "content": "Hi"}]
+F, JSON = {"function": {"name": "f"}}, {"type": "json_object"}
+UNIQUE = {"function": {"name": "f", "parameters": {"properties": {"a": {"uniqueItems": True}}}}}
 SHORT = RequestDefaults({"max_tokens": 1})
 
 
@@ -25,10 +28,9 @@ def engine_requests(engine, body, defaults=SHORT):
 
 def test_a_body_has_every_sampling_parameter():
     names = {field.name for field in dataclasses.fields(SamplingParams)}
-    rules = {"min_tokens", "logit_bias", "allowed_token_ids", "bad_words", "structured_outputs"}
-    text = {"include_stop_str_in_output", "skip_special_tokens", "detokenize"}
-    offline_only = {"logprobs", "prompt_logprobs"} | rules | text
-    assert names - offline_only == SamplingFields.model_fields.keys()
+    assert (
+        names - {"logprobs", "prompt_logprobs", "detokenize"} == SamplingFields.model_fields.keys()
+    )
 
 
 def test_a_body_overrides_the_defaults_unless_it_says_null():
@@ -64,16 +66,45 @@ def test_a_field_that_asks_for_nothing_changes_nothing(field):
         (ChatCompletionRequest, {"messages": HI}),
         (CompletionRequest, {"prompt": "a"}),
     ):
-        assert kind.from_body(body | field) == kind.from_body(body)
+        with_field, without = (kind.from_body(x) for x in (body | field, body))
+        assert with_field.to_sampling_params(SHORT) == without.to_sampling_params(SHORT)
+        assert normalize_body(body | field) == body
+
+
+def test_a_body_can_turn_a_default_off():
+    on = {"min_tokens": 3, "logit_bias": {"5": 1}, "structured_outputs": {"regex": "a"}}
+    off = {"min_tokens": 0, "logit_bias": {}, "response_format": {"type": "text"}}
+    request = CompletionRequest.from_body({"prompt": "a", **off})
+    assert request.to_sampling_params(RequestDefaults(on)) == SamplingParams(logit_bias={})
+
+
+@pytest.mark.parametrize(
+    ("given", "form"),
+    [
+        ({"type": "json_object"}, {"json_object": True}),
+        ({"type": "json_schema", "json_schema": {"name": "n", "schema": {}}}, {"json": "{}"}),
+    ],
+)
+def test_response_format_is_structured_output(engine, given, form):
+    [request] = engine_requests(engine, {"messages": HI, "response_format": given})
+    assert request.params.structured_outputs == StructuredOutputsParams(**form)
 
 
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({"messages": HI, "tools": [{}]}, "tools is not supported"),
-        ({"messages": HI, "tool_choice": "required"}, "tool_choice is not supported"),
-        ({"messages": HI, "min_tokens": 1}, "min_tokens is not supported"),
-        ({"messages": HI, "stream": True}, "stream is not supported"),
+        ({"messages": HI, "tools": [{}]}, "function is missing"),
+        ({"messages": HI, "tools": [F, F]}, "two tools named 'f'"),
+        ({"messages": HI, "tools": [F]}, "has no <tool_call>"),
+        ({"messages": HI, "tools": [{"function": {"name": "a>"}}]}, "name"),
+        ({"messages": HI, "tool_choice": "required"}, "there are no tools"),
+        ({"messages": HI, "tools": [F], "tool_choice": "any"}, "tool_choice must be"),
+        ({"messages": HI, "tools": [F], "tool_choice": {"function": {"name": "g"}}}, "names 'g'"),
+        ({"messages": HI, "tools": [UNIQUE], "tool_choice": "required"}, "uniqueItems"),
+        ({"messages": HI, "functions": [{}]}, "functions is not supported"),
+        ({"prompt": "a", "response_format": {"type": "json_schema"}}, "needs json_schema"),
+        ({"prompt": "a", "response_format": {"type": "xml"}}, "response_format"),
+        ({"prompt": "a", "response_format": JSON, "structured_outputs": {"regex": "a"}}, "both"),
         ({"messages": HI, "top_logprobs": 2}, "needs logprobs"),
         ({"messages": HI, "logprobs": 2}, "logprobs must be a valid boolean"),
         ({"messages": HI, "chat_template_kwargs": []}, "chat_template_kwargs must be"),

@@ -5,10 +5,10 @@ import math
 
 import pytest
 
-from dsa_jax.outputs import CompletionOutput, Logprob
+from dsa_jax.outputs import Logprob
 from dsa_jax.protocol.logprobs import CompletionLogprobs
+from dsa_jax.protocol.replies import Reply
 from dsa_jax.protocol.requests import ChatCompletionRequest, CompletionRequest, RequestDefaults
-from dsa_jax.protocol.responses import build_response
 from tests.support import expected
 
 CASES, HI = expected("nano"), [{"role": "user", "content": "Hi"}]
@@ -24,9 +24,8 @@ def respond(engine, **body):
     while engine.has_unfinished_requests:
         engine.step()
     results = [own.output() for own in requests]
-    tokenizer = engine.processor.tokenizer
-    response = build_response(request, results, tokenizer, request_id="1", model="nano")
-    return json.loads(response.model_dump_json()), results
+    reply = Reply(request, engine.processor, requests[0].params, request_id="1", model="nano")
+    return json.loads(reply.response(results).model_dump_json()), results
 
 
 def test_a_completion_is_openais_and_holds_the_engines_results(engine):
@@ -80,11 +79,9 @@ def test_parts_of_characters_have_keys_of_their_own(engine):
 @pytest.mark.parametrize("has_tokenizer", [True, False])
 def test_tokens_without_text_have_keys_of_their_own(engine, has_tokenizer):
     row = {9000: Logprob(-1.0, 1, ""), 9001: Logprob(-math.inf, 2, "")}
-    output = CompletionOutput(0, "", [9000], [row], "length", None)
     tokenizer = engine.processor.tokenizer if has_tokenizer else None
-    logprobs = CompletionLogprobs.from_output(output, [1], 2, tokenizer)
+    logprobs = CompletionLogprobs.of([9000], [row], [0], 2, tokenizer)
     assert logprobs.top_logprobs == [{"token_id:9000": -1.0, "token_id:9001": -9999.0}]
-    assert logprobs.text_offset == [0]
 
 
 def test_offsets_are_places_in_the_text(engine):

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 
 from dsa_jax.engine import executor
+from dsa_jax.engine.batches import every_bucket
 from dsa_jax.engine.data_parallel import DataParallelScheduler
 from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.executor import Launched
@@ -25,6 +27,22 @@ class SplitEngine(Engine):
     @functools.cached_property
     def transfer(self) -> KVTransfer:
         return KVTransfer(self.prefill_runner, self.runner)
+
+    def _compile_all(self) -> None:
+        for runner, prefills in ((self.prefill_runner, True), (self.runner, False)):
+            buckets = every_bucket(runner.config, prefills, decodes=not prefills)
+            runner.compile(executor.programs_for_any_request(buckets))
+        self._rehearse_handoffs()
+
+    def _rehearse_handoffs(self) -> None:
+        """A transfer compiles as it runs, so this makes one between each two replicas."""
+        source, target = self.prefill_runner.config.limits, self.config.limits
+        self._restart()  # The rehearsal overwrites the first seat and page of each replica.
+        for runner in self.runners:
+            runner.reset_cache()
+        for i, j in itertools.product(range(source.mesh.dp), range(target.mesh.dp)):
+            ends = Endpoint.of(source, i, 0, [0], 1), Endpoint.of(target, j, 0, [0], 1)
+            self.transfer.run(TransferPlan(1, *ends), last_token=0)
 
     def _reset_schedulers(self) -> None:
         limits = dataclasses.replace(self.config.limits, enable_prefix_caching=False)

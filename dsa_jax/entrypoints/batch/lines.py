@@ -6,12 +6,11 @@ import json
 from typing import Any
 
 from dsa_jax.common import checks
-from dsa_jax.common.files import parse_json
 from dsa_jax.errors import RefusalError
-from dsa_jax.protocol.requests import REQUEST_TYPES, OpenAIRequest, normalize_body
+from dsa_jax.protocol.bodies import normalize_body, parse_body
+from dsa_jax.protocol.requests import REQUEST_TYPES, OpenAIRequest
 
 MAX_CHARACTERS = 1 << 24
-MAX_DEPTH = 32
 # Stands in a line for bytes that are not text. Text never decodes to a lone surrogate.
 UNDECODABLE = "\udcff"
 _LARGEST_EXACT_FLOAT = 2**53
@@ -41,7 +40,10 @@ class Line:
         """The request that the line holds. Refuses if it holds none."""
         if self.error is not None:
             raise RefusalError(self.error)
-        return REQUEST_TYPES[self.url].from_body(self.body)
+        request = REQUEST_TYPES[self.url].from_body(self.body)
+        if request.stream:
+            raise RefusalError("stream is not supported in a batch: leave it out")
+        return request
 
     def digest(self) -> str:
         """A hash of the id and of what the line asks, but not of its spelling or its place.
@@ -77,23 +79,7 @@ def parse_object(text: str) -> dict[str, Any]:
         raise RefusalError(f"it is longer than {MAX_CHARACTERS:,} characters")
     if UNDECODABLE in text:
         raise RefusalError("it has bytes that are not text: save the file as UTF-8")
-    value = parse_json(text, "it")
-    if not isinstance(value, dict):
-        raise RefusalError(f"it must be a JSON object, not {type(value).__name__}")
-    # Counting brackets is far quicker than walking a prompt of millions of token ids.
-    if text.count("[") + text.count("{") > MAX_DEPTH and _nests_too_deeply(value):
-        raise RefusalError(f"it nests deeper than {MAX_DEPTH} levels")
-    return value
-
-
-def _nests_too_deeply(value: dict[str, Any]) -> bool:
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        children = (parent.values() if isinstance(parent, dict) else parent for parent in level)
-        level = [x for siblings in children for x in siblings if isinstance(x, dict | list)]
-        if not level:
-            return False
-    return True
+    return parse_body(text, "it")
 
 
 def _custom_id(fields: dict[str, Any], number: int) -> str:

@@ -5,10 +5,10 @@ from typing import Any
 import pydantic
 
 from dsa_jax.entrypoints.batch.lines import Line
+from dsa_jax.protocol.errors import shortened
 
 BAD_REQUEST, SERVER_ERROR = 400, 500
 _ERROR_CODES = {BAD_REQUEST: "invalid_request", SERVER_ERROR: "server_error"}
-_LONGEST_MESSAGE = 500
 
 # `id` must come first: the journal knows a row that was cut short by its first bytes.
 type Row = dict[str, Any]
@@ -24,10 +24,7 @@ def result_row(row_id: str, line: Line, response: pydantic.BaseModel) -> Row:
 
 
 def error_row(row_id: str, line: Line, status: int, reason: str) -> Row:
-    message = f"line {line.number}: {reason}"
-    # A message can quote a value of millions of characters.
-    if len(message) >= _LONGEST_MESSAGE:
-        message = f"{message[:300]} ... {message[-150:]}"
+    message = shortened(f"line {line.number}: {reason}")
     return {
         "id": row_id,
         "custom_id": line.custom_id,

@@ -16,11 +16,11 @@ from dsa_jax.entrypoints.batch import rows
 from dsa_jax.entrypoints.batch.input_file import InputFile
 from dsa_jax.entrypoints.batch.journal import Journal, LineSet
 from dsa_jax.entrypoints.batch.lines import Line
-from dsa_jax.entrypoints.batch.settings import Settings
 from dsa_jax.entrypoints.batch.versions import VERSIONS, OutputVersion
+from dsa_jax.entrypoints.settings import Settings
 from dsa_jax.errors import RefusalError
+from dsa_jax.protocol.replies import Reply
 from dsa_jax.protocol.requests import OpenAIRequest
-from dsa_jax.protocol.responses import build_response
 from dsa_jax.sharding import hosts
 
 
@@ -159,13 +159,9 @@ class BatchRunner:
         self.num_answered += 1
         if self._journal is not None:
             row_id = self._version.row_id(self.settings_digest, job.line, failed=False)
-            response = build_response(
-                job.body,
-                [request.output() for request in job.requests],
-                self._engine.processor.tokenizer,
-                request_id=row_id,
-                model=str(self._settings.engine.model),
-            )
+            params, model = job.requests[0].params, str(self._settings.engine.model)
+            reply = Reply(job.body, self._engine.processor, params, request_id=row_id, model=model)
+            response = reply.response([request.output() for request in job.requests])
             self._journal.write(rows.result_row(row_id, job.line, response))
 
     def _write_error(self, line: Line, status: int, reason: str) -> None:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from dsa_jax.config import EngineConfig
 from dsa_jax.engine.engine import Engine
+from dsa_jax.engine.processor import Processor
 from dsa_jax.entrypoints.batch.input_file import InputFile
 from dsa_jax.entrypoints.batch.lines import Line
 from dsa_jax.errors import RefusalError
@@ -84,6 +85,7 @@ class Version2(OutputVersion):
             defaults.chat_template_kwargs,
             *_sparse_parts(engine.config.sparse),
             *_quantization_parts(engine),
+            *_reply_parts(engine.processor),
         ]
         return _digest(parts)
 
@@ -140,6 +142,7 @@ class Version1(OutputVersion):
             defaults.chat_template_kwargs,
             *_sparse_parts(engine.config.sparse),
             *_quantization_parts(engine),
+            *_reply_parts(engine.processor),
         ]
         return _digest(parts)
 
@@ -185,6 +188,15 @@ def _sparse_parts(plan: SparseConfig | None) -> list[Any]:
 
 def _quantization_parts(engine: Engine) -> list[str]:
     return [engine.config.quantization] if engine.config.quantization else []
+
+
+def _reply_parts(processor: Processor) -> list[Any]:
+    """The settings that shape replies, each only if it is on."""
+    settings = {
+        "reasoning_parser": processor.reasoning_parser,
+        "generation_config": processor.default_sampling,
+    }
+    return [{name: value} for name, value in settings.items() if value]
 
 
 def _digest(parts: list[Any]) -> str:

@@ -13,6 +13,7 @@ from dsa_jax.entrypoints.cli.calibrate import calibrate
 from dsa_jax.entrypoints.cli.convert import convert
 from dsa_jax.entrypoints.cli.generate import generate
 from dsa_jax.entrypoints.cli.info import info
+from dsa_jax.entrypoints.cli.serve import serve
 from dsa_jax.errors import RefusalError
 
 # Exit statuses. 1 means that the run ended, and that some of its requests failed.
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, batch, calibrate, convert, info, bench):
+for command in (generate, serve, batch, calibrate, convert, info, bench):
     app.command()(command)
 
 

@@ -41,7 +41,7 @@ def batch(
     """
     # Imported here, so that --help does not wait for JAX.
     from dsa_jax.entrypoints.batch.run import run_batch
-    from dsa_jax.entrypoints.batch.settings import load_settings
+    from dsa_jax.entrypoints.settings import load_settings
     from dsa_jax.protocol.requests import RequestDefaults
 
     if sampling.keys() & {"logprobs", "prompt_logprobs"}:

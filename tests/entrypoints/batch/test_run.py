@@ -1,5 +1,6 @@
 """A run's rows and exit status, and its memory."""
 
+import json
 import tracemalloc
 
 import numpy as np
@@ -10,7 +11,7 @@ from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.processor import Processor
 from dsa_jax.entrypoints.batch import run
 from dsa_jax.entrypoints.batch.input_file import InputFile
-from dsa_jax.entrypoints.batch.settings import Settings
+from dsa_jax.entrypoints.settings import Settings
 from dsa_jax.protocol.requests import RequestDefaults
 from tests.support import NANO, SMALL, changed_weights, expected
 
@@ -41,6 +42,27 @@ def test_rows_are_in_openais_batch_format(files):
     }
     assert bodies["a"]["choices"][0]["text"] == CASE["greedy_text"]
     assert bodies["b"]["choices"] == bodies["7"]["choices"]
+
+
+def test_a_line_can_force_a_call_or_a_format_but_not_stream(files):
+    schema = {"properties": {"a": {"const": 7}}, "required": ["a"], "additionalProperties": False}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    form = {"type": "json_schema", "json_schema": {"name": "f", "schema": schema}}
+    fields = {"tools": [tool], "tool_choice": tool}, {"response_format": form}, {"stream": True}
+    files.write([{"messages": HI, **own} for own in fields])
+    files.run("--max-num-seqs=1", status=1)
+    called, formatted = (files.bodies()[f"line-{i}"]["choices"][0]["message"] for i in (1, 2))
+    assert called["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"a": 7}'}
+    assert json.loads(formatted["content"]) == {"a": 7}
+    assert "stream is not supported" in files.errors()[3]["error"]["message"]
+
+
+@pytest.mark.parametrize("flag", ["--reasoning-parser=qwen3", "--generation-config=auto"])
+def test_a_setting_that_changes_replies_is_refused_on_resuming(files, flag):
+    files.write([{"prompt": ""}])
+    files.run(status=1)
+    files.run("--reasoning-parser=auto", status=1)  # This template has no <think>.
+    assert "settings" in files.run(flag, status=2)
 
 
 def test_an_empty_input_has_an_empty_output(files):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from dsa_jax.entrypoints import cli
-from dsa_jax.entrypoints.batch.settings import load_settings
+from dsa_jax.entrypoints.settings import load_settings
 from dsa_jax.protocol.requests import RequestDefaults
 from dsa_jax.runtime.runner_config import resolve
 from tests.support import NANO, ROOT, SMALL, expected

@@ -1,4 +1,4 @@
-"""A run's settings, from its TOML file and its flags."""
+"""The settings of a batch run or a server, from a TOML file and flags."""
 
 import dataclasses
 import os

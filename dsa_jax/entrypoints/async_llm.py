@@ -1,0 +1,74 @@
+"""The `AsyncLLM` class: `LLM` for programs on an event loop."""
+
+import asyncio
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from dsa_jax.config import Checkpoint, EngineConfig
+from dsa_jax.engine.builder import build_engine
+from dsa_jax.engine.online import EngineThread, Job
+from dsa_jax.engine.processor import Prompt
+from dsa_jax.errors import RefusalError
+from dsa_jax.outputs import RequestOutput
+from dsa_jax.sampling_params import SamplingParams
+from dsa_jax.sharding import hosts
+
+
+class AsyncLLM:
+    """A model that batches the requests of many tasks. It takes the keywords of `LLM`.
+
+    The engine runs in a thread of its own, until `shutdown` or until this object is dropped.
+    """
+
+    def __init__(self, model: Checkpoint, **settings: Any) -> None:
+        if hosts.joined():
+            raise RefusalError("AsyncLLM runs in one process: on several, use dsa-jax serve")
+        self._thread = EngineThread(build_engine(EngineConfig(model=model, **settings)))
+        self._jobs: dict[str, Job] = {}
+        weakref.finalize(self, self._thread.stop)
+
+    async def generate(
+        self, prompt: Prompt, sampling_params: SamplingParams, request_id: str
+    ) -> AsyncGenerator[RequestOutput]:
+        """Yields one prompt's results as they grow. The last is `finished`.
+
+        A caller that falls behind gets the newest. Cancelling or closing it frees the request.
+
+        Raises:
+            RefusalError: The request is invalid, or an unfinished one has the same id.
+            RuntimeError: A step of the engine failed, or the engine has stopped.
+        """
+        if not isinstance(sampling_params, SamplingParams):
+            raise RefusalError(f"sampling_params must be a SamplingParams, not {sampling_params!r}")
+        if not isinstance(request_id, str):
+            raise RefusalError(f"request_id must be a string, not {request_id!r}")
+        if request_id in self._jobs:
+            raise RefusalError(f"the request_id {request_id!r} is in use by an unfinished request")
+        job = self._jobs[request_id] = Job(streams=True)
+        try:
+            make_request = self._thread.engine.processor.make_request
+            request = await asyncio.to_thread(make_request, prompt, sampling_params)
+            async with contextlib.aclosing(self._thread.results(job, [request])) as growing:
+                async for [result] in growing:
+                    assert result is not None  # A job is not woken before it has a result.
+                    if result.finished:  # A caller may stop reading here, and reuse the id.
+                        self._forget(request_id, job)
+                    yield dataclasses.replace(result, request_id=request_id)
+        finally:
+            self._forget(request_id, job)
+
+    async def abort(self, request_id: str) -> None:
+        """Ends a request with the `finish_reason` "abort". An unknown id is ignored."""
+        if job := self._jobs.get(request_id):
+            self._thread.abort(job)
+
+    def shutdown(self) -> None:
+        """Stops the engine. Unfinished requests and later ones raise RuntimeError."""
+        self._thread.stop()
+
+    def _forget(self, request_id: str, job: Job) -> None:
+        if self._jobs.get(request_id) is job:
+            del self._jobs[request_id]

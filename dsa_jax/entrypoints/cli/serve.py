@@ -1,0 +1,72 @@
+"""`dsa-jax serve`: its flags."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from dsa_jax.common import checks
+from dsa_jax.entrypoints.cli.flags import (
+    MODEL,
+    EngineFlags,
+    HostFlags,
+    flag,
+    json_object,
+    with_flag_groups,
+)
+from dsa_jax.errors import RefusalError
+
+_KEY_VARIABLE = "DSA_JAX_API_KEY"
+_ENGINE_DEFAULTS = {"generation_config": "auto", "reasoning_parser": "auto"}
+
+
+@with_flag_groups
+def serve(
+    *,
+    model: Annotated[str | None, MODEL] = None,
+    config: Annotated[Path | None, flag("A TOML file of settings. Flags override it.")] = None,
+    host: Annotated[str, flag("The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, flag("0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None, flag(f"The key that clients must send. By default ${_KEY_VARIABLE}, or none.")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, flag("The model's name in the API. By default --model. Repeatable.")
+    ] = None,
+    max_queued_requests: Annotated[
+        int, flag("Requests that may be open beyond --max-num-seqs. Others get 503.")
+    ] = 1024,
+    chat_template_kwargs: Annotated[str | None, flag("JSON for the chat template.")] = None,
+    settings: EngineFlags,
+    hosts: HostFlags,
+) -> None:
+    """Serve a model over OpenAI's HTTP API, until SIGTERM or Ctrl-C.
+
+    Here --generation-config and --reasoning-parser are auto by default.
+    """
+    # Imported here, so that --help does not wait for JAX.
+    from dsa_jax.entrypoints.server.completions import ServerOptions
+    from dsa_jax.entrypoints.server.run import run_server
+    from dsa_jax.entrypoints.settings import load_settings
+    from dsa_jax.protocol.requests import RequestDefaults
+
+    checks.integer("--port", port, 0, 65535)
+    key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
+    # An empty key is most likely an unset variable, and must not leave the server open.
+    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+        raise RefusalError(
+            "the API key must be printable ASCII, not empty, with no space at its ends"
+        )
+    template_kwargs = json_object(chat_template_kwargs, "--chat-template-kwargs")
+    loaded = load_settings(
+        config and config.expanduser(),
+        settings if model is None else settings | {"model": model},
+        RequestDefaults(chat_template_kwargs=template_kwargs),
+    )
+    options = ServerOptions(
+        model_names=served_model_name or [str(loaded.engine.model)],
+        defaults=loaded.defaults,
+        api_key=key,
+        max_queued_requests=checks.integer("--max-queued-requests", max_queued_requests, 0),
+    )
+    hosts.join()
+    run_server(loaded.engine.replace(**_ENGINE_DEFAULTS | loaded.engine.given), options, host, port)

@@ -1,0 +1,87 @@
+"""The server's routes, and the key that guards them."""
+
+import dataclasses
+import hashlib
+import hmac
+import time
+
+import fastapi
+import prometheus_client
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from dsa_jax.engine.online import EngineThread
+from dsa_jax.entrypoints.server.completions import Completions, ServerOptions
+from dsa_jax.entrypoints.server.http import HTTPError
+from dsa_jax.entrypoints.server.metrics import Metrics
+from dsa_jax.protocol.requests import REQUEST_TYPES, OpenAIRequest
+
+
+def build_app(thread: EngineThread, options: ServerOptions) -> fastapi.FastAPI:
+    app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
+    metrics, started = Metrics(thread, options.model_names[0]), int(time.time())
+    completions = Completions(thread, options, metrics)
+    for path, kind in REQUEST_TYPES.items():
+        app.add_route(path, _CompletionRoute(completions, kind), ["POST"])  # type: ignore[arg-type]
+    if options.api_key is not None:
+        app.add_middleware(_RequireKey, key=options.api_key)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        card = {"object": "model", "created": started, "owned_by": "dsa-jax"}
+        card["max_model_len"] = thread.engine.config.limits.max_model_len
+        cards = [{"id": name, **card} for name in options.model_names]
+        return JSONResponse({"object": "list", "data": cards})
+
+    @app.get("/health")
+    async def health() -> Response:
+        if thread.stop_reason is None:
+            return Response()
+        # Without the reason, since this route needs no key.
+        return HTTPError(503, "the engine has stopped").response()
+
+    @app.get("/metrics")
+    async def report() -> Response:
+        return Response(metrics.text(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(request: fastapi.Request, error: HTTPException) -> Response:
+        message = f"{request.method} {request.scope['path']}: {error.detail.lower()}"
+        response = HTTPError(error.status_code, message).response()
+        response.headers.update(error.headers or {})
+        return response
+
+    return app
+
+
+@dataclasses.dataclass(frozen=True)
+class _CompletionRoute:
+    """A plain ASGI endpoint, since a request must watch its connection while it waits."""
+
+    completions: Completions
+    kind: type[OpenAIRequest]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.completions.answer(self.kind, scope, receive, send)
+
+
+class _RequireKey:
+    """Middleware that answers 401 on every path but /health, unless the request has the key."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] == "/health" or self._has_key(scope):
+            await self._app(scope, receive, send)
+        else:
+            message = "the API key is wrong or missing: send it as 'Authorization: Bearer KEY'"
+            await HTTPError(401, message, "invalid_api_key").response()(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        # Comparing digests takes the same time whatever the key's length and contents are.
+        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
+        return hmac.compare_digest(digest, self._digest) and scheme.lower() == "bearer"

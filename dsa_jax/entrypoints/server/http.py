@@ -1,0 +1,89 @@
+"""Reading a body, sending events and errors, and noticing that a client has left."""
+
+import asyncio
+import json
+from collections.abc import Coroutine
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from dsa_jax.protocol.errors import error_body
+
+MAX_BODY_BYTES = 16 << 20
+STALL_SECONDS = 300  # A client that neither sends nor reads for this long loses its place.
+
+
+class HTTPError(Exception):
+    """An answer with OpenAI's error body."""
+
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        # Escaped to ASCII, since a message can quote text that is not valid Unicode.
+        self.status, self.body = status, json.dumps(error_body(status, message, code, param))
+
+    def response(self) -> Response:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+        return Response(self.body, self.status, headers.get(self.status), "application/json")
+
+
+class EventStream:
+    """Server-sent events. A send waits while the client's buffers are full."""
+
+    def __init__(self, send: Send) -> None:
+        self.is_open, self._send = False, send
+
+    async def open(self) -> None:
+        headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # Or nginx would collect the events.
+        ]
+        self.is_open = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def send(self, events: list[str], is_last: bool = False) -> None:
+        body = "".join([f"data: {event}\n\n" for event in events]).encode()
+        await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+
+async def read_body(scope: Scope, receive: Receive) -> bytes | None:
+    """None if the client left first. Too long a body is refused as soon as that shows."""
+    declared = Headers(scope=scope).get("content-length", "")
+    size, body = int(declared) if declared.isdecimal() else 0, bytearray()
+    while max(size, len(body)) <= MAX_BODY_BYTES:
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                message = await receive()
+        except TimeoutError:
+            raise HTTPError(408, f"no more of the body came for {STALL_SECONDS} seconds") from None
+        if message["type"] == "http.disconnect":
+            return None
+        body += message.get("body", b"")
+        if not message.get("more_body") and len(body) <= MAX_BODY_BYTES:
+            return bytes(body)
+    raise HTTPError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", "body_too_large")
+
+
+async def unless_client_leaves(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+    """Awaits `work`, and cancels it if the connection closes. The body must have been read.
+
+    It waits for the news, because polling for it misses it behind some middleware.
+    """
+
+    async def client_leaves() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(client_leaves())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        watching.cancel()
+        await asyncio.wait([working, watching])
+    if not working.cancelled():
+        working.result()

@@ -1,0 +1,164 @@
+"""Writes the grammar, in llguidance's Lark, of tool calls whose arguments fit their schemas.
+
+It spells calls as the model's chat template does, and `ToolParser` reads them back. The XML
+format cannot express every schema, so a tool with such a schema is called in JSON on any model.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from dsa_jax.text.tokenizer import Tokenizer
+from dsa_jax.text.tool_parser import (
+    CALL_END,
+    CALL_START,
+    FUNCTION_END,
+    FUNCTION_START,
+    PARAMETER_END,
+    PARAMETER_START,
+)
+from dsa_jax.text.tool_schemas import Schema, parameter_types, parts_of
+
+# JSON with the templates' spacing. Free white space would also let a model stall in it.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_DEFINITIONS = "$defs", "definitions"
+_NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
+# The keywords that the XML grammar can enforce: on all the arguments, and on one that may be text.
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
+_TEXT_KEYWORDS = {"type", "enum", "const", "anyOf", "$ref"}
+_MOST_XML_PARAMETERS = 128  # Each has its own copy of the schema's definitions.
+_ANYTHING = "/(?s:.*)/"
+
+
+def tool_grammar(
+    schemas: Mapping[str, Schema],
+    tokenizer: Tokenizer,
+    parallel: bool,
+    otherwise: Schema | Literal["text"] | None = None,
+) -> str:
+    """The grammar of a reply that calls one of the tools, or several if `parallel`.
+
+    Args:
+        schemas: The JSON schema of each tool's parameters, by the tool's name.
+        otherwise: What else the reply may be: JSON of this schema, or "text", which is any text,
+            and which calls may follow. By default nothing.
+    """
+    start, end = _tag(CALL_START, tokenizer), _tag(CALL_END, tokenizer)
+    uses_xml, rules = tokenizer.template_mentions(FUNCTION_START), []
+    for i, (name, schema) in enumerate(schemas.items()):
+        xml = _xml_rules(f"tool_{i}", name, schema) if uses_xml else None
+        rules += xml or _json_rules(f"tool_{i}", name, schema)
+    tools = " | ".join(f"tool_{i}" for i in range(len(schemas)))
+    rules += [
+        f'call: "\\n" ({tools}) "\\n" {end}',
+        f'calls: call ("\\n" {start} call)*' if parallel else "calls: call",
+        f"PARAMETER_TEXT: {_ANYTHING} & ~({_ANYTHING} {_quoted(PARAMETER_END)} {_ANYTHING})",
+    ]
+    if otherwise is None:
+        first = f"start: {start} calls"
+    elif otherwise == "text":
+        rules.append(f"TEXT: {_ANYTHING} & ~({_ANYTHING} {_quoted(CALL_START)} {_ANYTHING})")
+        first = f"start: TEXT | TEXT {start} calls"
+        if start == _quoted(CALL_START):  # Then the lexer must be told where the text ends.
+            rules.append(f"lead[lazy]: {_ANYTHING} {start}")
+            first = "start: TEXT | lead calls"
+    else:
+        rules.append(f"answer: {_json(otherwise)}")
+        first = f"start: answer | {start} calls"
+    return "\n".join([first, *rules])
+
+
+def _json_rules(rule: str, name: str, schema: Schema) -> list[str]:
+    arguments = {"type": "object", **(schema or {"additionalProperties": False})}
+    opening = f'{{"name": {_quoted(name)}, "arguments": '
+    return [
+        f'{rule}: {_quoted(opening)} {rule}_arguments "}}"',
+        f"{rule}_arguments: {_json(arguments)}",
+    ]
+
+
+def _xml_rules(rule: str, name: str, schema: Schema) -> list[str] | None:
+    """None if the schema asks for more than this format's grammar can enforce."""
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not (
+        schema.keys() <= _OBJECT_KEYWORDS | _NOTES
+        and schema.get("type", "object") == "object"
+        and isinstance(properties, Mapping)
+        and len(properties) <= _MOST_XML_PARAMETERS
+        and (properties or not schema.get("additionalProperties"))
+        and isinstance(required, list)
+        and all(isinstance(key, str) and key in properties for key in required)
+        and _refers_only_to_definitions(schema)
+    ):
+        return None
+    rules, parameters = [], []
+    for i, key in enumerate(properties):
+        value = _xml_value_rules(f"{rule}_{i}", key, schema)
+        if value is None or not key or key != key.strip() or set(key) & set("<>\n"):
+            return None
+        opening = _quoted(f"{PARAMETER_START}{key}>\n")
+        parameters.append(f'({opening} {rule}_{i} "\\n"){"" if key in required else "?"}')
+        rules += value
+    opening = _quoted(f"{FUNCTION_START}{name}>\n")
+    return [f"{rule}: {opening} {' '.join(parameters)} {_quoted(FUNCTION_END)}", *rules]
+
+
+def _xml_value_rules(rule: str, key: str, root: Schema) -> list[str] | None:
+    """The rules of a parameter's value and its closing tag. Text is bare, and all else is JSON."""
+    schema, types = root["properties"][key], parameter_types(root, key)
+    closing = _quoted("\n" + PARAMETER_END)
+    if not isinstance(schema, Mapping):
+        return None
+    if types and "string" not in types:
+        definitions = {name: root[name] for name in _DEFINITIONS if name in root}
+        return [
+            f"{rule}: {rule}_json {closing}",
+            f"{rule}_json: {_json({**schema, **definitions})}",
+        ]
+
+    parts = parts_of(schema, root)
+    if not types <= {"string", "null"} or not all(map(_is_plain_text, parts)):
+        return None
+    choices = [
+        x for part in parts for x in part.get("enum", [part["const"]] if "const" in part else [])
+    ]
+    if not choices:
+        return [f"{rule}[lazy]: PARAMETER_TEXT {closing}"]
+    texts = [x for x in choices if x is not None] + ["null"] * ("null" in types)
+    if any(PARAMETER_END in text for text in texts):
+        return None
+    return [f"{rule}: ({' | '.join(map(_quoted, texts))}) {closing}"]
+
+
+def _is_plain_text(part: Schema) -> bool:
+    """Whether a part of a schema only lists alternatives, or puts no bounds on a string."""
+    keywords = part.keys() - _NOTES
+    is_alone = not keywords & {"anyOf", "$ref"} or len(keywords) == 1
+    return keywords <= _TEXT_KEYWORDS and is_alone and isinstance(part.get("enum", []), list)
+
+
+def _refers_only_to_definitions(value: Any) -> bool:
+    """Whether a parameter's schema still means the same when it is taken out with `$defs`."""
+    if isinstance(value, list):
+        return all(map(_refers_only_to_definitions, value))
+    if not isinstance(value, Mapping):
+        return True
+    reference = value.get("$ref")
+    if isinstance(reference, str) and not reference.startswith(("#/$defs/", "#/definitions/")):
+        return False
+    return all(map(_refers_only_to_definitions, value.values()))
+
+
+def _json(schema: Schema) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _tag(text: str, tokenizer: Tokenizer) -> str:
+    """An added token is matched only by its id. A special one would be missing from the text."""
+    added = tokenizer.backend.get_added_tokens_decoder().items()
+    ids = [i for i, token in added if token.content == text and not token.special]
+    return f"<[{ids[0]}]>" if ids else _quoted(text)

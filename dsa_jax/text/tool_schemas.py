@@ -1,0 +1,85 @@
+"""Reads from a tool's JSON schema which types its parameters can have.
+
+Qwen's XML calls write every value as bare text, so only the schema tells 7 from "7".
+"""
+
+import json
+import urllib.parse
+from collections.abc import Mapping
+from typing import Any
+
+type Schema = Mapping[str, Any]
+
+_COMBINATORS = "anyOf", "oneOf", "allOf"
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_TYPE_NAMES: dict[type, str] = {
+    type(None): "null",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+
+
+def parts_of(schema: Any, root: Schema) -> list[Schema]:
+    """The schema, and all that it refers to or combines. Only references into `root` count."""
+    found: dict[int, Schema] = {}
+    pending = [schema]
+    while pending:
+        part = pending.pop()
+        if not isinstance(part, Mapping) or id(part) in found:  # References can form a cycle.
+            continue
+        found[id(part)] = part
+        pending.append(_resolve(part.get("$ref"), root))
+        for keyword in _COMBINATORS:
+            pending += _as_list(part.get(keyword))
+    return list(found.values())
+
+
+def parameter_types(root: Schema, name: str) -> set[str]:
+    """The JSON types that a parameter may have, with "number" for integers. Empty if unknown."""
+    tables = [part.get("properties") for part in parts_of(root, root)]
+    declared = [table[name] for table in tables if isinstance(table, Mapping) and name in table]
+    types = set()
+    for part in parts_of({"anyOf": declared or [root.get("additionalProperties")]}, root):
+        values = [part["const"]] if "const" in part else _as_list(part.get("enum"))
+        names = [x for x in _as_list(part.get("type")) if isinstance(x, str)]
+        types |= {_TYPE_NAMES[type(value)] for value in values} or set(names)
+        if not values and not names:
+            types |= {"object"} if "properties" in part else set()
+            types |= {"array"} if "items" in part else set()
+    return {"number" if kind == "integer" else kind for kind in types}
+
+
+def typed_json(text: str, types: set[str]) -> str:
+    """A parameter's value as JSON: of one of `types` if it can be read so, and else a string."""
+    spelling = _PYTHON_WORDS.get(text.strip(), text.strip())
+    try:
+        kind = _TYPE_NAMES[type(json.loads(spelling, parse_constant=_refuse_constant))]
+    except (ValueError, RecursionError):
+        kind = "string"
+    return spelling if kind in types - {"string"} else json.dumps(text, ensure_ascii=False)
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def _resolve(reference: Any, root: Schema) -> Any:
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    target: Any = root
+    for step in urllib.parse.unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(i): item for i, item in enumerate(target)}
+        target = target.get(key) if isinstance(target, Mapping) else None
+    return target

@@ -1,0 +1,156 @@
+"""`AsyncLLM`, and the engine's thread behind it."""
+
+import asyncio
+import gc
+import itertools
+import threading
+
+import pytest
+
+from dsa_jax import AsyncLLM, RefusalError
+from dsa_jax.engine import online
+from dsa_jax.engine.sequence import Sequence
+from tests.support import NANO, SMALL, expected, greedy
+
+CASES = expected("nano")
+
+
+@pytest.fixture(scope="module")
+def llm():
+    llm = AsyncLLM(NANO, **SMALL)
+    yield llm
+    llm.shutdown()
+
+
+@pytest.fixture
+def steps(llm, monkeypatch):
+    """The engine takes a step only for each release of this semaphore."""
+    engine, permits = llm._thread.engine, threading.Semaphore(0)
+    step = engine.step
+    monkeypatch.setattr(engine, "step", lambda: step() if permits.acquire(timeout=0.01) else [])
+    return permits
+
+
+def run(coroutine):
+    return asyncio.run(asyncio.wait_for(coroutine, 180))  # So that a failure does not hang.
+
+
+async def collect(results):
+    return [result async for result in results]
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.005)
+
+
+def test_concurrent_requests_grow_into_the_reference_results(llm):
+    async def main():
+        each = (llm.generate(x["prompt"], greedy(), str(i)) for i, x in enumerate(CASES))
+        return await asyncio.gather(*map(collect, each))
+
+    for i, (results, case) in enumerate(zip(run(main()), CASES, strict=True)):
+        assert [(x.request_id, x.finished) for x in results] == [
+            (str(i), x is results[-1]) for x in results
+        ]
+        outputs = [result.outputs[0] for result in results]
+        assert outputs[-1].token_ids == case["greedy_ids"]
+        for earlier, later in itertools.pairwise(outputs):
+            assert earlier.finish_reason is None and later.text.startswith(earlier.text)
+            assert len(earlier.token_ids) < len(later.token_ids)
+
+
+def test_a_slow_reader_gets_only_the_newest_result_and_holds_no_pages(llm, steps):
+    async def main():
+        results = llm.generate(CASES[0]["prompt"], greedy(), "slow")
+        steps.release(3)
+        await anext(results)
+        steps.release(100)
+        await until(lambda: llm._jobs["slow"].results[0].finished)
+        assert llm._thread.load == (0, 0, 0)
+        return await collect(results)
+
+    [last] = run(main())
+    assert last.outputs[0].text == CASES[0]["greedy_text"]
+
+
+def test_past_the_rate_of_updates_the_first_and_last_results_still_come(llm, steps, monkeypatch):
+    monkeypatch.setattr(online, "UPDATES_PER_SECOND", 0)
+    monkeypatch.setattr(llm._thread, "_allowance", 0)
+
+    async def main():
+        results = llm.generate(CASES[0]["prompt"], greedy(), "a")
+        steps.release(10)
+        first = await anext(results)
+        steps.release(100)
+        return [first, *await collect(results)]
+
+    assert [len(result.outputs[0].token_ids) for result in run(main())] == [1, 48]
+
+
+def test_abort_ends_a_request_and_cancelling_frees_it(llm, steps):
+    async def main():
+        results = llm.generate(CASES[0]["prompt"], greedy(), "a")
+        steps.release(3)
+        await anext(results)
+        with pytest.raises(RefusalError, match="in use"):
+            await anext(llm.generate("x", greedy(), "a"))
+        await llm.abort("a")
+        await llm.abort("unknown")
+        [output] = (await collect(results))[-1].outputs
+        assert output.finish_reason == "abort" and 0 < len(output.token_ids) < 4
+        assert output.text and CASES[0]["greedy_text"].startswith(output.text)
+        assert llm._thread.load == (0, 0, 0)
+
+        task = asyncio.create_task(collect(llm.generate("x", greedy(), "a")))
+        steps.release(3)
+        await until(lambda: llm._thread.load.cache_usage > 0)
+        task.cancel()
+        await until(lambda: llm._thread.load == (0, 0, 0))
+
+        early = asyncio.create_task(collect(llm.generate("x", greedy(), "early")))
+        await asyncio.sleep(0)  # It is being tokenized now.
+        await llm.abort("early")
+        assert (await early)[-1].outputs[0].finish_reason == "abort"
+
+    run(main())
+
+
+def test_a_fault_fails_the_running_requests_and_spares_the_waiting(llm, steps, monkeypatch):
+    def fail_once(*arguments, append=Sequence.append):
+        monkeypatch.setattr(Sequence, "append", append)
+        raise ArithmeticError("a staged fault")
+
+    async def main():
+        running = asyncio.create_task(collect(llm.generate("x", greedy(n=4), "running")))
+        await until(lambda: llm._thread.load.waiting == 4)
+        waiting = asyncio.create_task(collect(llm.generate(CASES[0]["prompt"], greedy(), "next")))
+        await until(lambda: llm._thread.load.waiting == 5)
+        monkeypatch.setattr(Sequence, "append", fail_once)
+        steps.release(100)
+        with pytest.raises(RuntimeError, match="a staged fault"):
+            await running
+        assert (await waiting)[-1].outputs[0].token_ids == CASES[0]["greedy_ids"]
+
+    run(main())
+
+
+def test_a_bad_request_is_refused(llm):
+    for arguments, cause in [
+        (("", greedy(), "a"), "the prompt is empty"),
+        (("a", {}, "a"), "must be a SamplingParams"),
+        (("a", greedy(), 1), "request_id must be"),
+    ]:
+        with pytest.raises(RefusalError, match=cause):
+            run(collect(llm.generate(*arguments)))
+
+
+def test_shutting_down_or_dropping_it_ends_the_thread():
+    stopped, dropped = AsyncLLM(NANO, **SMALL), AsyncLLM(NANO, **SMALL)
+    threads = [llm._thread._thread for llm in (stopped, dropped)]
+    stopped.shutdown()
+    del dropped
+    gc.collect()
+    assert not any(thread.is_alive() for thread in threads)
+    with pytest.raises(RuntimeError, match="shut down"):
+        run(collect(stopped.generate("a", greedy(), "a")))
