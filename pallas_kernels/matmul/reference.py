@@ -1,6 +1,7 @@
 """The scaled FP8 matmul in `jax.numpy`: it dequantizes both operands to float32."""
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from dsa_jax.pallas_kernels.common.arrays import PRECISION
@@ -9,7 +10,9 @@ from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
 
 def scaled_matmul(args: MatmulArgs) -> Float[Array, "M N"]:
     channels, width = args.weights.shape
-    x, weights = args.x.astype(jnp.float32), args.weights.astype(jnp.float32)
+    # On a GPU, XLA would cancel this cast against the caller's to FP8, and so skip the rounding.
+    x = lax.optimization_barrier(args.x).astype(jnp.float32)
+    weights = args.weights.astype(jnp.float32)
     if args.x_group_scales is not None:
         x *= args.x_group_scales.repeat(GROUP_SIZE, 1)[:, :width]
     if args.x_row_scales is not None:
