@@ -38,12 +38,19 @@ class Runner:
         self.models, self.config, self.mesh = models, config, mesh
         self.programs = Programs(models, config, mesh, progress)
         self._allocate()
-        self._walls = [leave_gaps(device) for device in mesh.local_devices]
+        self.open_gaps()
 
     def use(self, models: Models) -> None:
         """Swaps the models for others of the same shapes."""
         self.models = models
         self.programs.use(models)
+
+    def open_gaps(self) -> None:
+        """See `allocator_gaps`. Place the weights first, or they would fill the gaps."""
+        self._walls = [leave_gaps(device) for device in self.mesh.local_devices]
+
+    def close_gaps(self) -> None:
+        self._walls = []
 
     def _allocate(self) -> None:
         shapes = self.programs.cache_shapes, self.programs.seat_shapes, self.programs.count_shape

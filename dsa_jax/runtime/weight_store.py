@@ -34,6 +34,7 @@ class WeightStore:
         runner = self.runner
         if self._is_detached:
             runner.use(build_models(runner.config, self._arrays, runner.mesh))
+            runner.open_gaps()
             self._is_detached = False
 
     def replace(self, parameter: Parameter, make: Callable[[Any], Any]) -> None:
@@ -62,6 +63,7 @@ class WeightStore:
 
     def _detach(self) -> None:
         self._is_detached = True
+        self.runner.close_gaps()
         if self.runner.models is not self._shapes:
             self.runner.use(self._shapes)
 
