@@ -81,10 +81,11 @@ class Server(Connections):
 
     def __init__(self, log, flags, module="dsa_jax", **variables):
         self.log, self.client = log, None
+        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", module, "serve", "--port=0", *flags],
-                env=os.environ | {"PYTHONPATH": str(ROOT)} | variables,
+                env=os.environ | {"PYTHONPATH": paths} | variables,
                 cwd=ROOT, stdout=output, stderr=output,
             )  # fmt: skip
 
