@@ -16,6 +16,7 @@ from dsa_jax.protocol.responses import (
     ChatMessage,
     CompletionChoice,
     FunctionCall,
+    ReasoningMessage,
     ToolCall,
 )
 from dsa_jax.text.detokenizer import TextOffsets, text_offsets
@@ -51,11 +52,12 @@ class ChatChoiceBuilder:
         delta = choice.delta
         calls = [call.model_copy(update={"index": None}) for call in delta.tool_calls or []]
         message = ChatMessage(
-            content=delta.content or (None if calls else ""),
-            reasoning=delta.reasoning,
-            reasoning_content=delta.reasoning,
-            tool_calls=calls or None,
+            content=delta.content or (None if calls else ""), tool_calls=calls or None
         )
+        if self._reasoning_parser:
+            message = ReasoningMessage(
+                **dict(message), reasoning=delta.reasoning, reasoning_content=delta.reasoning
+            )
         return ChatCompletionChoice(
             index=self._index,
             message=message,

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import pydantic
@@ -123,14 +123,14 @@ class OpenAIRequest(SamplingFields, frozen=True):
 
     def _sampling_keywords(self) -> dict[str, Any]:
         """The keywords of `SamplingParams` that both kinds of body set alike."""
-        given = self._given(*SamplingFields.model_fields)
+        given = self._given(SamplingFields.model_fields)
         if (form := self.response_format) is None:
             return given
         if form.type != "text" and self.structured_outputs is not None:
             raise RefusalError("response_format and structured_outputs both give a form: set one")
         return {"structured_outputs": form.to_structured_outputs(), **given}
 
-    def _given(self, *names: str) -> dict[str, Any]:
+    def _given(self, names: Iterable[str]) -> dict[str, Any]:
         """Those of the named fields that the body sets."""
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
@@ -152,7 +152,7 @@ class CompletionRequest(OpenAIRequest, frozen=True):
         return self.echo and self.max_tokens == 0
 
     def to_sampling_params(self, defaults: RequestDefaults) -> SamplingParams:
-        given = self._sampling_keywords() | self._given("logprobs")
+        given = self._sampling_keywords() | self._given(["logprobs"])
         if self.echo:
             given["prompt_logprobs"] = self.logprobs
         if self.only_echoes:
@@ -203,7 +203,7 @@ class ChatCompletionRequest(OpenAIRequest, frozen=True):
         template_kwargs = {
             **defaults.chat_template_kwargs,
             **self.chat_template_kwargs,
-            **self._given("add_generation_prompt", "continue_final_message"),
+            **self._given(["add_generation_prompt", "continue_final_message"]),
         }
         if self.tools:
             template_kwargs["tools"] = self.tools

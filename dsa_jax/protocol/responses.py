@@ -35,13 +35,16 @@ class ToolCall(pydantic.BaseModel):
 
 
 class ChatMessage(pydantic.BaseModel):
-    """Clients know the reasoning under one of two names, so it is sent under both."""
-
     role: Literal["assistant"] = "assistant"
     content: str | None  # None if there is nothing but calls.
-    reasoning: str | None = None
-    reasoning_content: str | None = None
     tool_calls: Annotated[list[ToolCall] | None, _OMIT_NONE] = None
+
+
+class ReasoningMessage(ChatMessage):
+    """A message under a reasoning parser. Clients know the reasoning by either of two names."""
+
+    reasoning: str | None
+    reasoning_content: str | None
 
 
 class ChatDelta(pydantic.BaseModel):
@@ -56,7 +59,7 @@ class ChatDelta(pydantic.BaseModel):
 
 class ChatCompletionChoice(pydantic.BaseModel):
     index: int
-    message: ChatMessage
+    message: pydantic.SerializeAsAny[ChatMessage]
     logprobs: ChatLogprobs | None
     finish_reason: ChatFinishReason | None
 

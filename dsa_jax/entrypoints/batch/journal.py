@@ -75,7 +75,8 @@ class Journal:
         if self._settings_digest not in (None, settings_digest):
             raise RefusalError(
                 f"{self._path} holds the results of another model, chat template, dtype, RoPE, "
-                "sparse plan or defaults: restore those, or give another output"
+                "quantization, sparse plan, reasoning parser or defaults: restore those, or give "
+                "another output"
             )
         with self._writing():
             self._file.truncate(self._intact_bytes)

@@ -1,6 +1,7 @@
 """A run's rows and exit status, and its memory."""
 
 import json
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -46,10 +47,11 @@ def test_rows_are_in_openais_batch_format(files):
 
 def test_a_line_can_force_a_call_or_a_format_but_not_stream(files):
     schema = {"properties": {"a": {"const": 7}}, "required": ["a"], "additionalProperties": False}
+    schema["type"] = "object"
     tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
     form = {"type": "json_schema", "json_schema": {"name": "f", "schema": schema}}
     fields = {"tools": [tool], "tool_choice": tool}, {"response_format": form}, {"stream": True}
-    files.write([{"messages": HI, **own} for own in fields])
+    files.write([{"messages": HI, "max_tokens": 150, **own} for own in fields])
     files.run("--max-num-seqs=1", status=1)
     called, formatted = (files.bodies()[f"line-{i}"]["choices"][0]["message"] for i in (1, 2))
     assert called["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"a": 7}'}
@@ -58,11 +60,14 @@ def test_a_line_can_force_a_call_or_a_format_but_not_stream(files):
 
 
 @pytest.mark.parametrize("flag", ["--reasoning-parser=qwen3", "--generation-config=auto"])
-def test_a_setting_that_changes_replies_is_refused_on_resuming(files, flag):
+def test_a_setting_that_changes_replies_is_refused_on_resuming(files, tmp_path, flag):
+    folder = shutil.copytree(NANO, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [513, 511], "top_k": 3}')
+    model = f"--model={folder}"
     files.write([{"prompt": ""}])
-    files.run(status=1)
-    files.run("--reasoning-parser=auto", status=1)  # This template has no <think>.
-    assert "settings" in files.run(flag, status=2)
+    files.run(model, status=1)
+    files.run(model, "--reasoning-parser=auto", status=1)  # This template has no <think>.
+    assert "reasoning parser or defaults: restore" in files.run(model, flag, status=2)
 
 
 def test_an_empty_input_has_an_empty_output(files):
@@ -87,7 +92,7 @@ def test_nan_is_an_error_row_that_counts_as_failed(files, tmp_path):
 @pytest.mark.parametrize(("owner", "method"), [(Engine, "step"), (Processor, "make_request")])
 @pytest.mark.parametrize(("error", "status"), [(ValueError, 70), (BrokenPipeError, 141)])
 def test_a_crash_is_no_error_row_and_not_status_1(files, monkeypatch, owner, method, error, status):
-    def crash(*_):
+    def crash(*_, **__):
         raise error(32, "the crash")
 
     files.write([{"prompt": "x", "n": 0}, {"prompt": "x"}])
