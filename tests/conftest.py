@@ -37,6 +37,7 @@ if jax.default_backend() == "cpu":
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slow tests, even without a GPU")
     parser.addoption(
         "--implementation",
         choices=["mosaic", "triton"],
@@ -67,6 +68,9 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not dispatch.choose_backend(None):
         pytest.skip("needs a GPU that runs the Mosaic or the Triton kernels")
+    runs_slow = item.config.getoption("--slow") or jax.default_backend() != "cpu"
+    if item.get_closest_marker("slow") and not runs_slow:
+        pytest.skip("it is slow: pass --slow")
     if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE", "0") != "0":
         pytest.skip("HF_HUB_OFFLINE is set")
 

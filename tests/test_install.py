@@ -19,6 +19,7 @@ print(dsa_jax.__file__, models.OWNER, result.outputs[0].token_ids)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_install_runs_beside_a_users_own_models_py(origin, tmp_path):
     source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"

@@ -59,6 +59,7 @@ def test_yarn():
     np.testing.assert_allclose(prompt_logprobs(result), case["prompt_logprobs"], atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ratio", [1, 2])
 def test_sparse_equals_dense_when_the_budget_covers_the_context(ratio):
     roles = ["source", "consumer", "reuse", "source"]

@@ -40,6 +40,7 @@ def test_expected_tokens_on_a_mesh_of_every_axis(devices):
     assert_reproduces(llm, CASES)
 
 
+@pytest.mark.slow
 def test_expected_tokens_with_an_fp8_draft_and_a_handoff_between_different_cuts(devices, tmp_path):
     devices(5)
     draft = quantized_checkpoint(DATA / "nano-domino", tmp_path, QWEN, "_scale_inv", (128, 128))

@@ -177,6 +177,7 @@ def test_a_whole_prompt_from_the_prefix_cache_moves_the_same_pages(devices, monk
     assert_same(again, first)
 
 
+@pytest.mark.slow
 def test_sparse_with_odd_and_even_lengths(devices):
     plan = PLANS[1]  # Its index keys are paired.
     prompts, params = (
@@ -190,6 +191,7 @@ def test_sparse_with_odd_and_even_lengths(devices):
     )
 
 
+@pytest.mark.slow
 def test_the_drafts_cache_moves_too(devices):
     devices(2)
     llm = small_llm(draft=DATA / "nano-domino", prefill_mesh={}, num_pages=64)
@@ -236,6 +238,7 @@ def test_a_preempted_request_is_prefilled_and_handed_over_again(devices, pace):
     assert_idle(llm)
 
 
+@pytest.mark.slow
 def test_arrivals_cancellations_and_faults_in_a_small_pool(devices, monkeypatch, pace):
     devices(2)
     llm, rng = small_llm(prefill_mesh={}), random.Random(pace)

@@ -96,6 +96,7 @@ def test_every_round_is_the_references(devices, tp, pool):
     assert rounds == wanted[-1:] and result.num_cached_tokens > 0
 
 
+@pytest.mark.slow
 def test_sampled_rounds_roll_back_to_what_the_sampler_accepted():
     params = [
         SamplingParams(seed=i, temperature=0.5, max_tokens=70, ignore_eos=True, logprobs=0)
@@ -106,6 +107,7 @@ def test_sampled_rounds_roll_back_to_what_the_sampler_accepted():
     assert preemptions(llm) > 0
 
 
+@pytest.mark.slow
 def test_the_state_moves_in_a_handoff(devices):
     devices(4)
     options = {
@@ -119,6 +121,7 @@ def test_the_state_moves_in_a_handoff(devices):
     assert [result.metrics.accepted for result in results] == wanted
 
 
+@pytest.mark.slow
 def test_its_attention_layer_can_be_sparse(devices):
     prompt, params = long_prompt(400, "hybrid"), greedy(20, logprobs=0, prompt_logprobs=0)
     options = {
@@ -138,6 +141,7 @@ def test_its_attention_layer_can_be_sparse(devices):
     assert again.outputs[0].token_ids == sparse[0].outputs[0].token_ids
 
 
+@pytest.mark.slow
 def test_bfloat16_is_close_with_and_without_a_draft():
     for options in ({}, {"draft": DRAFT}):
         results = small_llm(HYBRID, dtype="bfloat16", **options).generate(

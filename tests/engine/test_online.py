@@ -55,6 +55,7 @@ def test_every_bucket_is_what_random_requests_come_to_need(sparse, draft):
         assert needed == listed or (sparse and len(needed) > len(listed) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [None, {"tp": 1}], ids=["one mesh", "with a prefill mesh"])
 def test_no_request_compiles_after_compile_all(devices, caplog, mesh):
     devices(2)

@@ -105,6 +105,7 @@ def test_numpy_arrays_are_copied_as_they_arrive(llm):
     assert generated(llm) == IDS
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:prefix caching is off")
 @pytest.mark.parametrize(
     ("model", "options"),
@@ -261,6 +262,7 @@ def test_bad_arguments_change_nothing(llm):
     assert generated(llm) == IDS
 
 
+@pytest.mark.slow
 def test_the_example_learns_on_the_logprobs_that_the_engine_sampled_from():
     train = runpy.run_path(str(ROOT / "scripts" / "example_rollouts.py"))["train"]
     rewards, gaps = zip(*train(10), strict=True)

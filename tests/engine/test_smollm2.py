@@ -16,6 +16,7 @@ CASES = json.loads((DATA / "smollm2.expected.json").read_text())["cases"]
 CLEAR_MARGIN = 0.5  # Between the two best logits, in float32.
 
 
+@pytest.mark.slow
 def test_float32_gives_transformers_chat():
     results = small_llm(SMOLLM2).chat(
         [case["messages"] for case in CASES], SamplingParams(temperature=0, max_tokens=32)

@@ -55,6 +55,7 @@ def test_prefill_and_decode_match_a_numpy_model(plan):
     assert np.abs(found - dense)[:320].max() > 0.005 < np.abs(found - dense)[320:].max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", [PLANS[1], LATE], ids=["ratio 2", "dense below 240"])
 def test_a_result_depends_on_its_request_alone(plan):
     """The first three start alike, but their tails start at 272, 320 and 176."""
@@ -75,6 +76,7 @@ def test_a_result_depends_on_its_request_alone(plan):
     assert [r.num_cached_tokens for r in results[1:3]] == [272, max(176, plan.dense_length)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ratio", "mesh", "layout"),
     [
@@ -93,6 +95,7 @@ def test_each_mesh_axis_gives_one_devices_tokens_at_each_ratio(devices, ratio, m
     assert_same(small_llm(**options, mesh=mesh, cp_layout=layout).generate(prompts, params), wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("plan", "mesh"), [(LATE, {}), (PLANS[1], {"cp": 2})], ids=["late", "cp"])
 def test_a_draft_changes_nothing(devices, plan, mesh):
     prompts = [long_prompt(451), long_prompt(230)[5:], long_prompt(150)]
@@ -139,6 +142,7 @@ def mini_plan(top_k, candidate_blocks, ratio=1):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "blocks", "ratio"),
     [(1000, 64, 1), *(pytest.param(8000, 128, ratio, marks=pytest.mark.gpu) for ratio in (1, 2))],

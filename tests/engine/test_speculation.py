@@ -28,6 +28,7 @@ PROMPTS = [case["prompt"] for case in CASES]
 DOMINO = DATA / "nano-domino"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("draft", "key", "mesh", "options"),
     [
@@ -87,6 +88,7 @@ def test_greedy_logprobs_are_the_targets(llms):
     assert_reproduces(llms[1], CASES)
 
 
+@pytest.mark.slow
 def test_greedy_and_seeded_requests_share_a_batch_and_equal_plain_decoding(llms):
     settings = [
         {"top_p": 0.9, "temperature": 0.3},

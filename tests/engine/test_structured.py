@@ -88,6 +88,7 @@ def test_batching_and_preemption_change_no_token(alone):
     assert_idle(llm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

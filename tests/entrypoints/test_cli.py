@@ -180,6 +180,7 @@ def test_progress_goes_to_a_terminals_stderr(capsys, monkeypatch):
     assert all(stage in err for stage in ("Loading weights", "Compiling", "Generating"))
 
 
+@pytest.mark.slow
 def test_the_example_script():
     out = run_python(ROOT / "scripts" / "example_generate.py", NANO)
     assert out.startswith("The capital of France is") and "def fibonacci(n):\n" in out
@@ -202,6 +203,7 @@ def test_info_shows_each_devices_share_even_of_a_mesh_that_is_not_here(run):
     )
 
 
+@pytest.mark.slow
 def test_the_mesh_and_draft_example(run):
     out = run_python(
         ROOT / "scripts" / "example_mesh_and_draft.py", NANO, DATA / "nano-domino", env=TWO_CPUS

@@ -56,6 +56,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_program_exits_cleanly_with_a_step_in_flight(ending):
     # A GPU would launch a kernel for each turn of the delay's loop.

@@ -62,6 +62,7 @@ def start(tmp_path):
         process.communicate()
 
 
+@pytest.mark.slow
 def test_two_processes_generate_from_flags_and_only_the_first_prints(start):
     start, address = start
     command = ["-m", "dsa_jax", "generate", f"--model={NANO}", *SMALL_FLAGS, "--mesh=cp=2,tp=2"]
@@ -80,6 +81,7 @@ def test_two_processes_generate_from_flags_and_only_the_first_prints(start):
     assert all("the compile cache is off" in p.errors.read_text() for p in processes)
 
 
+@pytest.mark.slow
 def test_a_slurm_job_agrees_and_ends_when_a_process_is_killed(start):
     start, address = start
     job = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "2"}
@@ -107,6 +109,7 @@ def test_a_coordinator_on_loopback_listens_there_alone(host):
     assert hosts._bind_address(f"{host}:9") == f"{host}:9"
 
 
+@pytest.mark.slow
 def test_one_process_writes_a_batch_and_both_skip_what_is_done(start, tmp_path):
     (start, address), output = start, tmp_path / "out.jsonl"
     (tmp_path / "in.jsonl").write_text(

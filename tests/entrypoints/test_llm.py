@@ -138,6 +138,7 @@ def test_threads_share_an_engine(llm):
     assert token_ids(results) == [case["greedy_ids"] for case in CASES]
 
 
+@pytest.mark.slow
 def test_ctrl_c_anywhere_in_the_engine_loses_nothing(llm):
     prompts, engine = [case["prompt"] for case in CASES[:2]], ("dsa_jax/engine", "dsa_jax/runtime")
 

@@ -56,6 +56,7 @@ def test_awkward_rows(implementation, dtype, width, k):
     assert_exact(awkward_rows(np.random.default_rng(k), width).astype(dtype), k, implementation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_one_row_is_split_and_spans_several_windows(implementation, dtype):
     for row in awkward_rows(np.random.default_rng(0), 140003).astype(dtype):

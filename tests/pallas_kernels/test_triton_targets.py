@@ -117,6 +117,7 @@ def assemble(ptx, capability, folder):
     return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dim"),
     [*((name, 128) for name in CARDS), ("RTX 3090", 256), ("L40S", 256), ("B200", 256)],

@@ -24,6 +24,7 @@ def suite(capsys, name, *flags):
     return json.loads(capsys.readouterr().out)["suites"][name]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:attention stays dense")
 def test_contexts_puts_dense_beside_the_plans(capsys, tmp_path):
     PLANS[0].save(tmp_path / "plan.json")
@@ -45,6 +46,7 @@ def test_sampling_puts_each_kind_beside_greedy(capsys):
     assert list(row) == ["requests", "greedy_ms", "top_k_and_top_p_ms", "top_p_alone_ms"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("random_weights", [False, True])
 def test_only_trained_weights_report_acceptance(capsys, random_weights):
     flags = (

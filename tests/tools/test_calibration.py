@@ -76,6 +76,7 @@ def test_a_plan_that_fails_its_trial_gives_way_to_a_safer_one(with_reuse, with_c
     )
 
 
+@pytest.mark.slow
 def test_a_mesh_measures_what_one_device_does(devices):
     def misses(**mesh):
         llm = small_llm(mesh=mesh, **SIZES)

@@ -86,6 +86,7 @@ def test_a_request_that_outlasts_the_drain_gets_an_error(engine, monkeypatch):
         assert ("shut down" in json.loads(error)["error"]["message"], done) == (True, "[DONE]")
 
 
+@pytest.mark.slow
 def test_two_processes_serve_as_one_and_drain_on_sigterm(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         flags = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num-processes=2"]
