@@ -220,9 +220,14 @@ def traced_step(model, kind, cached, extend=1, requests=1, rest=0, **keywords):
     return programs.trace(choose_bucket(step, config))
 
 
-def run_python(*arguments, cwd=ROOT, path=ROOT, env=None, **options):
+def environment_with(path=ROOT):
+    """The environment for a subprocess that imports from `path` first."""
     paths = os.pathsep.join(filter(None, [str(path), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths} | (env or {})
+    return os.environ | {"PYTHONPATH": paths}
+
+
+def run_python(*arguments, cwd=ROOT, path=ROOT, env=None, **options):
+    environment = environment_with(path) | (env or {})
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd, env=environment, capture_output=True, encoding="utf-8", **options,

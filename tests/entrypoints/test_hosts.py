@@ -1,7 +1,6 @@
 """Real processes, joined on loopback. Each has two CPU devices."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import pytest
 from dsa_jax import RefusalError, init_distributed
 from dsa_jax.entrypoints import cli
 from dsa_jax.sharding import hosts
-from tests.support import NANO, ROOT, SMALL_FLAGS, expected
+from tests.support import NANO, SMALL_FLAGS, environment_with, expected
 
 CASES = expected("nano")[:3]
 LIMIT_SECONDS = 2 * hosts.HEARTBEAT_SECONDS  # As the docs state it.
@@ -46,10 +45,10 @@ def start(tmp_path):
     processes = []
 
     def start(*arguments, **variables):
-        cpus = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": str(ROOT)}
+        cpus = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
         with (tmp_path / f"{len(processes)}.err").open("w") as errors:
             process = subprocess.Popen(
-                [sys.executable, *arguments], env=os.environ | cpus | variables,
+                [sys.executable, *arguments], env=environment_with() | cpus | variables,
                 stdout=subprocess.PIPE, stderr=errors, encoding="utf-8",
             )  # fmt: skip
         process.errors = tmp_path / f"{len(processes)}.err"

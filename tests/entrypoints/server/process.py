@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import re
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import time
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import ROOT
+from tests.support import ROOT, environment_with
 
 KEY, MAX_QUEUED = "sk-test-key", 20
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -81,11 +80,10 @@ class Server(Connections):
 
     def __init__(self, log, flags, module="dsa_jax", **variables):
         self.log, self.client = log, None
-        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", module, "serve", "--port=0", *flags],
-                env=os.environ | {"PYTHONPATH": paths} | variables,
+                env=environment_with() | variables,
                 cwd=ROOT, stdout=output, stderr=output,
             )  # fmt: skip
 
