@@ -142,7 +142,10 @@ class EngineConfig(pydantic.BaseModel, frozen=True, strict=True):
     num_pages: Count | None = Field(
         None, description="Pages in each replica. By default, from the memory that is free."
     )
-    max_num_seqs: Count = Field(256, description="Most sequences that a replica runs at a time.")
+    max_num_seqs: Count = Field(
+        256,
+        description="Most sequences that a replica runs at a time. If unset, it follows memory.",
+    )
     max_num_batched_tokens: Annotated[int, _checked(checks.multiple, 32)] = Field(
         8192, description="Most rows that a cp rank prefills in a step, a multiple of 32."
     )

@@ -1,14 +1,16 @@
 """The decoder that every family runs: an embedding, a stack of blocks and an LM head."""
 
+from collections.abc import Sequence
+
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.config import ModelConfig
-from dsa_jax.models.layers.block import Block, Context, Mode
+from dsa_jax.models.layers.block import Block
 from dsa_jax.models.layers.cache import LayerCache
 from dsa_jax.models.layers.embedding import Embedding, LMHead
-from dsa_jax.models.layers.rows import Rows, pad_for_matmuls
-from dsa_jax.models.layers.sparse_attention import Sparsity
+from dsa_jax.models.layers.rows import pad_for_matmuls
+from dsa_jax.models.layers.segments import Segment
 from dsa_jax.models.layers.weights import Weights
 
 
@@ -28,24 +30,18 @@ class Transformer(nnx.Module):
         self.blocks = build_blocks(weights / "model", config)
 
     def __call__(
-        self,
-        tokens: Int[Array, " R"],
-        rows: Rows,
-        caches: list[LayerCache],
-        sparsity: Sparsity | None = None,
-        verifying: bool = False,
+        self, tokens: Int[Array, " R"], segments: Sequence[Segment], caches: list[LayerCache]
     ) -> tuple[list[Float[Array, "R E"]], list[LayerCache]]:
         """The one forward pass, for prefill, decoding and a draft's verification.
 
         Returns every block's output, since a draft reads several, and the written caches.
         """
         x = self.embedding(pad_for_matmuls(tokens))
-        context = Context(rows, self.config.attention.angles(rows.positions))
-        roles = self.config.roles(sparsity.config if sparsity else None)
+        context = self.config.attention.context(segments)
+        sparse = next((s.sparsity.config for s in segments if s.sparsity is not None), None)
         outputs, written = [], []
-        for block, cache, role in zip(self.blocks, caches, roles, strict=True):
-            x, cache, selected = block(x, cache, context, Mode(role, sparsity, verifying))
-            context = context._replace(selected=selected)
+        for block, cache, role in zip(self.blocks, caches, self.config.roles(sparse), strict=True):
+            x, cache, context = block(x, cache, context, role)
             outputs.append(x[: len(tokens)])
             written.append(cache)
         return outputs, written

@@ -36,7 +36,7 @@ def last_hidden(runner: Runner, ids: list[int]) -> Float[np.ndarray, "N E"]:
     scheduler.queue.append(Sequence(ids, SamplingParams(prompt_logprobs=0), len(ids) + 1))
     while step := scheduler.schedule():
         launched = executor.launch(runner, step, scheduler.upcoming_steps)
-        [(_, rows)] = launched.placement.prompt_rows
+        [(_, rows)] = launched.prompt_rows
         parts.append(np.asarray(launched.hidden)[rows])
     return np.concatenate(parts)
 

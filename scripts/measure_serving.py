@@ -140,7 +140,7 @@ def main(
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")  # As the command does.
     # Imported here, so that the clients' process does not load JAX.
     from dsa_jax.engine import offline
-    from dsa_jax.engine.batches import every_bucket
+    from dsa_jax.engine.buckets import every_bucket
     from dsa_jax.engine.builder import build_engine
     from dsa_jax.entrypoints.server import run
     from dsa_jax.entrypoints.server.completions import ServerOptions

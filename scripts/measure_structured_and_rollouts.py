@@ -103,7 +103,7 @@ def compile_full_batches(engine: Engine, runs: list[tuple[list[list[int]], dict]
             request = engine.processor.make_request(prompt, greedy(2, **sampling))
             scheduler.queue.extend(request.sequences)
         upcoming = scheduler.upcoming_steps()
-        steps += [x for x in upcoming if not x.is_decode or len(x.work) == len(prompts)]
+        steps += [x for x in upcoming if x.prefill or len(x.decode) == len(prompts)]
     executor.compile_steps(engine.runner, steps)
 
 

@@ -21,9 +21,10 @@ from dsa_jax import LLM, SamplingParams, SparseConfig
 from dsa_jax.common.progress import Progress
 from dsa_jax.config import EngineConfig
 from dsa_jax.engine import executor
-from dsa_jax.engine.batches import choose_bucket
-from dsa_jax.engine.scheduler import Step, Work
+from dsa_jax.engine.buckets import choose_bucket
+from dsa_jax.engine.scheduler import Work
 from dsa_jax.engine.sequence import Sequence
+from dsa_jax.engine.step import Step
 from dsa_jax.runtime.compilation import Programs
 from dsa_jax.runtime.runner_config import resolve
 from dsa_jax.runtime.weights import abstract_models
@@ -120,9 +121,10 @@ def rounds_of(llm, cases):
     engine, proposals = llm._engine, collections.defaultdict(list)
 
     def spy(launched):
-        if launched.emitted.proposals is not None:
-            found = jax.device_get(launched.emitted.proposals).tolist()
-            for i, s in launched.placement.emitters.items():
+        placement, emitted, _ = launched.segments[-1]
+        if emitted.proposals is not None:
+            found = jax.device_get(emitted.proposals).tolist()
+            for i, s in placement.emitters.items():
                 if s.finish_reason is None:
                     anchor = {"anchor_position": len(s.token_ids) - 1, "proposals": found[i]}
                     proposals[tuple(s.token_ids[: s.prompt_len])].append(anchor)
@@ -216,7 +218,8 @@ def traced_step(model, kind, cached, extend=1, requests=1, rest=0, **keywords):
     """A "prefill" or "decode" step of equal requests, whose prompts have `rest` more tokens."""
     programs, config = abstract_programs(model, **keywords)
     sequence = Sequence([1] * (cached + extend + rest), greedy(), 2**30)
-    step = Step(kind == "decode", [Work(sequence, cached, cached + extend, True)] * requests)
+    work = [Work(sequence, cached, cached + extend, True)] * requests
+    step = Step(**{kind: work}, round_rows=config.limits.round_rows)
     return programs.trace(choose_bucket(step, config))
 
 

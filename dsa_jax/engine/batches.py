@@ -1,164 +1,132 @@
 """Lays a scheduled step out as the padded arrays that its program takes."""
 
-import collections
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Int
 
-from dsa_jax.engine.scheduler import Step, Work
+from dsa_jax.engine import shared_prefixes
+from dsa_jax.engine.scheduler import Work
 from dsa_jax.engine.sequence import Sequence
-from dsa_jax.models.layers.sparse_attention import Sparsity
+from dsa_jax.engine.step import Step
 from dsa_jax.pallas_kernels.common.arrays import cdiv
-from dsa_jax.runtime.limits import Limits, Stage
-from dsa_jax.runtime.runner_config import RunnerConfig
-from dsa_jax.runtime.step_types import Batch, Bucket
+from dsa_jax.runtime.limits import Limits
+from dsa_jax.runtime.step_types import Batch, Bucket, SegmentShape, pack_batches
 from dsa_jax.sharding.rows import Assignment, assign
 
 
 class Placement(NamedTuple):
-    """Where each sequence's results are in a step's outputs."""
+    """Where each sequence's results are in a segment's outputs."""
 
     emitters: dict[int, Sequence]  # By index in `Emitted`.
     # For work that needs prompt logprobs: its rows' indices in the hidden states.
     prompt_rows: list[tuple[Work, Int[np.ndarray, " rows"]]]
 
 
-class _Attention(NamedTuple):
-    """The part of a bucket that follows from where in their sequences a step's rows stand."""
-
-    stage: Stage | None  # None for a decode step.
-    sparsity: Sparsity | None
-    table_width: int
-
-
-def choose_bucket(step: Step, config: RunnerConfig) -> Bucket:
-    """The smallest of the compiled shapes that holds the step."""
-    limits, first = config.limits, step.work[0]
-    stage = None if step.is_decode else limits.stage(first.start, first.sequence.prompt_len)[0]
-    spans_by_replica: collections.Counter[int] = collections.Counter()
-    for work, count in zip(step.work, _span_counts(step, _span_rows(stage, limits)), strict=True):
-        spans_by_replica[work.sequence.replica] += count
-    busiest = cdiv(max(spans_by_replica.values()), limits.mesh.cp)
-    earliest, longest = min(x.start for x in step.work), max(x.end for x in step.work)
-    return _bucket(_attention(stage, earliest, longest, config), busiest, config)
-
-
-def every_bucket(config: RunnerConfig, prefills: bool = True, decodes: bool = True) -> list[Bucket]:
-    """Each bucket that `choose_bucket` can return for such steps."""
-    limits = config.limits
-    end = min(limits.cached_positions(limits.max_model_len), limits.num_pages * limits.page_size)
-    # Attention changes only with a new page, or where it turns sparse.
-    first_sparse = [config.sparse.dense_length] if config.sparse else []
-    kinds = []
-    for position in [*range(0, end, limits.page_size), *(x for x in first_sparse if x < end)]:
-        if prefills:  # The row is its prompt's last, or lies inside the longest prompt.
-            stages = [limits.stage(position, length)[0] for length in (position + 1, end)]
-            kinds += [_attention(stage, position, position + 1, config) for stage in stages]
-        if decodes:  # The row is alone, or beside a short sequence.
-            kinds += [
-                _attention(None, earliest, position + 1, config) for earliest in (position, 0)
-            ]
-    buckets = []
-    for kind in dict.fromkeys(kinds):
-        most_spans = cdiv(limits.max_num_seqs, limits.mesh.cp)
-        if kind.stage is not None:
-            most_spans = limits.max_num_batched_tokens // limits.span_rows(kind.stage)
-        buckets += [_bucket(kind, spans, config) for spans in range(1, most_spans + 1)]
-    return list(dict.fromkeys(buckets))
-
-
-def _bucket(attention: _Attention, busiest: int, config: RunnerConfig) -> Bucket:
-    """`busiest` is the most spans that any one rank has."""
-    (stage, sparsity, table_width), limits = attention, config.limits
-    span_rows, rollout = _span_rows(stage, limits), None
-    if stage is None:
-        spans = emitters = limits.padded_batch_size(busiest)
-        rollout = config.draft.rollout(busiest) if config.draft else None
-    else:
-        spans = limits.padded_prefill_rows(busiest * span_rows) // span_rows
-        emitters = limits.padded_batch_size(1 if stage == "tiles" else spans)
-    return Bucket(spans, span_rows, table_width, emitters, sparsity, rollout)
-
-
-def _attention(
-    stage: Stage | None, earliest: int, longest: int, config: RunnerConfig
-) -> _Attention:
-    """For a step whose rows all lie in the positions `[earliest, longest)`."""
-    sparse, limits = config.sparse, config.limits
-    if sparse is None or longest <= sparse.dense_length:
-        return _Attention(stage, None, limits.table_width(None))
-    if stage == "tiles":
-        sparsity = Sparsity(sparse, "tiles")
-    else:
-        # Within top_k, a row's selection is its whole context, so it needs no dense attention.
-        mixed = earliest < sparse.dense_length and sparse.dense_length > sparse.top_k
-        sparsity = Sparsity(sparse, "mixed" if mixed else "rows")
-    return _Attention(stage, sparsity, limits.table_width(longest))
-
-
-def _span_rows(stage: Stage | None, limits: Limits) -> int:
-    return limits.round_rows if stage is None else limits.span_rows(stage)
-
-
-def _span_counts(step: Step, span_rows: int) -> list[int]:
-    if step.is_decode:
-        return [1] * len(step.work)
-    return [cdiv(work.end - work.start, span_rows) for work in step.work]
-
-
 def build_batch(
     step: Step, bucket: Bucket, limits: Limits
-) -> tuple[Int[np.ndarray, "ranks N"], Placement]:
-    """The packed `Batch` of every rank, and where its results will be."""
-    span_rows = bucket.span_rows
-    counts = np.array(_span_counts(step, span_rows))
-    work_of_span, last_spans = np.arange(len(counts)).repeat(counts), counts.cumsum() - 1
-    assignment = _assign_spans(step.work, counts, limits)
-    bounds = [(work.start, work.end, work.sequence.seat) for work in step.work]
-    starts, ends, seats = np.array(bounds, np.int32).T
+) -> tuple[Int[np.ndarray, "ranks N"], list[Placement]]:
+    """The packed batches of every rank, and where each segment's results will be."""
+    segments, decode_rows = [], 0
+    if bucket.decode is not None:
+        assignment = _assign_spans(step.decode, np.ones(len(step.decode), int), limits)
+        segments.append(_decode_batch(step, bucket.decode, assignment, limits))
+        decode_rows = assignment.max_per_rank * step.round_rows
+    if bucket.prefill is not None:
+        segments.insert(0, _prefill_batch(step.prefill, bucket.prefill, decode_rows, limits))
+    batches, placements = zip(*segments, strict=True)
+    return pack_batches(list(batches), limits.mesh.dp * limits.mesh.cp), list(placements)
 
-    # A decoding span takes its token and its position from its seat.
+
+def _decode_batch(
+    step: Step, shape: SegmentShape, assignment: Assignment, limits: Limits
+) -> tuple[Batch, Placement]:
+    """A span for each sequence, which takes its token and its position from its seat."""
+    work, count = step.decode, len(step.decode)
+    ends, seats = np.array([(x.end, x.sequence.seat) for x in work], np.int32).T
+    tokens, starts = np.zeros((count, shape.span_rows), np.int32), np.full(count, -1, np.int32)
+    per_span = tokens, starts, ends, seats, seats, seats, _page_table(work, shape.table_width)
+    emitting = _Emitting(work, np.arange(count), np.zeros(count, np.int32))
+    batch, emitters = _by_rank(per_span, emitting, assignment, shape, limits)
+    if shape.shared_chunks:
+        spans_of = (
+            np.where(assignment.rank == rank, assignment.local_index, -1)
+            for rank in range(assignment.ranks)
+        )
+        shared = [shared_prefixes.lay_out(step.groups, x, shape.spans) for x in spans_of]
+        batch = batch._replace(shared=jax.tree.map(lambda *xs: np.stack(xs), *shared))
+    return batch, Placement(emitters, [])
+
+
+def _prefill_batch(
+    work: list[Work], shape: SegmentShape, decode_rows: int, limits: Limits
+) -> tuple[Batch, Placement]:
+    """Its spans follow the rows that decoding takes on each rank."""
+    span_rows = shape.span_rows
+    starts, ends, seats = np.array([(x.start, x.end, x.sequence.seat) for x in work], np.int32).T
+    counts = (ends - starts + span_rows - 1) // span_rows
+    work_of_span, last_spans = np.arange(len(work)).repeat(counts), counts.cumsum() - 1
+    assignment = _assign_spans(work, counts, limits)
+    local_index = assignment.local_index + cdiv(decode_rows, span_rows)
+    assignment = assignment._replace(local_index=local_index)
+
     tokens = np.zeros((len(work_of_span), span_rows), np.int32)
-    span_starts = np.full(len(work_of_span), -1, np.int32)
-    span_seats = seats[work_of_span]
+    span_starts, span_seats = np.zeros(len(work_of_span), np.int32), seats[work_of_span]
     state_reads, state_writes = span_seats.copy(), span_seats.copy()
-    prompt_rows = []
-    if not step.is_decode:
-        first_rows = assignment.indices(bucket.spans) * span_rows
-        for work, count, last in zip(step.work, counts, last_spans, strict=True):
-            spans, rows = slice(last + 1 - count, last + 1), work.end - work.start
-            tokens[spans].reshape(-1)[:rows] = work.sequence.token_ids[work.start : work.end]
-            span_starts[spans] = range(work.start, work.end, span_rows)
-            for position, entry in work.snapshots:
-                state_writes[spans][(position - work.start - 1) // span_rows] = entry
-            state_reads[spans][1:] = state_writes[spans][:-1]
-            if work.state_source is not None:
-                state_reads[spans.start] = work.state_source
-            if work.sequence.needs_prompt_logprobs:
-                indices = first_rows[spans, None] + np.arange(span_rows)
-                prompt_rows.append((work, indices.ravel()[:rows]))
-    # The table has its full width last, as a long `max_model_len` makes it megabytes to copy.
-    used_width = min(max(len(work.sequence.pages) for work in step.work), bucket.table_width)
-    table = _page_table(step.work, used_width)
-    entries = span_seats, state_reads, state_writes
+    first_rows, prompt_rows = assignment.indices(shape.spans) * span_rows, []
+    for piece, count, last in zip(work, counts, last_spans, strict=True):
+        spans, rows = slice(last + 1 - count, last + 1), piece.end - piece.start
+        tokens[spans].reshape(-1)[:rows] = piece.sequence.token_ids[piece.start : piece.end]
+        span_starts[spans] = range(piece.start, piece.end, span_rows)
+        for position, entry in piece.snapshots:
+            state_writes[spans][(position - piece.start - 1) // span_rows] = entry
+        state_reads[spans][1:] = state_writes[spans][:-1]
+        if piece.state_source is not None:
+            state_reads[spans.start] = piece.state_source
+        if piece.sequence.needs_prompt_logprobs:
+            indices = first_rows[spans, None] + np.arange(span_rows)
+            prompt_rows.append((piece, indices.ravel()[:rows]))
+
+    entries, table = (span_seats, state_reads, state_writes), _page_table(work, shape.table_width)
     per_span = tokens, span_starts, ends[work_of_span], *entries, table[work_of_span]
-    fields = [assignment.scatter(values, bucket.spans) for values in per_span]
-    fields[-1] = _widen(fields[-1], bucket.table_width)
-
-    emitting = np.flatnonzero([work.emits for work in step.work])
-    emit_rows = assignment.local_index[last_spans[emitting]] * span_rows
-    if not step.is_decode:
-        emit_rows += (ends - starts - 1)[emitting] % span_rows
-    emitters = assignment.subset(last_spans[emitting])
-    fields.append(emitters.scatter(emit_rows.astype(np.int32), bucket.emitters))
-    fields.append(emitters.scatter(seats[emitting], bucket.emitters, padding=limits.max_num_seqs))
-    places = zip(emitters.indices(bucket.emitters).tolist(), emitting, strict=True)
-    placement = Placement({index: step.work[i].sequence for index, i in places}, prompt_rows)
-    return Batch.pack(fields, assignment.ranks), placement
+    emits = np.flatnonzero([piece.emits for piece in work])
+    offsets = (ends - starts - 1) % span_rows
+    emitting = _Emitting([work[i] for i in emits], last_spans[emits], offsets[emits])
+    batch, emitters = _by_rank(per_span, emitting, assignment, shape, limits)
+    return batch, Placement(emitters, prompt_rows)
 
 
-def _page_table(work: list[Work], width: int) -> Int[np.ndarray, "work W"]:
+class _Emitting(NamedTuple):
+    """The work that yields a token, and the row that it comes from: a span and an offset in it."""
+
+    work: list[Work]
+    spans: Int[np.ndarray, " B"]
+    offsets: Int[np.ndarray, " B"]
+
+
+def _by_rank(
+    per_span: tuple[np.ndarray, ...],
+    emitting: _Emitting,
+    assignment: Assignment,
+    shape: SegmentShape,
+    limits: Limits,
+) -> tuple[Batch, dict[int, Sequence]]:
+    """Orders the first fields of a `Batch` by rank and pads them, and adds the emitters' fields."""
+    fields = [assignment.scatter(values, shape.spans) for values in per_span]
+    # The table gets its full width last, as a long `max_model_len` makes it megabytes to copy.
+    fields[-1] = _widen(fields[-1], shape.table_width)
+    rows = assignment.local_index[emitting.spans] * shape.span_rows + emitting.offsets
+    seats = np.array([piece.sequence.seat for piece in emitting.work], np.int32)
+    emitters = assignment.subset(emitting.spans)
+    fields.append(emitters.scatter(rows.astype(np.int32), shape.emitters))
+    fields.append(emitters.scatter(seats, shape.emitters, padding=limits.max_num_seqs))
+    places = zip(emitters.indices(shape.emitters).tolist(), emitting.work, strict=True)
+    return Batch._make([*fields, None]), {index: piece.sequence for index, piece in places}
+
+
+def _page_table(work: list[Work], widest: int) -> Int[np.ndarray, "work used"]:
+    width = min(max(len(piece.sequence.pages) for piece in work), widest)
     # Padding is a sequence's own page. Masked values are still multiplied by 0, and another
     # sequence's might be NaN.
     first_pages = np.array([piece.sequence.pages[0] for piece in work], np.int32)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dsa_jax.common.progress import Progress
 from dsa_jax.config import EngineConfig
 from dsa_jax.engine import executor
-from dsa_jax.engine.batches import every_bucket
+from dsa_jax.engine.buckets import every_bucket
 from dsa_jax.engine.data_parallel import DataParallelScheduler
 from dsa_jax.engine.executor import Launched
 from dsa_jax.engine.processor import Processor
@@ -47,8 +47,8 @@ class Engine:
         stores: The weights of each mesh.
         cache_is_asleep: The caches have been freed, until `rollouts.wake_up`.
         missing_tensors: The names of those that an update must give before anything can run.
-        interleaves: Prefill and decoding take turns, so that a long prompt stalls no stream.
-            Otherwise prefill goes first.
+        interleaves: No stream waits long for a prefill. Steps over a long context get fewer rows,
+            and decoding that cannot ride in a prefill step takes turns with it.
     """
 
     def __init__(
@@ -105,6 +105,8 @@ class Engine:
     def add_request(self, request: Request) -> None:
         def add() -> None:
             self.require_ready()
+            if not self._live:
+                self.scheduler.forget_history()
             self._live |= dict.fromkeys(request.sequences, request)
             self.intake.queue.extend(request.sequences)
 
@@ -201,7 +203,7 @@ class Engine:
         self.intake.queue.extend(self._live)
 
     def _read(self, launched: Launched) -> None:
-        sequences = self._reader.read(launched, self._live)
+        sequences = self._reader.read(launched, self._live, self.scheduler.round_sizes)
         self._updated.update((self._live[sequence], None) for sequence in sequences)
         finished = [sequence for sequence in sequences if sequence.finished]
         self._remove(finished)
@@ -233,4 +235,4 @@ class Engine:
         if previous is not None:
             self._read(previous)
         if self._launched is not None:
-            self._launched = executor.launch_sampler(self._launched)
+            self._launched = executor.launch_samplers(self._launched)

@@ -5,73 +5,85 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from dsa_jax.engine.batches import Placement, build_batch, choose_bucket
-from dsa_jax.engine.scheduler import Step
+from dsa_jax.engine.batches import Placement, build_batch
+from dsa_jax.engine.buckets import choose_bucket
+from dsa_jax.engine.scheduler import Work
 from dsa_jax.engine.sequence import Sequence
-from dsa_jax.runtime.compilation import ProgramKey, SamplerBucket
+from dsa_jax.engine.step import Step
+from dsa_jax.runtime.compilation import SAMPLER_EXTRAS, ProgramKey, SamplerBucket
 from dsa_jax.runtime.runner import Runner
-from dsa_jax.runtime.step_types import Bucket, Emitted, ForwardOutput
+from dsa_jax.runtime.step_types import Bucket, Emitted, SegmentOutput, SegmentShape
 from dsa_jax.sampling.masks import Masks
 from dsa_jax.sampling.penalties import count_tokens
 from dsa_jax.sampling.settings import Settings
 
 
-class Launched(NamedTuple):
-    """A step's results, which the device may still be computing.
+class LaunchedSegment(NamedTuple):
+    """If `unsampled` is set, `emitted` does not count until `launch_samplers` has replaced it."""
 
-    If `unsampled` is set, `emitted` does not count until `launch_sampler` has replaced it.
-    """
-
-    runner: Runner
     placement: Placement
     emitted: Emitted
+    unsampled: tuple[SamplerBucket, SegmentOutput] | None = None
+
+
+class Launched(NamedTuple):
+    """A step's results, which the device may still be computing."""
+
+    runner: Runner
+    segments: list[LaunchedSegment]
     hidden: Float[Array, "R E"] | None  # Kept only for prompt logprobs.
-    unsampled: tuple[SamplerBucket, ForwardOutput] | None = None
+
+    @property
+    def prompt_rows(self) -> list[tuple[Work, Int[np.ndarray, " rows"]]]:
+        return [rows for segment in self.segments for rows in segment.placement.prompt_rows]
 
     def is_ready(self) -> bool:
-        return self.emitted.tokens.is_ready()  # type: ignore[attr-defined]
+        return self.segments[-1].emitted.tokens.is_ready()  # type: ignore[attr-defined]
 
 
 def launch(runner: Runner, step: Step, upcoming_steps: Callable[[], list[Step]]) -> Launched:
     """Starts a step without waiting for it.
 
     If one of its programs is missing, those of the upcoming steps are compiled along with it.
-    A mask may depend on tokens of the previous step. The sampler is then left for `launch_sampler`,
-    to be called once that step has been read, and while this step's forward pass runs.
+    A mask may depend on tokens of the previous step. Its sampler is then left for
+    `launch_samplers`, to be called once that step has been read and while this forward pass runs.
     """
     config = runner.config
     bucket = choose_bucket(step, config)
     if not runner.programs.compiled.keys() >= set(_programs_for(step, bucket)):
         compile_steps(runner, [step, *upcoming_steps()])
-    batch, placement = build_batch(step, bucket, config.limits)
-    output = runner.forward(bucket, batch)
-
-    hidden, emitters = output.hidden if placement.prompt_rows else None, placement.emitters.values()
-    if (sampler := _sampler_for(emitters, bucket)) is None:
-        return Launched(runner, placement, output.emitted, hidden)
-    for sequence in emitters:
-        if sequence.has_penalties and not step.is_decode:
-            upload_counts(runner, sequence)
-    launched = Launched(runner, placement, output.emitted, hidden, (sampler, output))
-    if sampler.masked and any(
-        s.in_flight > 1 and s.rules and s.rules.reads_output for s in emitters
-    ):
-        return launched
-    return launch_sampler(launched)
+    batch, placements = build_batch(step, bucket, config.limits)
+    output, segments = runner.forward(bucket, batch), []
+    for work in step.prefill:
+        if work.emits and work.sequence.has_penalties:
+            upload_counts(runner, work.sequence)
+    for shape, placement, own in zip(bucket.segments, placements, output.segments, strict=True):
+        emitters = placement.emitters.values()
+        sampler = _sampler_for(emitters, shape)
+        segment = LaunchedSegment(placement, own.emitted, sampler and (sampler, own))
+        waits = any(s.in_flight > 1 and s.rules and s.rules.reads_output for s in emitters)
+        segments.append(segment if waits else _launch_sampler(runner, segment))
+    return Launched(runner, segments, output.hidden if placements[0].prompt_rows else None)
 
 
-def launch_sampler(launched: Launched) -> Launched:
-    """Starts the step's sampler, unless it has none or it has been started."""
-    if launched.unsampled is None:
-        return launched
-    (sampler, output), runner = launched.unsampled, launched.runner
-    emitters, size = launched.placement.emitters, len(output.emit_seats)
+def launch_samplers(launched: Launched) -> Launched:
+    """Starts those of the step's samplers that have not been started."""
+    return launched._replace(
+        segments=[_launch_sampler(launched.runner, segment) for segment in launched.segments]
+    )
+
+
+def _launch_sampler(runner: Runner, segment: LaunchedSegment) -> LaunchedSegment:
+    if segment.unsampled is None:
+        return segment
+    sampler, output = segment.unsampled
+    emitters, size = segment.placement.emitters, len(output.emit_seats)
     vocab_size, masks = runner.config.model.vocab_size, None
     by_index = {i: (sequence.params, sequence.stream) for i, sequence in emitters.items()}
     settings = Settings.pack(by_index, size, vocab_size)
-    if sampler.masked:
+    if sampler.extras == "masks":
         states = {i: sequence.rules for i, sequence in emitters.items() if sequence.rules}
         proposals = {}
         if sampler.rows > 1 and any(state.reads_output for state in states.values()):
@@ -79,7 +91,7 @@ def launch_sampler(launched: Launched) -> Launched:
             proposals = dict(enumerate(np.asarray(output.emitted.proposals).tolist()))
         masks = Masks.build(states, proposals, size, sampler.rows, vocab_size)
     emitted = runner.sample(sampler, output, settings, masks)
-    return launched._replace(emitted=emitted, unsampled=None)
+    return LaunchedSegment(segment.placement, emitted)
 
 
 def compile_steps(runner: Runner, steps: Iterable[Step]) -> None:
@@ -93,9 +105,10 @@ def compile_steps(runner: Runner, steps: Iterable[Step]) -> None:
 def programs_for_any_request(buckets: list[Bucket]) -> list[ProgramKey]:
     """All that steps in these buckets can run, whatever their requests' settings are."""
     samplers = [
-        SamplerBucket.after(bucket, search, masked)
+        SamplerBucket.after(shape, search, extras)
         for bucket in buckets
-        for search, masked in itertools.product((False, True), repeat=2)
+        for shape in bucket.segments
+        for search, extras in itertools.product((False, True), SAMPLER_EXTRAS)
     ]
     return [*buckets, *dict.fromkeys(samplers), "set_counts", "prompt_logprobs"]
 
@@ -106,21 +119,25 @@ def upload_counts(runner: Runner, sequence: Sequence) -> None:
     runner.set_counts(sequence.replica, sequence.seat, counts)
 
 
-def _sampler_for(emitters: Iterable[Sequence], bucket: Bucket) -> SamplerBucket | None:
+def _sampler_for(emitters: Iterable[Sequence], shape: SegmentShape) -> SamplerBucket | None:
     """None if the forward pass's greedy choices will do for all of them."""
     if not (sampled := [sequence for sequence in emitters if sequence.needs_sampler]):
         return None
     search = any(sequence.needs_search for sequence in sampled)
-    return SamplerBucket.after(bucket, search, masked=any(sequence.rules for sequence in sampled))
+    if any(sequence.rules for sequence in sampled):
+        return SamplerBucket.after(shape, search, "masks")
+    if any(s.has_penalties or s.params.logprobs is not None for s in sampled):
+        return SamplerBucket.after(shape, search, "penalties and logprobs")
+    return SamplerBucket.after(shape, search, "none")
 
 
 def _programs_for(step: Step, bucket: Bucket) -> list[ProgramKey]:
     keys: list[ProgramKey] = [bucket]
-    if sampler := _sampler_for((work.sequence for work in step.work if work.emits), bucket):
-        keys.append(sampler)
-    if not step.is_decode:
-        if any(work.sequence.has_penalties for work in step.work):
-            keys.append("set_counts")
-        if any(work.sequence.needs_prompt_logprobs for work in step.work):
-            keys.append("prompt_logprobs")
+    for segment, shape in zip(step.segments, bucket.segments, strict=True):
+        if sampler := _sampler_for((work.sequence for work in segment if work.emits), shape):
+            keys.append(sampler)
+    if any(work.sequence.has_penalties for work in step.prefill):
+        keys.append("set_counts")
+    if any(work.sequence.needs_prompt_logprobs for work in step.prefill):
+        keys.append("prompt_logprobs")
     return keys

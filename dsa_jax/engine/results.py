@@ -7,11 +7,14 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from dsa_jax.engine.batches import Placement
 from dsa_jax.engine.executor import Launched
+from dsa_jax.engine.round_sizes import RoundSizes
 from dsa_jax.engine.scheduler import Work
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.outputs import Logprob, Logprobs
 from dsa_jax.runtime.runner import Runner
+from dsa_jax.runtime.step_types import Emitted
 from dsa_jax.sampling.logprobs import TopLogprobs
 from dsa_jax.sharding import hosts
 from dsa_jax.sharding.vocabulary import NO_TOKEN
@@ -34,14 +37,26 @@ class ResultReader:
         self.stats = Stats()
         self._tokenizer = tokenizer
 
-    def read(self, launched: Launched, live: Container[Sequence]) -> list[Sequence]:
+    def read(
+        self, launched: Launched, live: Container[Sequence], round_sizes: RoundSizes
+    ) -> list[Sequence]:
         """Waits for the step, and returns the live sequences that it added to or ended."""
-        emitted, placement = jax.device_get(launched.emitted), launched.placement
         if launched.hidden is not None:
             hidden = hosts.fetch(launched.hidden)
-            for work, rows in placement.prompt_rows:
+            for work, rows in launched.prompt_rows:
                 self._read_prompt_logprobs(work, hidden[rows], launched.runner)
+        sequences = []
+        for placement, on_device, _ in launched.segments:
+            emitted = jax.device_get(on_device)
+            own = self._read_tokens(emitted, placement, live)
+            if emitted.proposals is not None:
+                round_sizes.count([s.accepted[-1] for s in own], emitted.tokens.shape[1])
+            sequences += own
+        return sequences
 
+    def _read_tokens(
+        self, emitted: Emitted, placement: Placement, live: Container[Sequence]
+    ) -> list[Sequence]:
         tokens, accepted = emitted.tokens.tolist(), emitted.count_accepted().tolist()
         # A sequence that stopped a step ago has been given one step too many.
         emitters = {i: sequence for i, sequence in placement.emitters.items() if sequence in live}
@@ -61,6 +76,7 @@ class ResultReader:
                     break
                 logprobs = None
                 if count is not None:
+                    assert emitted.logprobs is not None
                     logprobs = self._row(emitted.logprobs, (i, j), count, sequence)
                 sequence.append(token, logprobs)
                 self.stats.tokens += 1

@@ -5,13 +5,14 @@ may be shared as soon as its write is scheduled, and reused as soon as its last 
 """
 
 import collections
+import itertools
 from typing import NamedTuple
 
 from dsa_jax.engine.pages import PagePool, page_hash
 from dsa_jax.engine.sequence import NO_SEAT, Sequence
 from dsa_jax.engine.snapshots import SnapshotPool, snapshot_positions
 from dsa_jax.pallas_kernels.common.arrays import round_up
-from dsa_jax.runtime.limits import Limits, Stage
+from dsa_jax.runtime.limits import SPAN_ROWS, Limits, Stage
 
 
 class Work(NamedTuple):
@@ -26,11 +27,6 @@ class Work(NamedTuple):
     emits: bool  # It reaches the sequence's newest token, and so yields the next.
     state_source: int | None = None  # The entry that holds its state at `start`, if not its seat.
     snapshots: tuple[tuple[int, int], ...] = ()  # Positions, and the entries that keep their state.
-
-
-class Step(NamedTuple):
-    is_decode: bool
-    work: list[Work]
 
 
 class Scheduler:
@@ -61,17 +57,26 @@ class Scheduler:
         newest = self.running[-1]
         return self.limits.stage(newest.cached_len, newest.prompt_len)[0]
 
-    def schedule_prefill(self, stage: Stage, brief: bool = False) -> list[Work]:
-        """Fills a step with rows of one stage, oldest request first.
+    @property
+    def rows_to_prefill(self) -> int:
+        """An estimate of the rows that could be prefilled now. It ignores pages and prefixes."""
+        seated = [s for s in self.running[-1:] if not s.decoding]
+        sequences = [*seated, *itertools.islice(self.waiting, len(self._free_seats))]
+        return sum(round_up(s.length - s.cached_len, SPAN_ROWS) for s in sequences)
+
+    def schedule_prefill(self, stage: Stage, taken: int, most_rows: int, brief: bool) -> list[Work]:
+        """Fills a step with rows of one stage, oldest request first. Decoding has `taken` rows.
 
         A `brief` step has fewer rows if some of them have a long context.
         """
-        work, rows, most_rows = [], 0, self.limits.step_rows
+        work, rows = [], taken
         while rows < most_rows and self.next_stage() == stage:
             sequence = self.running[-1]
             start = sequence.cached_len
             if brief:
-                most_rows = min(most_rows, self.limits.brief_step_rows(start, stage))
+                most_rows = min(
+                    most_rows, max(self.limits.brief_step_rows(start, stage), 2 * taken)
+                )
                 if rows >= most_rows:
                     break
             _, stage_end = self.limits.stage(start, sequence.prompt_len)
@@ -127,17 +132,24 @@ class Scheduler:
 
     # Decoding
 
-    def schedule_decode(self) -> list[Work]:
-        """A token, or a draft's round, for every running sequence that pages can be found for."""
+    def decode_work(self) -> list[Work]:
+        """What `schedule_decode` would return if there were pages for all."""
         work, rows = [], self.limits.round_rows
-        for sequence in list(self.running):
-            # Each unread step gives it from 1 to `rows` tokens.
-            start = sequence.length - 1
-            latest_start = len(sequence.token_ids) + sequence.in_flight * rows - 1
-            end = min(latest_start + rows, self.limits.cached_positions(sequence.max_len))
-            if sequence.length < sequence.max_len and self._reserve(sequence, end):
-                work.append(Work(sequence, start, end, emits=True))
-                self._advance(sequence, start + 1)
+        for sequence in self.running:
+            if sequence.decoding and (length := sequence.length) < sequence.max_len:
+                # Each unread step gives it from 1 to `rows` tokens.
+                latest_start = len(sequence.token_ids) + sequence.in_flight * rows - 1
+                end = min(latest_start + rows, self.limits.cached_positions(sequence.max_len))
+                work.append(Work(sequence, length - 1, end, emits=True))
+        return work
+
+    def schedule_decode(self, wanted: list[Work]) -> list[Work]:
+        """Those of `decode_work` that pages can be found for."""
+        work = []
+        for piece in wanted:
+            if self._reserve(piece.sequence, piece.end):
+                work.append(piece)
+                self._advance(piece.sequence, piece.start + 1)
         return work
 
     def _reserve(self, sequence: Sequence, positions: int) -> bool:

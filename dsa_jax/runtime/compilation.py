@@ -17,12 +17,16 @@ from dsa_jax.pallas_kernels.common.dispatch import requested
 from dsa_jax.runtime import sampler_step, steps
 from dsa_jax.runtime.device_memory import free_bytes
 from dsa_jax.runtime.runner_config import RunnerConfig
-from dsa_jax.runtime.step_types import Bucket, GraphDef, Seats
+from dsa_jax.runtime.step_types import Bucket, GraphDef, Seats, SegmentShape
 from dsa_jax.runtime.weights import Models
 from dsa_jax.sampling.masks import Masks
 from dsa_jax.sampling.settings import PACKED_WORDS
 from dsa_jax.sharding import hosts
 from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, CACHE, LOGITS, WHOLE
+
+# What a sampler does besides drawing. Each level includes the one before it.
+type SamplerExtras = Literal["none", "penalties and logprobs", "masks"]
+SAMPLER_EXTRAS: tuple[SamplerExtras, ...] = "none", "penalties and logprobs", "masks"
 
 
 class SamplerBucket(NamedTuple):
@@ -31,12 +35,12 @@ class SamplerBucket(NamedTuple):
     emitters: int
     rows: int  # For each emitter.
     search: bool  # See `settings.needs_search`.
-    masked: bool = False  # It takes `Masks`.
+    extras: SamplerExtras
 
     @staticmethod
-    def after(bucket: Bucket, search: bool, masked: bool) -> "SamplerBucket":
-        rows = bucket.span_rows if bucket.rollout else 1
-        return SamplerBucket(bucket.emitters, rows, search, masked)
+    def after(shape: SegmentShape, search: bool, extras: SamplerExtras) -> "SamplerBucket":
+        rows = shape.span_rows if shape.rollout else 1
+        return SamplerBucket(shape.emitters, rows, search, extras)
 
 
 type ProgramKey = Bucket | SamplerBucket | Literal["prompt_logprobs", "set_counts"]
@@ -115,7 +119,7 @@ class Programs:
         return self._config.mesh.dp * self._config.mesh.cp
 
     def _trace_forward(self, bucket: Bucket) -> jax.stages.Traced:
-        words = sum(map(math.prod, bucket.batch_shapes))
+        words = sum(field.size for field in jax.tree.leaves(bucket.batches))
         return steps.forward.trace(
             self.weights,
             self.cache_shapes,
@@ -139,10 +143,11 @@ class Programs:
             self._array(WHOLE, jnp.int32, size, rows - 1) if rows > 1 else None,
             per_sequence,
             self._array(BY_RANK, jnp.uint32, size, PACKED_WORDS),
-            masks if bucket.masked else None,
+            masks if bucket.extras == "masks" else None,
             mesh=self._mesh,
             vocabulary=vocabulary,
             search=bucket.search,
+            plain=bucket.extras == "none",
         )
 
     def _trace_prompt_logprobs(self) -> jax.stages.Traced:

@@ -15,12 +15,19 @@ _TILED_SPAN_ROWS = 128  # The scoring rows of 8 tiles then share each read of th
 TRANSFER_CHUNK_TOKENS = 1024
 
 # How a prompt's rows attend: densely at first, then in tiles that share a selection, and at its end
-# each with a selection of its own. A prefill step holds rows of only one stage.
+# each with a selection of its own. A step prefills rows of only one stage.
 type Stage = Literal["dense", "tiles", "rows"]
 STAGES: tuple[Stage, ...] = "dense", "tiles", "rows"
 
 _PREFILL_ROWS = (128, 256, 512, 1024, 2048, 4096, 8192, 16384)
-_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512)
+# The rows of a mixed step, which both decodes and prefills. Sparse attention, drafts and states
+# each multiply the number of programs, so they get fewer sizes.
+_MIXED_ROWS = (256, 512, 768, 1024, 2048, 4096, 8192, 16384)
+_FEW_MIXED_ROWS = (512, 2048, 8192)
+# The most sequences that a mixed step decodes if each costs time even as padding. With more, a
+# decode step is no longer bound by reading the weights, which is what mixing saves.
+COSTLY_MIXED_SEQUENCES = 16
 # At about this context, a row of Qwen3-8B spends as long in dense attention as in its matmuls.
 _FULL_STEP_CONTEXT = 32768
 
@@ -43,8 +50,9 @@ class Limits:
     min_batch: int = 1  # A step is padded to at least this many sequences.
     mesh: MeshShape = MeshShape()  # noqa: RUF009
     cp_layout: Layout = "interleave"
-    round_rows: int = 1  # A sequence's rows in a decode step: 1, or a draft's block.
+    round_rows: int = 1  # A sequence's most rows in a decode step: 1, or a draft's block.
     sparse: SparseConfig | None = None
+    has_state: bool = False  # Some layer keeps a state for each sequence.
     num_snapshots: int = 0  # Recurrent states that the prefix cache can keep.
 
     @property
@@ -99,6 +107,33 @@ class Limits:
 
     def padded_prefill_rows(self, rows: int) -> int:
         return _pad(rows, _PREFILL_ROWS, self.max_num_batched_tokens)
+
+    def is_sparse(self, context: int) -> bool:
+        """Whether a row that sees this many positions selects among them."""
+        return self.sparse is not None and context > self.sparse.dense_length
+
+    def decoding_is_plain(self, round_rows: int, sparse: bool) -> bool:
+        """Whether decoding rows attend densely and keep no state, so that padding costs nothing."""
+        return round_rows == 1 and not self.has_state and not sparse
+
+    def can_mix(self, sequences: int, round_rows: int, plain: bool) -> bool:
+        """Whether a rank can decode this many sequences in a step that also prefills."""
+        rows = round_up(sequences * round_rows, self.span_rows("tiles" if self.sparse else "dense"))
+        leaves_room = 2 * rows <= self.max_num_batched_tokens
+        return leaves_room and (plain or sequences <= COSTLY_MIXED_SEQUENCES)
+
+    def can_share(self, sequences: int, round_rows: int, sparse: bool) -> bool:
+        """Whether a rank that decodes this many sequences can read their common pages once.
+
+        A round's rows already fill the attention kernel, and sparse rows each select their keys.
+        """
+        return self.enable_prefix_caching and sequences > 1 and round_rows == 1 and not sparse
+
+    def mixed_rows(self, stage: Stage, plain: bool) -> tuple[int, ...]:
+        """The sizes of a mixed step, in ascending order. See `decoding_is_plain`."""
+        most = self.max_num_batched_tokens
+        sizes = _MIXED_ROWS if plain and stage == "dense" else _FEW_MIXED_ROWS
+        return *(rows for rows in sizes if rows < most), most
 
     def padded_batch_size(self, sequences: int) -> int:
         return max(_pad(sequences, _BATCH_SIZES, self.max_num_seqs), self.min_batch)

@@ -17,6 +17,8 @@ _HOST_CACHE_BYTES = 1 << 30  # A CPU's memory is everyone's, so its cache stays 
 _MODEST = {"max_num_seqs": 16, "max_num_batched_tokens": 1024}
 _SMALLEST = {"max_num_seqs": 1, "max_num_batched_tokens": 128}
 _SHORTEST_CONTEXT = 1024
+# A step of this many sequences no longer waits for the weights. They need pages for these tokens.
+_MANY_SEQUENCES, _TOKENS_FOR_EACH = 512, 512
 _SNAPSHOT_SHARE = 0.25  # Of the memory that is left when one sequence of the full length fits.
 _USEFUL_SNAPSHOTS = 16  # Even to an engine with fewer seats, whose chats take turns.
 _LARGER_SHARE = f"set {SHARE_VARIABLE}={LARGE_SHARE} before JAX starts"
@@ -25,7 +27,7 @@ _LARGER_SHARE = f"set {SHARE_VARIABLE}={LARGE_SHARE} before JAX starts"
 def fit_memory(
     configs: Sequence[RunnerConfig], memories: Sequence[DeviceMemory], given: Collection[str]
 ) -> list[RunnerConfig]:
-    """Each mesh's config with its number of pages, and with smaller sizes if it needs them.
+    """Each mesh's config with its number of pages, and with other sizes if it needs them.
 
     `given` names the settings that the user chose. Those do not change, except that a model with
     a state for each sequence may get a lower `max_num_seqs`.
@@ -34,7 +36,7 @@ def fit_memory(
     for config, memory in zip(configs, memories, strict=True):
         if (smaller := _shrink(config, memory.free, given)) is None:
             raise RefusalError(_refusal(config, memory, given))
-        fitted.append(smaller)
+        fitted.append(smaller if "max_num_seqs" in given else _with_more_seats(smaller, memory))
     length = min(config.limits.max_model_len for config in fitted)
     fitted = [config.with_limits(max_model_len=length) for config in fitted]
     # Only the last mesh prefills, so the other has no use for snapshots.
@@ -63,7 +65,7 @@ def _pages_needed(limits: Limits) -> int:
 def _shrink(config: RunnerConfig, free: int, given: Collection[str]) -> RunnerConfig | None:
     """The largest sizes that fit, or None. A shorter context is the last resort."""
     open_sizes = [name for name in _MODEST if name not in given]
-    if config.has_state and "max_num_seqs" in given:
+    if config.limits.has_state and "max_num_seqs" in given:
         open_sizes.append("max_num_seqs")
     to_modest = list(_halvings(config, open_sizes, _MODEST))
     from_modest = list(_halvings(to_modest[-1], open_sizes, _SMALLEST))
@@ -82,6 +84,18 @@ def _shrink(config: RunnerConfig, free: int, given: Collection[str]) -> RunnerCo
             if (length := _longest_context(candidate, free)) >= _SHORTEST_CONTEXT:
                 return candidate.with_limits(max_model_len=length)
     return None
+
+
+def _with_more_seats(config: RunnerConfig, memory: DeviceMemory) -> RunnerConfig:
+    """More sequences at a time, if the cache can hold them and a seat costs little."""
+    limits = config.limits
+    if memory.host_devices or limits.has_state or config.draft:
+        return config
+    larger = config.with_limits(max_num_seqs=_MANY_SEQUENCES)
+    fitting = footprint(larger).pages_within(memory.free - GAP_BYTES)
+    useful = limits.pages_for(_MANY_SEQUENCES * _TOKENS_FOR_EACH)
+    is_roomy = fitting >= _pages_needed(limits) and (limits.num_pages or fitting) >= useful
+    return larger if is_roomy else config
 
 
 def _halvings(
@@ -110,7 +124,7 @@ def _longest_context(config: RunnerConfig, free: int) -> int:
 def _with_snapshots(config: RunnerConfig, memory: DeviceMemory) -> RunnerConfig:
     """Gives recurrent states a share of the prefix cache, which is off if none of them fits."""
     limits, needs = config.limits, footprint(config)
-    if not (config.has_state and limits.enable_prefix_caching):
+    if not (limits.has_state and limits.enable_prefix_caching):
         return config
     spare = memory.free - needs.fixed - _pages_needed(limits) * needs.page
     if memory.host_devices:

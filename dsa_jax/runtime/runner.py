@@ -13,7 +13,7 @@ from dsa_jax.common.progress import Progress
 from dsa_jax.runtime.allocator_gaps import leave_gaps
 from dsa_jax.runtime.compilation import ProgramKey, Programs, SamplerBucket
 from dsa_jax.runtime.runner_config import RunnerConfig
-from dsa_jax.runtime.step_types import Bucket, Emitted, ForwardOutput
+from dsa_jax.runtime.step_types import Bucket, Emitted, ForwardOutput, SegmentOutput
 from dsa_jax.runtime.steps import PROMPT_LOGPROB_CHUNK_ROWS
 from dsa_jax.runtime.weights import Models
 from dsa_jax.sampling.logprobs import TopLogprobs
@@ -89,11 +89,11 @@ class Runner:
     def sample(
         self,
         bucket: SamplerBucket,
-        output: ForwardOutput,
+        output: SegmentOutput,
         settings: UInt[np.ndarray, "B words"],
         masks: Masks | None,
     ) -> Emitted:
-        """Replaces the greedy tokens of the step that gave `output`."""
+        """Replaces the greedy tokens of the segment that gave `output`."""
         self.seats, self.counts, emitted = self._program(bucket)(
             self.seats,
             self.counts,

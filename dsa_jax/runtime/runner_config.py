@@ -107,11 +107,6 @@ class RunnerConfig:
             shapes += self.draft.config.body.cache_shapes(dataclasses.replace(sizes, sparse=None))
         return shapes
 
-    @property
-    def has_state(self) -> bool:
-        """Whether some layer keeps a state for each sequence."""
-        return total_bytes(self.cache_shapes(pages=0, seats=1)) > 0
-
     def valid_tp_sizes(self) -> list[int]:
         return [
             tp
@@ -164,6 +159,7 @@ def resolve(settings: EngineConfig) -> list[RunnerConfig]:
         random_weights=settings.random_weights,
         has_handoff=settings.prefill_mesh is not None,
     )
+    config = config.with_limits(has_state=total_bytes(config.cache_shapes(pages=0, seats=1)) > 0)
     configs = [config]
     if settings.prefill_mesh is not None:
         page_size = settings.prefill_page_size or limits.page_size

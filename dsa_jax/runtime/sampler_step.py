@@ -12,6 +12,7 @@ from dsa_jax.pallas_kernels.common.arrays import map_chunks
 from dsa_jax.runtime.step_types import Emitted, Seats
 from dsa_jax.runtime.steps import commit
 from dsa_jax.sampling import penalties, sampler
+from dsa_jax.sampling.logprobs import top_logprobs
 from dsa_jax.sampling.masks import Masks
 from dsa_jax.sampling.settings import Settings
 from dsa_jax.sharding.collectives import gather_cp, gather_rows, on_ranks
@@ -23,7 +24,9 @@ SAMPLER_CHUNK_ROWS = 256
 
 
 @functools.partial(
-    jax.jit, static_argnames=("mesh", "vocabulary", "search"), donate_argnames=("seats", "counts")
+    jax.jit,
+    static_argnames=("mesh", "vocabulary", "search", "plain"),
+    donate_argnames=("seats", "counts"),
 )
 def sample(
     seats: Seats,
@@ -38,9 +41,11 @@ def sample(
     mesh: Mesh,
     vocabulary: Vocabulary,
     search: bool,
+    plain: bool,
 ) -> tuple[Seats, Int[Array, "seats V"], Emitted]:
-    """Replaces a step's greedy choices with sampled ones, and reports their logprobs.
+    """Replaces a step's greedy choices with sampled ones.
 
+    Unless it is `plain`, it also applies penalties and reports the logprobs from before any rule.
     It is a program of its own because a branch inside `forward` would make the host wait.
     """
 
@@ -49,18 +54,24 @@ def sample(
         def choose(logits: Array, *chunk: Any) -> Any:
             lengths, proposals, at, words, masks = chunk
             whole, settings = vocabulary.gather(logits), Settings.unpack(words)
-            return sampler.sample_rounds(
-                whole, counts[at], lengths, proposals, settings, masks, search
+            own_counts = None if plain else counts[at]
+            tokens = sampler.sample_rounds(
+                whole, own_counts, lengths, proposals, settings, masks, search
             )
+            if plain:
+                return tokens, None
+            found = top_logprobs(whole.reshape(tokens.size, -1), tokens.ravel())
+            return tokens, jax.tree.map(lambda x: x.reshape(*tokens.shape, *x.shape[1:]), found)
 
         lengths, proposals, emit_seats, *_ = per_sequence
         logits = logits.reshape(len(lengths), -1, logits.shape[1])
         rows = logits.shape[1]
-        logprobs = map_chunks(choose, (logits, *per_sequence), SAMPLER_CHUNK_ROWS // rows)
-        emitted = Emitted(logprobs.ids[..., 0], proposals, logprobs)
-        kept = jnp.arange(rows) <= emitted.count_accepted()[:, None]
-        at, tokens, kept = gather_cp((emit_seats[:, None], emitted.tokens, kept))
-        counts = counts.at[at, tokens].add(penalties.GENERATED * kept, mode="drop")
+        tokens, logprobs = map_chunks(choose, (logits, *per_sequence), SAMPLER_CHUNK_ROWS // rows)
+        emitted = Emitted(tokens, proposals, logprobs)
+        if not plain:
+            kept = jnp.arange(rows) <= emitted.count_accepted()[:, None]
+            at, tokens, kept = gather_cp((emit_seats[:, None], tokens, kept))
+            counts = counts.at[at, tokens].add(penalties.GENERATED * kept, mode="drop")
         return commit(seats, emit_seats, lengths, emitted), counts, gather_rows(emitted)
 
     return rank(seats, counts, logits, (lengths, proposals, emit_seats, settings, masks))

@@ -5,7 +5,6 @@ Each (dp, cp) rank has its own spans of a batch. Replicas have their own pages a
 """
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +15,11 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.drafts.domino import Rollout
 from dsa_jax.models.layers.sparse_attention import Sparsity
+from dsa_jax.pallas_kernels.attention.shared_prefix import (
+    CHUNK_ROWS,
+    MAX_CHUNKS_PER_ROW,
+    SharedPrefixes,
+)
 from dsa_jax.sampling.logprobs import TopLogprobs
 
 
@@ -43,26 +47,8 @@ class Seats(NamedTuple):
     last_tokens: Int[Array, " seats"]  # The newest token, which the next step reads.
 
 
-class Bucket(NamedTuple):
-    """The shape of a step, and all else that its program depends on. Sizes are one rank's."""
-
-    spans: int
-    span_rows: int
-    table_width: int
-    emitters: int  # Sequences that get a token from the step.
-    sparsity: Sparsity | None
-    rollout: Rollout | None  # Set if the step is a draft's round.
-
-    @property
-    def batch_shapes(self) -> list[tuple[int, ...]]:
-        """The shapes of a `Batch`'s fields."""
-        per_span, per_emitter = (self.spans,), (self.emitters,)
-        tokens, page_table = (self.spans, self.span_rows), (self.spans, self.table_width)
-        return [tokens, *[per_span] * 5, page_table, per_emitter, per_emitter]
-
-
 class Batch(NamedTuple):
-    """The inputs of a step: S spans of T rows, of which B emit a token."""
+    """The inputs of a segment: S spans of T rows, of which B emit a token."""
 
     tokens: Int[Array, "S T"]
     starts: Int[Array, " S"]  # With -1, the position and the first token come from the seat.
@@ -73,17 +59,63 @@ class Batch(NamedTuple):
     page_table: Int[Array, "S W"]
     emit_rows: Int[Array, " B"]  # In a round, the first row of each span.
     emit_seats: Int[Array, " B"]  # Padding is out of range, and so writes nothing.
+    shared: SharedPrefixes | None
 
-    @staticmethod
-    def pack(fields: list[np.ndarray], ranks: int) -> Int[np.ndarray, "ranks N"]:
-        """Joins the fields into one array, since each transfer costs the host about 0.1 ms."""
-        return np.concatenate([x.reshape(ranks, -1) for x in fields], axis=1, dtype=np.int32)
 
-    @staticmethod
-    def unpack(packed: Int[Array, "1 N"], bucket: Bucket) -> "Batch":
-        shapes = bucket.batch_shapes
-        parts = jnp.split(packed[0], np.cumsum([math.prod(shape) for shape in shapes[:-1]]))
-        return Batch._make(map(jnp.reshape, parts, shapes))
+class SegmentShape(NamedTuple):
+    """The shape of a step's prefill or of its decoding. Sizes are one rank's."""
+
+    spans: int
+    span_rows: int
+    table_width: int
+    emitters: int  # Sequences that get a token from it.
+    sparsity: Sparsity | None
+    rollout: Rollout | None = None  # Set if it is a draft's round.
+    shared_chunks: int = 0  # See `SharedPrefixes`.
+
+    @property
+    def batch(self) -> Batch:
+        """A `Batch` with the shape of each array in its place."""
+        spans, chunks, shared = self.spans, self.shared_chunks, None
+        if chunks:
+            shapes = (chunks, CHUNK_ROWS), (chunks,), (chunks,), (spans, MAX_CHUNKS_PER_ROW)
+            shared = SharedPrefixes._make(map(_ints, [*shapes, (spans,)]))
+        tokens, page_table = (spans, self.span_rows), (spans, self.table_width)
+        fields = [tokens, *[(spans,)] * 5, page_table, (self.emitters,), (self.emitters,)]
+        return Batch._make([*map(_ints, fields), shared])
+
+
+def _ints(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+class Bucket(NamedTuple):
+    """The shape of a step, and all else that its program depends on."""
+
+    prefill: SegmentShape | None = None
+    decode: SegmentShape | None = None
+
+    @property
+    def segments(self) -> list[SegmentShape]:
+        """Those that it has. Batches and outputs come in this order too."""
+        return [shape for shape in self if shape is not None]
+
+    @property
+    def batches(self) -> list[Batch]:
+        return [shape.batch for shape in self.segments]
+
+
+def pack_batches(batches: list[Batch], ranks: int) -> Int[np.ndarray, "ranks N"]:
+    """Joins all fields into one array, since each transfer costs the host about 0.1 ms."""
+    fields = [x.reshape(ranks, -1) for x in jax.tree.leaves(batches)]
+    return np.concatenate(fields, axis=1, dtype=np.int32)
+
+
+def unpack_batches(packed: Int[Array, "1 N"], bucket: Bucket) -> list[Batch]:
+    fields, structure = jax.tree.flatten(bucket.batches)
+    parts = jnp.split(packed[0], np.cumsum([field.size for field in fields[:-1]]))
+    arrays = [part.reshape(field.shape) for part, field in zip(parts, fields, strict=True)]
+    return jax.tree.unflatten(structure, arrays)
 
 
 class Emitted(NamedTuple):
@@ -99,9 +131,13 @@ class Emitted(NamedTuple):
         return (self.tokens[:, :-1] == proposals).cumprod(1).sum(1)
 
 
-class ForwardOutput(NamedTuple):
+class SegmentOutput(NamedTuple):
     emitted: Emitted  # Greedy. The fields below stay on the device, for the sampler.
     logits: Float[Array, "B*T V/tp"]
     lengths: Int[Array, " B"]  # Positions in the cache, up to and with each emit row.
     emit_seats: Int[Array, " B"]
+
+
+class ForwardOutput(NamedTuple):
+    segments: list[SegmentOutput]
     hidden: Float[Array, "R E"]  # The last block's output, for prompt logprobs.

@@ -8,7 +8,17 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.layers.cache import LayerCache
 from dsa_jax.models.layers.rows import Rows, StateEntries
-from dsa_jax.runtime.step_types import Batch, Bucket, Emitted, ForwardOutput, GraphDef, Seats
+from dsa_jax.models.layers.segments import Segment, overlay
+from dsa_jax.runtime.step_types import (
+    Batch,
+    Bucket,
+    Emitted,
+    ForwardOutput,
+    GraphDef,
+    Seats,
+    SegmentOutput,
+    unpack_batches,
+)
 from dsa_jax.sampling.logprobs import TopLogprobs, top_logprobs
 from dsa_jax.sharding.collectives import gather_cp, gather_rows, on_ranks
 from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, CACHE, LOGITS, WHOLE
@@ -32,11 +42,12 @@ def forward(
     bucket: Bucket,
     page_size: int,
 ) -> tuple[list[LayerCache], Seats, ForwardOutput]:
-    """A prefill step, a decode step, or a draft's whole round, with greedy choices.
+    """One step, with greedy choices. It prefills, decodes or runs a draft's round, or does both.
 
     `caches` holds the target's layers and then the draft's.
     """
-    output_specs = ForwardOutput._make([WHOLE, LOGITS, BY_RANK, BY_RANK, BY_RANK])
+    segment_specs = SegmentOutput._make([WHOLE, LOGITS, BY_RANK, BY_RANK])
+    output_specs = ForwardOutput._make([[segment_specs] * len(bucket.segments), BY_RANK])
 
     @on_ranks(
         graphdef.mesh,
@@ -48,38 +59,51 @@ def forward(
     ) -> tuple[list[LayerCache], Seats, ForwardOutput]:
         model, draft = graphdef.merge(weights)
         caches, draft_caches = caches[: len(model.blocks)], caches[len(model.blocks) :]
-        batch = Batch.unpack(packed, bucket)
-        tokens, rows = _inputs(batch, seats, page_size)
+        batches, segments, tokens = unpack_batches(packed, bucket), [], []
+        for shape, batch in zip(bucket.segments, batches, strict=True):
+            own, rows = _tokens(batch, seats), _rows(batch, seats, shape.span_rows, page_size)
+            if shape.rollout is not None:
+                block = _rows(batch, seats, draft.config.block_size, page_size)
+                proposals, draft_caches = draft.propose(
+                    own[:, 0], block, draft_caches, model, shape.rollout
+                )
+                own = own.at[:, 1:].set(proposals[:, : shape.span_rows - 1])
+            verifying = draft is not None and shape is bucket.decode
+            segments.append(Segment(rows, sparsity=shape.sparsity, verifying=verifying))
+            tokens.append(own)
 
-        is_round, proposals = bucket.rollout is not None, None
-        if is_round:
-            proposals, draft_caches = draft.propose(
-                tokens[:, 0], rows, draft_caches, model, bucket.rollout
-            )
-            tokens = tokens.at[:, 1:].set(proposals)
-        outputs, caches = model(tokens.ravel(), rows, caches, bucket.sparsity, verifying=is_round)
+        layers, caches = model(overlay(segments, [x.ravel() for x in tokens]), segments, caches)
         if draft is not None:
-            draft_caches = draft.append_context(outputs, rows, draft_caches)
+            draft_caches = draft.append_context(layers, segments, draft_caches)
 
-        hidden, lengths = outputs[-1], rows.lengths[batch.emit_rows]
-        logits = model.lm_head(hidden if is_round else hidden[batch.emit_rows])
-        chosen = model.lm_head.vocabulary.argmax(logits).reshape(bucket.emitters, -1)
-        emitted = Emitted(chosen, proposals)
-        seats = commit(seats, batch.emit_seats, lengths, emitted)
-        output = ForwardOutput(gather_rows(emitted), logits, lengths, batch.emit_seats, hidden)
-        return caches + draft_caches, seats, output
+        hidden, outputs = layers[-1], []
+        for shape, batch, segment, own in zip(
+            bucket.segments, batches, segments, tokens, strict=True
+        ):
+            is_round = shape.rollout is not None
+            logits = model.lm_head(segment.take(hidden) if is_round else hidden[batch.emit_rows])
+            chosen = model.lm_head.vocabulary.argmax(logits).reshape(shape.emitters, -1)
+            emitted = Emitted(chosen, own[:, 1:] if is_round else None)
+            lengths = segment.rows.lengths[batch.emit_rows]
+            seats = commit(seats, batch.emit_seats, lengths, emitted)
+            outputs.append(SegmentOutput(gather_rows(emitted), logits, lengths, batch.emit_seats))
+        return caches + draft_caches, seats, ForwardOutput(outputs, hidden)
 
     return rank(weights, caches, seats, packed)
 
 
-def _inputs(batch: Batch, seats: Seats, page_size: int) -> tuple[Int[Array, "S T"], Rows]:
-    """The batch's tokens and rows. A decoding span goes on from where its seat stands."""
-    decoding = batch.starts < 0
-    starts = jnp.where(decoding, seats.lengths[batch.seats], batch.starts)
-    first_tokens = jnp.where(decoding, seats.last_tokens[batch.seats], batch.tokens[:, 0])
-    rows = Rows.of_spans(starts, batch.ends, batch.page_table, batch.tokens.shape[1], page_size)
+def _tokens(batch: Batch, seats: Seats) -> Int[Array, "S T"]:
+    """A decoding span takes its first token from its seat."""
+    first = jnp.where(batch.starts < 0, seats.last_tokens[batch.seats], batch.tokens[:, 0])
+    return batch.tokens.at[:, 0].set(first)
+
+
+def _rows(batch: Batch, seats: Seats, span_rows: int, page_size: int) -> Rows:
+    """A decoding span goes on from where its seat stands."""
+    starts = jnp.where(batch.starts < 0, seats.lengths[batch.seats], batch.starts)
+    rows = Rows.of_spans(starts, batch.ends, batch.page_table, span_rows, page_size)
     states = StateEntries(batch.seats, batch.state_reads, batch.state_writes)
-    return batch.tokens.at[:, 0].set(first_tokens), rows._replace(states=states)
+    return rows._replace(states=states, shared=batch.shared)
 
 
 def commit(

@@ -6,28 +6,30 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt
 
 from dsa_jax.sampling import penalties
-from dsa_jax.sampling.logprobs import TopLogprobs, top_logprobs
 from dsa_jax.sampling.masks import Masks
 from dsa_jax.sampling.settings import Settings
-from dsa_jax.sampling.truncation import kept_tokens
+from dsa_jax.sampling.truncation import best_kept
 from dsa_jax.sharding.vocabulary import NO_TOKEN
 
 
 def sample(
     logits: Float[Array, "B V"],
-    counts: Int[Array, "B V"],
+    counts: Int[Array, "B V"] | None,
     positions: Int[Array, " B"],
     settings: Settings,
     search: bool,
 ) -> Int[Array, " B"]:
-    """A token for each row, by the Gumbel-max trick, or `NO_TOKEN` if its logits are not finite."""
-    logits = penalties.apply_penalties(logits, counts, settings)
+    """A token for each row, by the Gumbel-max trick, or `NO_TOKEN` if its logits are not finite.
+
+    Without `counts`, it applies no penalties.
+    """
+    if counts is not None:
+        logits = penalties.apply_penalties(logits, counts, settings)
     greedy, largest = settings.temperature == 0, logits.max(1, keepdims=True)
     scaled = (logits - largest) / jnp.where(greedy, 1, settings.temperature)[:, None]
-    kept = kept_tokens(logits, jnp.exp(scaled), settings, search)
     noise = jax.vmap(_noise, (0, 0, None))(settings.streams, positions, logits.shape[1])
-    noisy = jnp.where(kept, scaled + noise, -jnp.inf)
-    tokens = jnp.where(greedy[:, None], logits, noisy).argmax(1).astype(jnp.int32)
+    drawn = best_kept(scaled + noise, logits, jnp.exp(scaled), settings, search)
+    tokens = jnp.where(greedy, logits.argmax(1), drawn).astype(jnp.int32)
     return jnp.where(jnp.isfinite(largest[:, 0]), tokens, NO_TOKEN)
 
 
@@ -40,26 +42,24 @@ def _noise(stream: UInt[Array, " 3"], position: Int[Array, ""], size: int) -> Fl
 
 def sample_rounds(
     logits: Float[Array, "B T V"],
-    counts: Int[Array, "B V"],
+    counts: Int[Array, "B V"] | None,
     positions: Int[Array, " B"],
     proposals: Int[Array, "B T-1"] | None,
     settings: Settings,
     masks: Masks | None,
     search: bool,
-) -> TopLogprobs:
+) -> Int[Array, "B T"]:
     """Samples each of a sequence's T rows as if the proposals before it had been generated.
 
-    So a draft's round gives exactly the tokens of plain decoding. The result is `[B, T, ...]`,
-    and its logprobs are those from before any rule.
+    So a draft's round gives exactly the tokens of plain decoding.
     """
     sequences, rows, vocab_size = logits.shape
-    if proposals is not None:
+    if counts is not None and proposals is not None:
         later, earlier = np.tril_indices(rows, -1)
         proposed = jnp.arange(sequences)[:, None], later, proposals[:, earlier]
         counts = counts[:, None].repeat(rows, axis=1).at[proposed].add(penalties.GENERATED)
     masked = logits if masks is None else masks.apply(logits)
-    logits, masked, counts = (x.reshape(-1, vocab_size) for x in (logits, masked, counts))
+    masked, counts = jax.tree.map(lambda x: x.reshape(-1, vocab_size), (masked, counts))
     positions = (positions[:, None] + jnp.arange(rows)).ravel()
     settings = jax.tree.map(lambda x: x.repeat(rows, axis=0), settings)
-    found = top_logprobs(logits, sample(masked, counts, positions, settings, search))
-    return jax.tree.map(lambda x: x.reshape(sequences, rows, *x.shape[1:]), found)
+    return sample(masked, counts, positions, settings, search).reshape(sequences, rows)

@@ -11,6 +11,9 @@ from jaxtyping import Array, Float, Int, UInt
 from dsa_jax.sampling_params import SamplingParams
 
 SHORTLIST = 128  # The likeliest tokens, among which most cuts are found.
+# Beyond them, `top_p` takes the first of these draws that lies in its nucleus. Each misses with a
+# chance below `1 - top_p`, so from this `top_p` up, all miss less often than once in 10^9.
+DRAWS, _LEAST_DRAWN_TOP_P = 18, 0.7
 PACKED_WORDS = 10  # For each sequence: six floats, `top_k`, and the three of its stream.
 _FLOATS = 6
 
@@ -69,6 +72,6 @@ def needs_sampler(params: SamplingParams) -> bool:
 
 
 def needs_search(params: SamplingParams) -> bool:
-    """Whether `top_k` or `top_p` can cut beyond the shortlist, which takes a slower search."""
-    cuts_beyond = params.top_k > SHORTLIST if params.top_k > 0 else params.top_p < 1
-    return cuts_beyond and params.temperature > 0
+    """Whether only a search of the whole vocabulary finds where `top_k` or `top_p` cuts."""
+    beyond = params.top_k > SHORTLIST if params.top_k > 0 else params.top_p < _LEAST_DRAWN_TOP_P
+    return beyond and params.temperature > 0

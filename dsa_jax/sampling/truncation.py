@@ -1,22 +1,29 @@
 """`min_p`, `top_k` and `top_p`, without sorting the vocabulary. Tokens that tie stay together."""
 
 import functools
+import operator
 from collections.abc import Callable
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Num
 
 from dsa_jax.pallas_kernels import top_k
 from dsa_jax.pallas_kernels.selection import ordered_keys, threshold_key
-from dsa_jax.sampling.settings import SHORTLIST, Settings
+from dsa_jax.sampling.settings import DRAWS, SHORTLIST, Settings
 
 
-def kept_tokens(
-    logits: Float[Array, "B V"], odds: Float[Array, "B V"], settings: Settings, search: bool
-) -> Bool[Array, "B V"]:
-    """The tokens that may be drawn. `odds` are probabilities relative to the likeliest token's.
+def best_kept(
+    noisy: Float[Array, "B V"],
+    logits: Float[Array, "B V"],
+    odds: Float[Array, "B V"],
+    settings: Settings,
+    search: bool,
+) -> Int[Array, " B"]:
+    """The token with the highest `noisy` score, among those that no setting cuts off.
 
-    Without `search`, a cut that lies beyond the shortlist keeps every token.
+    `odds` are probabilities relative to the likeliest token's. `search` is much slower, and is for
+    the cuts that `needs_search` names.
     """
     keys = ordered_keys(logits)  # Integers that sort as the logits do.
     threshold: Callable[[Array, Array], Array] = functools.partial(threshold_key, keys)
@@ -27,8 +34,14 @@ def kept_tokens(
     kept = odds >= settings.min_p[:, None]
     kept &= keys >= threshold(jnp.int32(1), settings.top_k)[:, None]
     odds = jnp.where(kept, odds, 0)
-    nucleus = threshold(odds, jnp.maximum(settings.top_p * odds.sum(1), 1e-30))
-    return kept & (keys >= jnp.where(settings.top_p < 1, nucleus, 0)[:, None])
+    nucleus_odds = jnp.maximum(settings.top_p * odds.sum(1), 1e-30)
+    cuts = settings.top_p < 1
+    kept &= keys >= jnp.where(cuts, threshold(odds, nucleus_odds), 0)[:, None]
+    noisy = jnp.where(kept, noisy, -jnp.inf)
+    if search:
+        return noisy.argmax(1)
+    cuts_beyond = cuts & (settings.top_k > SHORTLIST)
+    return _first_in_nucleus(noisy, logits, odds, jnp.where(cuts_beyond, nucleus_odds, jnp.inf))
 
 
 def _threshold_in_shortlist(
@@ -42,3 +55,26 @@ def _threshold_in_shortlist(
     keys = jnp.take_along_axis(keys, shortlist, axis=1)
     weight_from = jnp.where(keys[:, None] >= keys[..., None], weights[:, None], 0).sum(2)
     return jnp.where(weight_from >= needed[:, None], keys, 0).max(1)
+
+
+def _first_in_nucleus(
+    noisy: Float[Array, "B V"],
+    logits: Float[Array, "B V"],
+    odds: Float[Array, "B V"],
+    nucleus_odds: Float[Array, " B"],
+) -> Int[Array, " B"]:
+    """Rejection sampling, which needs no threshold.
+
+    The best noisy scores are successive draws. A draw is in the nucleus if the likelier tokens
+    do not fill that. If no draw is, which is rarer than 1 in 10^9, the likeliest token is taken.
+    """
+    draws = top_k(noisy, min(DRAWS, noisy.shape[1]))
+    scores, drawn_logits = (jnp.take_along_axis(x, draws, axis=1) for x in (noisy, logits))
+    # One reduction with an operand for each draw reads the vocabulary only once.
+    likelier = [jnp.where(logits > own[:, None], odds, 0) for own in drawn_logits.T]
+    zeros = [jnp.float32(0)] * len(likelier)
+    sums = lax.reduce(likelier, zeros, lambda a, b: list(map(operator.add, a, b)), (1,))
+    inside: Bool[Array, "B N"] = jnp.stack(sums, axis=1) < nucleus_odds[:, None]
+    scores = jnp.where(inside, scores, -jnp.inf)
+    first = jnp.take_along_axis(draws, scores.argmax(1, keepdims=True), axis=1)[:, 0]
+    return jnp.where(scores.max(1) > -jnp.inf, first, logits.argmax(1))

@@ -1,16 +1,18 @@
 """DFlash: a few layers that fill in a block of mask tokens, from the target's hidden states."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.drafts.config import BlockMask, DraftConfig
 from dsa_jax.models.drafts.domino import Domino, ProjectVocabulary, Rollout
-from dsa_jax.models.layers.block import Context, Mode
 from dsa_jax.models.layers.cache import LayerCache
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.norm import RMSNorm
 from dsa_jax.models.layers.rows import Rows
+from dsa_jax.models.layers.segments import Segment
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.transformer import Transformer, build_blocks
 
@@ -39,14 +41,17 @@ class Draft(nnx.Module):
             self.domino = Domino(weights, body, config.domino, project_vocabulary)
 
     def append_context(
-        self, target_outputs: list[Float[Array, "R E"]], rows: Rows, caches: list[LayerCache]
+        self,
+        target_outputs: list[Float[Array, "R E"]],
+        segments: Sequence[Segment],
+        caches: list[LayerCache],
     ) -> list[LayerCache]:
         """Caches these rows' keys and values, which come from the target's block outputs."""
         attention = self.config.body.attention
         features = jnp.concatenate([target_outputs[i] for i in self.config.target_layers], axis=1)
         kv = self.context_kv(self.context_norm(self.context(features)))
         kv = kv.reshape(len(kv), len(self.blocks), -1, attention.head_dim)
-        context = Context(rows, attention.angles(rows.positions))
+        context = attention.context(segments)
         return [
             block.mixer.append_context(kv[:, i], cache, context)
             for i, (block, cache) in enumerate(zip(self.blocks, caches, strict=True))
@@ -67,9 +72,10 @@ class Draft(nnx.Module):
         config, vocabulary = self.config, target.lm_head.vocabulary
         tokens = jnp.full((len(anchors), config.block_size), config.mask_id).at[:, 0].set(anchors)
         x = target.embedding(tokens.ravel())
-        angles, written = config.body.attention.angles(rows.positions), []
+        context, written = config.body.attention.context([Segment(rows)]), []
         for block, cache, mask in zip(self.blocks, caches, config.masks, strict=True):
-            x, cache, _ = block(x, cache, Context(masked_rows(rows, mask), angles), Mode())
+            masked = context._replace(segments=(Segment(masked_rows(rows, mask)),))
+            x, cache, _ = block(x, cache, masked, "dense")
             written.append(cache)
         hidden = self.norm(x).reshape(*tokens.shape, -1)
         hidden = hidden[:, :-1] if config.domino and config.domino.shift_label else hidden[:, 1:]

@@ -1,26 +1,26 @@
 """Grouped-query attention over a paged KV cache."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from dsa_jax.models.layers.block import Context, Mode
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.norm import NormSpec
 from dsa_jax.models.layers.rope import Rope
-from dsa_jax.models.layers.sparse_attention import Selected, attend
+from dsa_jax.models.layers.segments import Context, Segment, overlay
+from dsa_jax.models.layers.sparse_attention import attend
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.sparse_config import Role
 from dsa_jax.pallas_kernels.common.arrays import FP8, pad_axis
 from dsa_jax.pallas_kernels.common.dispatch import has_fp8
 from dsa_jax.pallas_kernels.heads import (
-    Angles,
     KVCache,
     Queries,
     as_queries,
@@ -50,9 +50,8 @@ class AttentionSpec:
     def build(self, weights: Weights) -> "Attention":
         return Attention(weights / "self_attn", self)
 
-    def angles(self, positions: Int[Array, " R"]) -> Angles:
-        """RoPE's angles for the rows of every `cp` rank, from this rank's positions."""
-        return self.rope.angles(gather_cp(positions), self.head_dim)
+    def context(self, segments: Sequence[Segment]) -> Context:
+        return Context.of(segments, lambda positions: self.rope.angles(positions, self.head_dim))
 
     def projection(self, weights: Weights, name: str) -> Tensor:
         """The tensor that projects to "q", "k" or "v". A head's gate follows its query."""
@@ -98,22 +97,26 @@ class Attention(nnx.Module):
         self.qk_norm_weights = weights.elementwise(*norms) if spec.qk_norm else None
 
     def __call__(
-        self, x: Float[Array, "R E"], cache: LayerCache, context: Context, mode: Mode
-    ) -> tuple[Float[Array, "R E"], LayerCache, Selected]:
+        self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
+    ) -> tuple[Float[Array, "R E"], LayerCache, Context]:
         queries, gates, cache = self.queries(x, cache, context)
-        out, selected = attend(
-            queries, cache.paged, context.rows, context.selected, mode.role, mode.sparsity
-        )
-        out = pad_axis(out, 0, len(x))
+        outputs, segments = [], []
+        for segment in context.segments:
+            own, rows = segment.take(queries), segment.rows
+            out, selected = attend(own, cache.paged, rows, segment.selected, role, segment.sparsity)
+            outputs.append(out)
+            segments.append(dataclasses.replace(segment, selected=selected))
+        context = context._replace(segments=tuple(segments))
+        out = pad_axis(overlay(segments, outputs), 0, len(x))
         if gates is not None:
             out = (out * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(out.dtype)
-        return self.output(out.reshape(len(out), -1)), cache, selected
+        return self.output(out.reshape(len(out), -1)), cache, context
 
     def queries(
         self, x: Float[Array, "R E"], cache: LayerCache, context: Context
     ) -> tuple[Queries, Float[Array, "R H D"] | None, LayerCache]:
         """The rows' queries, any output gates, and the cache with their keys and values."""
-        spec, slots, kv_heads = self.spec, context.rows.slots, cache.paged.keys.shape[2]
+        spec, slots, kv_heads = self.spec, context.slots, cache.paged.keys.shape[2]
         qkv, gates = self.qkv(x).reshape(len(x), -1, spec.head_dim), None
         if spec.output_gate or spec.rope.is_partial:
             q, k, v = jnp.split(qkv, [-2 * kv_heads, -kv_heads], axis=1)
@@ -136,7 +139,7 @@ class Attention(nnx.Module):
     ) -> LayerCache:
         """Caches the rows' keys and values, as projected, together with other `cp` ranks'."""
         _, written = prepare_heads(
-            gather_cp(kv), *self._qk_norm(), context.angles, cache.paged, context.rows.slots
+            gather_cp(kv), *self._qk_norm(), context.angles, cache.paged, context.slots
         )
         return LayerCache(written)
 

@@ -7,7 +7,7 @@ A *mixer* moves information between positions and owns the layer's cache: attent
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import jax
 from flax import nnx
@@ -15,36 +15,17 @@ from jaxtyping import Array, Float
 
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
 from dsa_jax.models.layers.norm import NormSpec, RMSNorm
-from dsa_jax.models.layers.rows import Rows
-from dsa_jax.models.layers.sparse_attention import Selected, Sparsity
+from dsa_jax.models.layers.segments import Context
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.sparse_config import Role
-from dsa_jax.pallas_kernels.heads import Angles
 from dsa_jax.sharding.mesh import MeshShape
-
-
-class Context(NamedTuple):
-    """The arrays that the layers of one forward pass share."""
-
-    rows: Rows
-    angles: Angles  # RoPE's, for the rows of every `cp` rank.
-    selected: Selected = Selected()  # From the sparse layers so far.
-
-
-class Mode(NamedTuple):
-    """How a layer runs in one step. Each value is traced separately."""
-
-    role: Role = "dense"
-    sparsity: Sparsity | None = None
-    # The rows are a draft's proposals, of which the next step may keep only the first few.
-    verifying: bool = False
 
 
 class Mixer(Protocol):
     def __call__(
-        self, x: Float[Array, "R E"], cache: LayerCache, context: Context, mode: Mode
-    ) -> tuple[Float[Array, "R E"], LayerCache, Selected]:
-        """`x` may end with more padding than `context.rows` has."""
+        self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
+    ) -> tuple[Float[Array, "R E"], LayerCache, Context]:
+        """`x` may end with more padding than the segments have. The next layer gets the context."""
 
 
 class PartSpec(Protocol):
@@ -83,11 +64,11 @@ class Block(nnx.Module):
         self.feed_forward_norm = RMSNorm(weights, "post_attention_layernorm", hidden_size, norm)
         self.feed_forward = spec.feed_forward.build(weights)
 
-    # Jitted, so that blocks of one kind and mode are traced and lowered only once.
-    @functools.partial(jax.jit, static_argnames="mode")
+    # Jitted, so that blocks of one kind and role are traced and lowered only once.
+    @functools.partial(jax.jit, static_argnames="role")
     def __call__(
-        self, x: Float[Array, "R E"], cache: LayerCache, context: Context, mode: Mode
-    ) -> tuple[Float[Array, "R E"], LayerCache, Selected]:
-        mixed, cache, selected = self.mixer(self.mixer_norm(x), cache, context, mode)
+        self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
+    ) -> tuple[Float[Array, "R E"], LayerCache, Context]:
+        mixed, cache, context = self.mixer(self.mixer_norm(x), cache, context, role)
         x += mixed
-        return x + self.feed_forward(self.feed_forward_norm(x)), cache, selected
+        return x + self.feed_forward(self.feed_forward_norm(x)), cache, context

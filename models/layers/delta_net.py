@@ -14,12 +14,11 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from dsa_jax.models.layers.block import Context, Mode
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.norm import NormSpec, RMSNorm
 from dsa_jax.models.layers.rows import Rows
-from dsa_jax.models.layers.sparse_attention import Selected
+from dsa_jax.models.layers.segments import Context, Segment, overlay
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.sparse_config import Role
 from dsa_jax.pallas_kernels import delta_rule
@@ -84,7 +83,7 @@ class DeltaNetSpec:
 
 
 class _Spans(NamedTuple):
-    """The step's spans, as the recurrence sees them."""
+    """A segment's spans, as the recurrence sees them."""
 
     seats: Int[Array, " S"]
     reads: Int[Array, " S"]
@@ -101,9 +100,9 @@ class _Spans(NamedTuple):
         seats, reads, writes = rows.states
         real = rows.lengths.reshape(len(seats), -1) > 0
         starts, counts = rows.positions[:: real.shape[1]], real.sum(1)
-        same_seat = (jnp.roll(seats, 1) == seats) & (jnp.arange(len(seats)) > 0)
         used = counts > 0
-        fresh, continues = used & (starts == 0), used & same_seat
+        follows = (jnp.roll(seats, 1) == seats) & jnp.roll(used, 1).at[0].set(False)
+        fresh, continues = used & (starts == 0), used & follows
         return _Spans(seats, reads, writes, starts, real, counts, fresh, continues)
 
 
@@ -136,23 +135,35 @@ class DeltaNet(nnx.Module):
         self.output = Linear(weights, output, axes=("embed", "heads"))
 
     def __call__(
-        self, x: Float[Array, "R E"], cache: LayerCache, context: Context, mode: Mode
-    ) -> tuple[Float[Array, "R E"], LayerCache, Selected]:
-        state, spans = cache.state, _Spans.of(context.rows)
+        self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
+    ) -> tuple[Float[Array, "R E"], LayerCache, Context]:
+        projected, state, outputs = self.inputs(x), cache.state, []
+        for segment in context.segments:
+            out, state = self._mix(segment.take(projected), state, segment)
+            outputs.append(out)
+        out = pad_axis(overlay(context.segments, outputs), 0, len(x))
+        return self.output(out), LayerCache(state=state), context
+
+    def _mix(
+        self, projected: Float[Array, "R N"], state: DeltaState, segment: Segment
+    ) -> tuple[Float[Array, "R H*V"], DeltaState]:
+        """All that lies between the two projections, for one segment."""
+        spans, dtype = _Spans.of(segment.rows), projected.dtype
         shape, heads = spans.real.shape, state.memory.shape[2]
-        projected = self.inputs(x)[: spans.real.size].reshape(*shape, -1)
+        projected = projected.reshape(*shape, -1)
         qkv, z, b, a = jnp.split(projected, [len(self.conv[...]), -2 * heads, -heads], axis=2)
 
         accepted = jnp.zeros_like(spans.starts)
-        if mode.verifying:
+        if segment.verifying:
             accepted = jnp.where(spans.fresh, 0, spans.starts - state.length[spans.seats, 0, 0])
         window = self._conv_window(self._by_key_head(qkv), state, spans, accepted)
         inputs = self._rule_inputs(window, b, a, spans.real)
 
-        precision = PRECISION if x.dtype == jnp.float32 else None
-        if mode.verifying:
+        precision = PRECISION if dtype == jnp.float32 else None
+        if segment.verifying:
             out, changes = _verify(state, spans.seats, accepted, inputs, precision)
-            changes |= {"conv_inputs": window, "length": spans.starts[:, None, None]}
+            changes |= {"length": spans.starts[:, None, None]}
+            changes["conv_inputs"] = pad_axis(window, 1, state.conv_inputs.shape[1])
         else:
             last_inputs = _slice_each(window, spans.counts, self.spec.conv_width - 1)
             changes = {
@@ -166,9 +177,8 @@ class DeltaNet(nnx.Module):
                 state = state._replace(memory=memory)
 
         gate = _GATES[self.spec.output_gate](z.astype(jnp.float32)).reshape(*shape, heads, -1)
-        out = (self.norm(out.swapaxes(1, 2)) * gate).astype(x.dtype).reshape(spans.real.size, -1)
-        cache = LayerCache(state=_store(state, spans, changes))
-        return self.output(pad_axis(out, 0, len(x))), cache, context.selected
+        out = (self.norm(out.swapaxes(1, 2)) * gate).astype(dtype).reshape(spans.real.size, -1)
+        return out, _store(state, spans, changes)
 
     def _by_key_head(self, x: Float[Array, "*B G*C"]) -> Float[Array, "*B G C"]:
         """Groups channels as a key head's q, k and values, which is the same on every mesh."""
@@ -269,5 +279,7 @@ def _verify(
     memory = delta_rule.fold(memory, k, decays, updates, accepted[:, None], precision)
     chunk = delta_rule.prepare(inputs, precision)
     out, updates = delta_rule.read(memory, chunk, precision)
-    changes = {"memory": memory, "keys": chunk.k, "decays": chunk.decays, "updates": updates}
+    pending = {"keys": chunk.k, "decays": chunk.decays, "updates": updates}
+    # A round can have fewer rows than the draft's block.
+    changes = {name: pad_axis(x, 2, k.shape[2]) for name, x in pending.items()} | {"memory": memory}
     return out, {name: x[:, None] for name, x in changes.items()}

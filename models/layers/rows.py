@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
+from dsa_jax.pallas_kernels.attention.shared_prefix import SharedPrefixes
 from dsa_jax.pallas_kernels.common.arrays import pad_axis, round_up
-from dsa_jax.sharding.collectives import gather_cp
 
 
 class StateEntries(NamedTuple):
@@ -22,16 +22,16 @@ class StateEntries(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """One rank's flat batch. Each of its S spans is R / S neighbouring rows of one request."""
+    """One rank's rows of a segment. Each of its S spans is R / S adjacent rows of one request."""
 
     positions: Int[Array, " R"]
     # How many positions the row sees: its own and all before, or 0 if it is padding.
     lengths: Int[Array, " R"]
-    # Where keys and values go, or -1 for padding. Each `cp` rank writes the rows of all ranks.
-    slots: Int[Array, " cp*R"]
+    slots: Int[Array, " R"]  # Where keys and values go, or -1 for padding.
     page_table: Int[Array, "S W"]
     starts: Int[Array, " R"] | None = None  # Under a sliding window: the first position it sees.
     states: StateEntries | None = None
+    shared: SharedPrefixes | None = None  # Only for spans of one row that attend densely.
 
     @staticmethod
     def of_spans(
@@ -48,7 +48,7 @@ class Rows(NamedTuple):
         pages = jnp.take_along_axis(page_table, positions // page_size, axis=1)
         slots = jnp.where(real, pages * page_size + positions % page_size, -1)
         lengths = jnp.where(real, positions + 1, 0)
-        return Rows(positions.ravel(), lengths.ravel(), gather_cp(slots.ravel()), page_table)
+        return Rows(positions.ravel(), lengths.ravel(), slots.ravel(), page_table)
 
 
 def pad_for_matmuls(x: Shaped[Array, "R ..."]) -> Shaped[Array, "padded ..."]:

@@ -8,16 +8,17 @@ from jaxtyping import Array, Float, Int
 from dsa_jax.models.layers.rows import Rows
 from dsa_jax.models.sparse_config import KEEP_FIRST, KEEP_LAST, Role, SparseConfig
 from dsa_jax.pallas_kernels import paged_attention, select_consumer, select_source, tiles
+from dsa_jax.pallas_kernels.attention.shared_prefix import shared_prefix_attention
 from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, cdiv
 from dsa_jax.pallas_kernels.heads import KVCache, Queries
 from dsa_jax.sharding.collectives import sum_tp
 
 
 class Sparsity(NamedTuple):
-    """How the rows of one step select their keys. A dense step has None in its place.
+    """How the rows of one segment select their keys. A dense one has None in its place.
 
     The mode is "tiles" if tiles of 16 rows select together, "rows" if each row selects for itself,
-    and "mixed" if the step also has rows that are still dense.
+    and "mixed" if it also has rows that are still dense.
     """
 
     config: SparseConfig
@@ -41,6 +42,8 @@ def attend(
 ) -> tuple[Float[Array, "R H D"], Selected]:
     """One layer's attention output, and the selection that later layers get."""
     q, table, pages = queries.heads, rows.page_table, (cache.keys, cache.values)
+    if rows.shared is not None:
+        return shared_prefix_attention(q, *pages, table, rows.lengths, rows.shared), selected
     if sparsity is None or role == "dense":
         return paged_attention(q, *pages, table, rows.lengths, starts=rows.starts), selected
 
@@ -50,7 +53,7 @@ def attend(
             selected = _select_for_tiles(queries, cache, rows, selected, role, sparse)
         return tiles.tile_attention(q, *pages, selected.latest, sparse.compress_ratio), selected
 
-    # In a mixed step, a row has length 0 for the kind of attention that it does not use.
+    # In mode "mixed", a row has length 0 for the kind of attention that it does not use.
     dense_lengths = jnp.where(rows.lengths <= sparse.dense_length, rows.lengths, 0)
     if role != "reuse":
         lengths = rows.lengths - dense_lengths if mode == "mixed" else rows.lengths

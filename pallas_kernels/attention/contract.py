@@ -1,5 +1,7 @@
 """What every back end of attention takes and returns."""
 
+from typing import NamedTuple
+
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels.common.dispatch import contract
@@ -19,3 +21,13 @@ class AttentionArgs:
     page_table: Int[Array, "S W"]  # Each span of R / S adjacent rows shares a table row.
     starts: Int[Array, " R"] | None  # None stands for 0.
     lengths: Int[Array, " R"]
+
+
+class Partials(NamedTuple):
+    """What `partial_attention` returns: the attention to each of P parts of a row's range.
+
+    The back end chooses P. A part without keys gives zeros, and a very low but finite `lse`.
+    """
+
+    outputs: Float[Array, "P R H D"]  # In float32.
+    lse: Float[Array, "P R H"]  # The log-sum-exp of the part's logits, in base 2.

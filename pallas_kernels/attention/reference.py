@@ -4,8 +4,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.attention.contract import AttentionArgs
-from dsa_jax.pallas_kernels.common.arrays import MIN_LOGIT, PRECISION, cdiv, map_chunks, pad_axis
+from dsa_jax.pallas_kernels.attention.contract import AttentionArgs, Partials
+from dsa_jax.pallas_kernels.common.arrays import (
+    LOG2_E,
+    MIN_LOGIT,
+    PRECISION,
+    cdiv,
+    map_chunks,
+    pad_axis,
+)
 
 # These bound the logits that exist at a time.
 _KEYS_PER_STEP = 128
@@ -16,6 +23,10 @@ type _State = tuple[Float[Array, "S T G J 1"], Float[Array, "S T G J 1"], Float[
 
 
 def paged_attention(args: AttentionArgs) -> Float[Array, "R H D"]:
+    return partial_attention(args).outputs[0].astype(args.q.dtype)
+
+
+def partial_attention(args: AttentionArgs) -> Partials:
     _, page_size, kv_heads, head_dim = args.key_pages.shape
     spans, table_width = args.page_table.shape
     step_pages = cdiv(_KEYS_PER_STEP, page_size)
@@ -26,7 +37,7 @@ def paged_attention(args: AttentionArgs) -> Float[Array, "R H D"]:
         table: Int[Array, "S W"],
         starts: Int[Array, "S T"] | None,
         lengths: Int[Array, "S T"],
-    ) -> Float[Array, "S T G J D"]:
+    ) -> tuple[Float[Array, "S T G J D"], Float[Array, "S T G J 1"]]:
         def step(i: Int[Array, ""], state: _State) -> _State:
             row_max, row_sum, acc = state
             pages = lax.dynamic_slice_in_dim(table, i * step_pages, step_pages, axis=1)
@@ -51,8 +62,9 @@ def paged_attention(args: AttentionArgs) -> Float[Array, "R H D"]:
 
         zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
         initial = zeros + MIN_LOGIT, zeros, jnp.zeros_like(q)
-        _, row_sum, acc = lax.fori_loop(0, cdiv(lengths.max(), step_keys), step, initial)
-        return acc / jnp.maximum(row_sum, 1e-30)
+        row_max, row_sum, acc = lax.fori_loop(0, cdiv(lengths.max(), step_keys), step, initial)
+        row_sum = jnp.maximum(row_sum, 1e-30)
+        return acc / row_sum, row_max * LOG2_E + jnp.log2(row_sum)
 
     scaled_q = args.q.astype(jnp.float32) * head_dim**-0.5
     by_span = (
@@ -61,4 +73,5 @@ def paged_attention(args: AttentionArgs) -> Float[Array, "R H D"]:
         None if args.starts is None else args.starts.reshape(spans, -1),
         jnp.clip(args.lengths, 0, table_width * page_size).reshape(spans, -1),
     )
-    return map_chunks(attend, by_span, _SPANS_PER_CHUNK).reshape(args.q.shape).astype(args.q.dtype)
+    outputs, lse = map_chunks(attend, by_span, _SPANS_PER_CHUNK)
+    return Partials(outputs.reshape(1, *args.q.shape), lse.reshape(1, *args.q.shape[:2]))

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from dsa_jax.pallas_kernels.attention.contract import AttentionArgs
+from dsa_jax.pallas_kernels.attention.contract import AttentionArgs, Partials
 from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.triton import (
@@ -32,6 +33,21 @@ _STAGES = 5  # Triton divides these between the loads of page ids and the loads 
 
 def paged_attention(args: AttentionArgs, card: Card) -> Float[Array, "R H D"]:
     q = args.q
+    (rows, heads, head_dim), (partials, lse) = q.shape, _attend(args, q.dtype, card)
+    if len(partials) == 1:
+        return partials[0]
+    return launch(
+        dsa_merge_splits, Grid(card, rows * heads), jax.ShapeDtypeStruct(q.shape, q.dtype),
+        partials=partials, lse=lse, splits=len(partials), D=head_dim, MAX_SPLITS=_MAX_SPLITS,
+    )  # fmt: skip
+
+
+def partial_attention(args: AttentionArgs, card: Card) -> Partials:
+    return _attend(args, jnp.float32, card)
+
+
+def _attend(args: AttentionArgs, unsplit_dtype: DTypeLike, card: Card) -> Partials:
+    q = args.q
     rows, heads, head_dim = q.shape
     pages, page_size, kv_heads, _ = args.key_pages.shape
     spans, table_width = args.page_table.shape
@@ -44,20 +60,15 @@ def paged_attention(args: AttentionArgs, card: Card) -> Float[Array, "R H D"]:
         dsa_paged_attention,
         Grid(card, splits * programs, warps, _STAGES),
         [
-            jax.ShapeDtypeStruct((splits, *q.shape), jnp.float32 if splits > 1 else q.dtype),
-            jax.ShapeDtypeStruct((splits, rows * heads), jnp.float32),
+            jax.ShapeDtypeStruct((splits, *q.shape), jnp.float32 if splits > 1 else unsplit_dtype),
+            jax.ShapeDtypeStruct((splits, rows, heads), jnp.float32),
         ],
         q=q, keys=args.key_pages, values=args.value_pages, table=args.page_table,
         starts=args.starts, lengths=args.lengths, spans=spans, splits=splits, pages=pages,
         table_width=table_width, SPAN_ROWS=rows // spans, H=heads, G=kv_heads, D=head_dim,
         PAGE=page_size, PACK=pack, STEP=step_keys,
     )  # fmt: skip
-    if splits == 1:
-        return partials[0]
-    return launch(
-        dsa_merge_splits, Grid(card, rows * heads), jax.ShapeDtypeStruct(q.shape, q.dtype),
-        partials=partials, lse=lse, splits=splits, D=head_dim, MAX_SPLITS=_MAX_SPLITS,
-    )  # fmt: skip
+    return Partials(partials, lse)
 
 
 def _plan(pairs: int, head_dim: int, card: Card) -> tuple[int, int, int]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from dsa_jax import LLM, SparseConfig
+from dsa_jax.runtime.step_types import Bucket
 from tests.support import (
     DATA,
     NANO,
@@ -72,10 +73,9 @@ def test_sparse_equals_dense_when_the_budget_covers_the_context(ratio):
     for result, case in zip(results, cases, strict=True):
         found = output_logprobs(result.outputs[0])
         np.testing.assert_allclose(found, case["greedy_logprobs"], atol=1e-4, rtol=0)
-    decodes = [
-        key for key in llm._engine.runner.programs.compiled if getattr(key, "span_rows", 0) == 1
-    ]
-    assert decodes and all(bucket.sparsity for bucket in decodes)
+    buckets = [key for key in llm._engine.runner.programs.compiled if isinstance(key, Bucket)]
+    decodes = [bucket.decode for bucket in buckets if bucket.decode]
+    assert decodes and all(shape.sparsity for shape in decodes)
 
 
 @each_model

@@ -8,7 +8,7 @@ import pytest
 
 from dsa_jax import SamplingParams, SparseConfig
 from dsa_jax.config import EngineConfig
-from dsa_jax.engine.batches import choose_bucket, every_bucket
+from dsa_jax.engine.buckets import choose_bucket, every_bucket
 from dsa_jax.engine.data_parallel import DataParallelScheduler
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.runtime.runner_config import resolve
@@ -72,13 +72,12 @@ def test_no_request_compiles_after_compile_all(devices, caplog, mesh):
     assert "Compiling" not in caplog.text
 
 
-def test_decoding_between_the_chunks_of_a_prefill_changes_no_result():
+def test_decoding_beside_the_chunks_of_a_prefill_changes_no_result():
     """On the model that keeps the most in a seat: a recurrent state, and a draft's rounds."""
     options = {"draft": DATA / "hybrid-domino", "enable_prefix_caching": False, "max_num_seqs": 2}
     llm = small_llm(DATA / "hybrid", **options)
-    prompts, kinds = [[5] * 9, long_prompt(300, "hybrid")], []
-    wanted = llm.generate(prompts, greedy(12, logprobs=0))
-    llm._engine.interleaves = True
-    with watching_launches(lambda _, step: kinds.append(step.is_decode)):
+    prompts, steps = [[5] * 9, long_prompt(300, "hybrid")], []
+    wanted = [llm.generate([prompt], greedy(12, logprobs=0))[0] for prompt in prompts]
+    with watching_launches(lambda _, step: steps.append(step)):
         assert_same(llm.generate(prompts, greedy(12, logprobs=0)), wanted)
-    assert kinds[:5] == [False, True, False, True, False]
+    assert [len(step.segments) for step in steps[:4]] == [1, 2, 2, 2]

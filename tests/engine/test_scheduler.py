@@ -7,6 +7,7 @@ import pytest
 
 from dsa_jax import SamplingParams, SparseConfig
 from dsa_jax.engine.data_parallel import DataParallelScheduler
+from dsa_jax.engine.round_sizes import RoundSizes
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.runtime.limits import SPAN_ROWS, Limits
 from dsa_jax.sharding.mesh import MeshShape
@@ -21,7 +22,7 @@ def next_token(prefix):
 def prefill_states(step, states):
     """Checks the state that each prefill starts from, and returns those that the step writes."""
     written = {}
-    for work in step.work:
+    for work in step.prefill:
         sequence, kept = work.sequence, dict(work.snapshots)
         source = sequence.seat if work.state_source is None else work.state_source
         if work.start:
@@ -33,6 +34,15 @@ def prefill_states(step, states):
             assert (sequence.replica, entry) not in written
             written[sequence.replica, entry] = sequence.token_ids[:position]
     return written
+
+
+def assert_fits(step, limits):
+    assert len({work.sequence for work in step.work}) == len(step.work)
+    for replica in range(limits.mesh.dp):
+        own = [work for work in step.prefill if work.sequence.replica == replica]
+        decoding = sum(work.sequence.replica == replica for work in step.decode)
+        rows = sum(work.end - work.start for work in own) + decoding * step.round_rows
+        assert not own or rows <= limits.step_rows
 
 
 @pytest.mark.parametrize("seed", range(300))
@@ -67,12 +77,14 @@ def test_every_row_reads_its_own_prefix_and_no_page_leaks(seed):
 
     for _ in range(2000):
         step, rows, emitted = scheduler.schedule(interleave=seed % 3 == 0), [], []
-        if step and not step.is_decode and limits.num_snapshots:
+        if step:
+            assert_fits(step, limits)
+        if step and limits.num_snapshots:
             states |= prefill_states(step, states)
         for work in step.work if step else ():
             sequence, start, run = work.sequence, work.start, 1
             tokens = sequence.token_ids[: work.end]
-            if step.is_decode:
+            if work in step.decode:
                 tokens = list(seats[sequence.replica, sequence.seat])
                 start, run = len(tokens) - 1, rng.randint(1, round_rows)
                 if len(tokens) >= sequence.max_len:
@@ -105,23 +117,57 @@ def test_every_row_reads_its_own_prefix_and_no_page_leaks(seed):
         assert sequence.token_ids == tokens
 
 
-@pytest.mark.parametrize("dp", [1, 2])
-def test_interleaved_decoding_waits_for_one_prefill_step_that_shrinks_with_its_context(dp):
-    def schedule(interleave, beside_a_stream):
-        """The rows of each step until the long prompt is prefilled, with 0 for a decode step."""
-        limits = Limits(131072, 64, 4096, 4, 8192, False, mesh=MeshShape(dp))
-        scheduler, rows = DataParallelScheduler(limits), []
-        if beside_a_stream:
-            scheduler.queue.append(Sequence([1], SamplingParams(), 1000))
-            scheduler.schedule(interleave)
-            scheduler.schedule(interleave)
-        scheduler.queue.append(long := Sequence([1] * 100_000, SamplingParams(), 100_001))
-        while not long.decoding:
-            step = scheduler.schedule(interleave)
-            rows.append(0 if step.is_decode else sum(x.end - x.start for x in step.work))
-        return rows
+def rows_beside_streams(streams, interleave, dp=1, **changes):
+    """The prefill rows and decoding sequences of each step, until a long prompt is prefilled."""
+    limits = Limits(131072, 64, 4096, 64, 8192, False, mesh=MeshShape(dp), **changes)
+    scheduler, steps = DataParallelScheduler(limits), []
+    scheduler.queue.extend(Sequence([1], SamplingParams(), 1000) for _ in range(streams))
+    scheduler.schedule(interleave)
+    scheduler.schedule(interleave)
+    scheduler.queue.append(long := Sequence([1] * 100_000, SamplingParams(), 100_001))
+    while not long.decoding:
+        step = scheduler.schedule(interleave)
+        steps.append((sum(x.end - x.start for x in step.prefill), len(step.decode)))
+    return steps
 
-    rows = schedule(interleave=True, beside_a_stream=True)
-    assert rows[::2] == [8192] * 4 + [4096] * 8 + [2048] * 16 + [1696] and not any(rows[1::2])
-    assert schedule(interleave=True, beside_a_stream=False) == [8192] * 12 + [1696]
-    assert schedule(interleave=False, beside_a_stream=True)[-13:] == [8192] * 12 + [1696]
+
+@pytest.mark.parametrize("dp", [1, 2])
+def test_streams_ride_in_each_step_of_a_long_prefill_which_shrinks_with_its_context(dp):
+    rows, decoding = zip(*rows_beside_streams(3, True, dp), strict=True)
+    assert set(decoding) == {3}
+    assert rows[:28] == (8160,) * 5 + (4064,) * 7 + (2016,) * 15 + (512 - 32,)
+    assert rows_beside_streams(3, False, dp)[:12] == [(8160, 3)] * 12
+    assert rows_beside_streams(0, True, dp) == [(8192, 0)] * 12 + [(1696, 0)]
+
+
+def test_streams_that_are_too_costly_to_ride_take_turns_with_a_prefill():
+    steps = rows_beside_streams(17, True, has_state=True)
+    assert steps[::2] == [(rows, 0) for rows in [8192] * 4 + [4096] * 8 + [2048] * 16 + [1696]]
+    assert set(steps[1::2]) == {(0, 17)}
+    assert rows_beside_streams(17, False, has_state=True) == [(8192, 0)] * 12 + [(1696, 0)]
+    assert {decoding for _, decoding in rows_beside_streams(16, False, has_state=True)} == {16}
+
+
+def sizes_of_rounds(sequences, accepted, steps=300):
+    """The rows of each step, when rounds accept this many and are read a step late."""
+    policy, chosen = RoundSizes(16), []
+    for _ in range(steps):
+        chosen.append(policy.next_rows(sequences))
+        policy.launched(chosen[-1])
+        for rows in chosen[-2:-1]:
+            if rows > 1:
+                policy.count([min(accepted, rows - 1)] * sequences, rows)
+    return chosen
+
+
+@pytest.mark.parametrize("sequences", [32, 64, 256])
+def test_a_large_batch_only_probes_a_draft_that_is_never_accepted(sequences):
+    rounds = {i: rows for i, rows in enumerate(sizes_of_rounds(sequences, 0)) if rows > 1}
+    assert rounds == {0: 4, 65: 4, 194: 4}
+
+
+def test_a_round_is_as_long_as_pays():
+    assert set(sizes_of_rounds(31, 0)) == {16}
+    assert set(sizes_of_rounds(32, 8)[2:]) == {16}
+    assert set(sizes_of_rounds(64, 2)[2:]) == {4}
+    assert sizes_of_rounds(256, 2).count(1) == 297

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from dsa_jax.pallas_kernels import paged_attention, selected_attention
+from dsa_jax.pallas_kernels.attention.shared_prefix import SharedPrefixes, shared_prefix_attention
 from tests.cards import on_gpu
 from tests.pallas_kernels import oracle
 
@@ -76,4 +77,24 @@ def test_selected_slots(implementation):
     found = selected_attention(q, keys, values, slots, implementation=implementation)
     for r, count in enumerate(counts):
         where = np.arange(20), slots[r, :count]
+        assert_row(found[r], q[r], oracle.gather(keys, *where), oracle.gather(values, *where))
+
+
+def test_shared_prefixes(implementation):
+    """Rows 0, 2 and 3 share 96 positions in two chunks. Row 1 shares none, and row 4 is padding."""
+    q, keys, values = operands(np.random.default_rng(0), 5, 4, 1, 128, 40, 16)
+    table = np.arange(40, dtype=np.int32).reshape(5, 8)
+    table[[2, 3], :6] = table[0, :6]
+    lengths = np.array([128, 70, 97, 110, 0], np.int32)
+    rows, places = np.zeros((3, 16), np.int32), np.full((5, 8), -1, np.int32)
+    rows[:2, :3] = 3, 0, 2
+    places[[3, 0, 2], :2] = [[0, 16], [1, 17], [2, 18]]
+    bounds = [0, 27, 0], [27, 96, 0], [96, 0, 96, 96, 0]
+    starts, ends, own_starts = (np.array(x, np.int32) for x in bounds)
+    shared = SharedPrefixes(rows, starts, ends, places, own_starts)
+    found = shared_prefix_attention(
+        q, keys, values, table, lengths, shared, implementation=implementation
+    )
+    for r, length in enumerate(lengths):
+        where = table[r], range(length)
         assert_row(found[r], q[r], oracle.gather(keys, *where), oracle.gather(values, *where))

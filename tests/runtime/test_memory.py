@@ -65,9 +65,19 @@ def test_the_published_27b_fits_jaxs_default_share_of_an_h100():
     assert limits.max_model_len == 32768 and limits.max_num_seqs >= 16
 
 
-def test_nothing_shrinks_where_all_fits():
-    [limits] = fit(QWEN3_8B, 59.4)
-    assert (limits.max_num_seqs, limits.max_num_batched_tokens) == (256, 8192)
+@pytest.mark.parametrize(
+    ("free_gib", "options", "sequences"),
+    [
+        (72, {}, 512),
+        (50, {}, 256),
+        (72, {"max_num_seqs": 256}, 256),
+        (72, {"num_pages": 1000}, 256),
+        (72, {"draft": DRAFT_8B}, 256),
+    ],
+)
+def test_where_all_fits_a_large_cache_gets_more_seats(free_gib, options, sequences):
+    [limits] = fit(QWEN3_8B, free_gib, **options)
+    assert (limits.max_num_seqs, limits.max_num_batched_tokens) == (sequences, 8192)
 
 
 def test_the_context_shrinks_last_and_alike_on_both_meshes():

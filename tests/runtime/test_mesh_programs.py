@@ -41,7 +41,10 @@ def test_greedy_decoding_moves_nothing_of_vocabulary_size(devices, tmp_path):
         0 < max(math.prod(shape) for x in moved for shape in x.shapes) <= 8 * 128
     )  # Hidden states.
     sampling = (
-        abstract_programs(model, **options)[0].trace(SamplerBucket(4, 1, False)).lower().compile()
+        abstract_programs(model, **options)[0]
+        .trace(SamplerBucket(4, 1, False, "masks"))
+        .lower()
+        .compile()
     )
     assert max(x.bytes for x in hlo.collectives(sampling)) == 4 * VOCAB * 4
 

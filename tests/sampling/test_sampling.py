@@ -53,7 +53,7 @@ def test_distribution(settings, odds, search):
 
 
 @pytest.mark.parametrize("levels", [3, 40, 10**6])
-def test_the_shortlist_gives_the_searchs_tokens_whenever_it_is_used(levels):
+def test_the_quick_sampler_gives_the_searchs_tokens_whenever_it_is_used(levels):
     """With few levels, ties reach beyond the shortlist."""
     rng, vocab = np.random.default_rng(levels), 1000
     logits = rng.integers(levels, size=(600, vocab)).astype(np.float32) * 4 / levels
@@ -73,6 +73,19 @@ def test_the_shortlist_gives_the_searchs_tokens_whenever_it_is_used(levels):
     needed = np.array(list(map(needs_search, params)))
     np.testing.assert_array_equal(short[~needed], searched[~needed])
     assert (short != searched).any() and needed.mean() < 0.5
+
+
+def test_top_p_alone_rejects_draws_outside_a_nucleus_that_is_wider_than_the_shortlist():
+    logits = np.random.default_rng(0).standard_normal((400, 3000), np.float32)
+
+    def tokens(top_p, search):
+        emitters = {i: (SamplingParams(top_p=top_p), Stream(i, 0)) for i in range(len(logits))}
+        settings = Settings.unpack(Settings.pack(emitters, *logits.shape))
+        return np.asarray(sample(logits, None, np.arange(len(logits)), settings, search))
+
+    assert not needs_search(SamplingParams(top_p=0.7))
+    np.testing.assert_array_equal(tokens(0.7, False), tokens(0.7, True))
+    assert 0.2 < (tokens(0.7, False) != tokens(1, False)).mean() < 0.4
 
 
 def test_a_seeded_request_is_the_same_alone_and_in_a_preempting_batch(llm):

@@ -58,7 +58,7 @@ def select_on_ranks(cache, local, mesh, ratio):
     def rank(cache, local):
         q, keys, weights, starts, ends, table, tail = local
         rows = Rows.of_spans(starts, ends, table, 1, PAGE)
-        cache = cache.write(rows.slots, *gather_cp((keys, keys)))
+        cache = cache.write(*gather_cp((rows.slots, keys, keys)))
         # Room for 5 rows of scores, so that there are several chunks.
         options = {"compress_ratio": ratio, "memory_budget": 5 * 4 * WIDTH * PAGE // ratio}
         source = select_source(

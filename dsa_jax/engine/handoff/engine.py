@@ -7,7 +7,7 @@ import itertools
 import jax
 
 from dsa_jax.engine import executor
-from dsa_jax.engine.batches import every_bucket
+from dsa_jax.engine.buckets import every_bucket
 from dsa_jax.engine.data_parallel import DataParallelScheduler
 from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.executor import Launched

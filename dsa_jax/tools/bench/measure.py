@@ -35,7 +35,7 @@ def precompile(engine: Engine, batches: Iterable[Prompts]) -> None:
             sequences = [sequence for request in requests for sequence in request.sequences]
             scheduler.queue.extend(sequences)
             steps += scheduler.upcoming_steps()
-            while (step := scheduler.schedule()) and not step.is_decode:
+            while (step := scheduler.schedule()) and step.prefill:
                 pass
             scheduler.remove(set(sequences))
     executor.compile_steps(engine.runner, steps)

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from dsa_jax.models.layers.block import Context
 from dsa_jax.models.layers.cache import LayerCache
 from dsa_jax.models.layers.rows import Rows
+from dsa_jax.models.layers.segments import Segment
 from dsa_jax.models.layers.sparse_attention import selection_rules
 from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.pallas_kernels import select_source
 from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, PRECISION
 from dsa_jax.runtime.step_types import GraphDef
-from dsa_jax.sharding.collectives import gather_cp, gather_tp, on_ranks, sum_tp
+from dsa_jax.sharding.collectives import gather_tp, on_ranks, sum_tp
 from dsa_jax.sharding.mesh import BY_REPLICA, CACHE, DP, TP, WHOLE
 
 _HEADS = PartitionSpec(DP, TP)
@@ -42,10 +42,10 @@ def queries(
     @on_ranks(graphdef.mesh, (graphdef.specs, CACHE, WHOLE), (_HEADS, CACHE))
     def rank(weights: tuple[Array, ...], caches: list[LayerCache], probes: Probes) -> tuple:
         model, (tokens, positions, table) = graphdef.merge(weights).target, probes
-        rows = Rows(positions, positions + 1, gather_cp(jnp.full_like(positions, -1)), table)
-        outputs, caches = model(tokens, rows, caches)
+        segments = [Segment(Rows(positions, positions + 1, jnp.full_like(positions, -1), table))]
+        outputs, caches = model(tokens, segments, caches)
         inputs = [model.embedding(tokens), *outputs[:-1]]
-        context = Context(rows, model.config.attention.angles(positions))
+        context = model.config.attention.context(segments)
         found = [
             block.mixer.queries(block.mixer_norm(x), cache, context)
             for block, x, cache in zip(model.blocks, inputs, caches, strict=True)

@@ -91,7 +91,7 @@ class Trials:
         scheduler.queue.append(sequence)
         while step := scheduler.schedule():
             launched = executor.launch(runner, step, scheduler.upcoming_steps)
-            [(work, rows)] = launched.placement.prompt_rows
+            [(work, rows)] = launched.prompt_rows
             if work.end > self._first_compared and launched.hidden is not None:
                 parts.append(hosts.fetch(launched.hidden)[rows])
         hidden = np.concatenate(parts)[self._first_compared - len(ids) :]

@@ -8,28 +8,42 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from dsa_jax.pallas_kernels.attention.contract import AttentionArgs
+from dsa_jax.pallas_kernels.attention.contract import AttentionArgs, Partials
 from dsa_jax.pallas_kernels.attention.mosaic.gathered import gathered_attention
 from dsa_jax.pallas_kernels.attention.mosaic.packing import QueryPacking
 from dsa_jax.pallas_kernels.attention.mosaic.shared_keys import shared_key_attention
+from dsa_jax.pallas_kernels.attention.mosaic.softmax import merge_splits
 from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.launch import WGMMA_ROWS
 
 
 def paged_attention(args: AttentionArgs, card: Card) -> Float[Array, "R H D"]:
-    """Clips the bounds, and launches the kernel that suits the shape."""
+    """Launches the kernel that suits the shape."""
+    args, packing = _prepare(args)
+    q, page_size = args.q, args.key_pages.shape[1]
+    # With few spans, only the kernel that splits the keys over CTAs fills the GPU.
+    ctas = len(args.page_table) * packing.kv_heads * cdiv(packing.pairs, 2 * WGMMA_ROWS)
+    compute_bound = packing.pairs > WGMMA_ROWS and 4 * ctas >= card.sm_count
+    if compute_bound and page_size % 8 == 0 and args.starts is None:
+        return shared_key_attention(args, packing, card).reshape(q.shape)
+    outputs, lse = gathered_attention(args, packing, q.dtype, card)
+    if len(outputs) == 1:
+        return outputs[0]
+    by_query = outputs.reshape(len(lse), -1, q.shape[2]), lse.reshape(len(lse), -1)
+    return merge_splits(*by_query, q.dtype, card).reshape(q.shape)
+
+
+def partial_attention(args: AttentionArgs, card: Card) -> Partials:
+    return gathered_attention(*_prepare(args), jnp.float32, card)
+
+
+def _prepare(args: AttentionArgs) -> tuple[AttentionArgs, QueryPacking]:
+    """The arguments with their bounds clipped, and how their queries are packed."""
     rows, heads, _ = args.q.shape
     _, page_size, kv_heads, _ = args.key_pages.shape
     spans, table_width = args.page_table.shape
-    packing = QueryPacking(rows // spans, heads, kv_heads)
     lengths = jnp.clip(args.lengths, 0, table_width * page_size)
     starts = None if args.starts is None else jnp.clip(args.starts, 0, lengths)
-    args = dataclasses.replace(args, starts=starts, lengths=lengths)
-
-    # With few spans, only the kernel that splits the keys over CTAs fills the GPU.
-    ctas = spans * kv_heads * cdiv(packing.pairs, 2 * WGMMA_ROWS)
-    compute_bound = packing.pairs > WGMMA_ROWS and 4 * ctas >= card.sm_count
-    if compute_bound and page_size % 8 == 0 and starts is None:
-        return shared_key_attention(args, packing, card).reshape(args.q.shape)
-    return gathered_attention(args, packing, card).reshape(args.q.shape)
+    packing = QueryPacking(rows // spans, heads, kv_heads)
+    return dataclasses.replace(args, starts=starts, lengths=lengths), packing

@@ -7,15 +7,12 @@ there are too few queries to fill the GPU, each row's keys are split over CTAs (
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int
 
-from dsa_jax.pallas_kernels.attention.contract import AttentionArgs
+from dsa_jax.pallas_kernels.attention.contract import AttentionArgs, Partials
 from dsa_jax.pallas_kernels.attention.mosaic.packing import QueryPacking
-from dsa_jax.pallas_kernels.attention.mosaic.softmax import (
-    OnlineSoftmax,
-    mask_columns,
-    merge_splits,
-)
+from dsa_jax.pallas_kernels.attention.mosaic.softmax import OnlineSoftmax, mask_columns
 from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
@@ -38,9 +35,12 @@ type _Carry = tuple[OnlineSoftmax, Int[Array, " 64"]]  # With the page ids for t
 
 
 def gathered_attention(
-    args: AttentionArgs, packing: QueryPacking, card: Card
-) -> Float[Array, "R*H D"]:
-    """Launches the kernel. `args.starts` and `args.lengths` must already be clipped."""
+    args: AttentionArgs, packing: QueryPacking, unsplit_dtype: DTypeLike, card: Card
+) -> Partials:
+    """Launches the kernel. `args.starts` and `args.lengths` must already be clipped.
+
+    If the keys are not split, the outputs have `unsplit_dtype`.
+    """
     rows, heads, head_dim = args.q.shape
     pages, page_size, kv_heads, _ = args.key_pages.shape
     spans, table_width = args.page_table.shape
@@ -116,7 +116,7 @@ def gathered_attention(
         log_sum = softmax.row_max + jnp.log2(jnp.maximum(softmax.row_sum, 1e-30))
         ops.scatter(lse.at[split], q_index, log_sum)
 
-    partial_dtype = jnp.float32 if splits > 1 else dtype
+    partial_dtype = jnp.float32 if splits > 1 else unsplit_dtype
     kernel = launch(
         body,
         "dsa_gathered_attention",
@@ -139,4 +139,4 @@ def gathered_attention(
         args.lengths.reshape(spans, -1).max(1),
         [] if args.starts is None else [args.starts, args.starts.reshape(spans, -1).min(1)],
     )
-    return partials[0] if splits == 1 else merge_splits(partials, lse, dtype, card)
+    return Partials(partials.reshape(splits, *args.q.shape), lse.reshape(splits, rows, heads))

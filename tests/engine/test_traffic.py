@@ -1,0 +1,142 @@
+"""Whatever else a step holds, a request gets the tokens that it has alone."""
+
+import random
+
+import numpy as np
+import pytest
+
+from dsa_jax import SamplingParams
+from dsa_jax.engine import round_sizes, shared_prefixes
+from dsa_jax.engine.scheduler import Work
+from dsa_jax.engine.sequence import Sequence
+from dsa_jax.engine.shared_prefixes import find_groups, lay_out
+from tests.support import (
+    DATA,
+    NANO,
+    PLANS,
+    assert_idle,
+    assert_same,
+    greedy,
+    long_prompt,
+    preemptions,
+    small_llm,
+    watching_launches,
+)
+
+HYBRID = DATA / "hybrid"
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Tiny batches share their prefixes and shorten their rounds, as large ones do."""
+    monkeypatch.setattr(shared_prefixes, "KEYS_PER_CHUNK_TO_PAY", 4)
+    monkeypatch.setattr(round_sizes, "LARGE_BATCH", 2)
+    monkeypatch.setattr(round_sizes, "_ROWS_PER_UNIT", 16)
+    monkeypatch.setattr(round_sizes, "_PROBE_GAPS", (2,))
+
+
+def run_as_they_arrive(llm, prompts, params, rng):
+    engine, steps = llm._engine, []
+    requests = list(map(engine.processor.make_request, prompts, params))
+    with watching_launches(lambda _, step: steps.append(step)):
+        for request in requests:
+            engine.add_request(request)
+            for _ in range(rng.randrange(5)):
+                engine.step()
+        while engine.has_unfinished_requests:
+            engine.step()
+    return [request.output() for request in requests], steps
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (NANO, {}),
+        slow(HYBRID, {"draft": DATA / "hybrid-domino"}),
+        slow(HYBRID, {"max_num_batched_tokens": 64}),
+        slow(NANO, {"mesh": {"cp": 2, "tp": 2}}),
+        slow(NANO, {"mesh": {"dp": 2}, "max_num_batched_tokens": 96, "num_pages": 21}),
+        slow(NANO, {"sparse": PLANS[0], "max_num_batched_tokens": 256}),
+        slow(
+            NANO, {"sparse": PLANS[1], "max_num_batched_tokens": 256, "draft": DATA / "nano-dflash"}
+        ),
+    ],
+    ids=["dense", "hybrid draft", "hybrid", "cp tp", "dp", "sparse", "sparse draft"],
+)
+def test_each_request_has_the_tokens_that_it_has_alone(devices, eager, model, options):
+    devices(4 if "mesh" in options else 1)
+    llm, steps = small_llm(model, **options), []
+    text = long_prompt(340, model.name)
+    alone = small_llm(model, **{k: options[k] for k in options.keys() & {"sparse"}})
+    for seed in range(3):
+        rng = random.Random(seed)
+        stems = [text[start:][: rng.choice([5, 70, 150, 290])] for start in (0, 20, 40)]
+        prompts = [rng.choice(stems) + text[: rng.randrange(12)] for _ in range(8)]
+        sampled = SamplingParams(n=3, seed=seed, max_tokens=20, logprobs=0, presence_penalty=1)
+        params = [rng.choice([greedy(rng.randint(1, 30), logprobs=0), sampled]) for _ in prompts]
+        results, own_steps = run_as_they_arrive(llm, prompts, params, rng)
+        steps += own_steps
+        assert_idle(llm)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(shared_prefixes, "KEYS_PER_CHUNK_TO_PAY", 2**30)
+            pairs = zip(prompts, params, strict=True)
+            assert_same(results, [alone.generate([prompt], own)[0] for prompt, own in pairs])
+
+    assert any(step.prefill and step.decode for step in steps)
+    assert preemptions(llm) or "sparse" in options or "mesh" in options
+    if "sparse" in options:
+        assert any(step.prefill and step.decode[0].start > 160 for step in steps if step.decode)
+    else:
+        assert any(step.groups for step in steps)
+    if "draft" in options:
+        assert {step.round_rows for step in steps if step.decode} >= {1, 4}
+
+
+def decoding(*page_lists, replica=0):
+    """Work for sequences that have filled these pages of 16, and write to one of their own."""
+    work = []
+    for i, pages in enumerate(page_lists):
+        sequence = Sequence([1], greedy(), 10**6)
+        sequence.pages, sequence.replica = [*pages, -1 - i], replica
+        work.append(Work(sequence, 16 * len(pages), 16 * len(pages) + 1, True))
+    return work
+
+
+def test_the_groups_are_those_that_save_the_most(monkeypatch):
+    def groups(*page_lists):
+        return [(sorted(x.members), x.length) for x in find_groups(decoding(*page_lists), 16)]
+
+    system, first, second = [0], list(range(1, 9)), list(range(9, 17))
+    assert groups(*[system + first] * 4) == []
+    assert groups(*[list(range(2048))] * 2) == [([0, 1], 32768)]
+    monkeypatch.setattr(shared_prefixes, "KEYS_PER_CHUNK_TO_PAY", 1)
+    by_document = groups(system + first, system + second, system + first, system + second, [20])
+    assert by_document == [([0, 2], 144), ([1, 3], 144)]
+    assert groups([*first, 20], [*first, 21], [*first, 20], first) == [([0, 1, 2, 3], 128)]
+    # Each replica numbers its own pages.
+    assert find_groups(decoding(first) + decoding(first, replica=1), 16) == []
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_rows_chunks_cover_its_prefix_once_in_pages_that_it_has(monkeypatch, seed):
+    monkeypatch.setattr(shared_prefixes, "KEYS_PER_CHUNK_TO_PAY", 0)
+    rng = random.Random(seed)
+    stems = [list(range(100 * i, 100 * i + 9)) for i in range(rng.choice([1, 5, 60]))]
+    work = decoding(*(rng.choice(stems)[: rng.randrange(10)] for _ in range(rng.randint(2, 150))))
+    groups = find_groups(work, 16)
+    shared = lay_out(groups, np.arange(len(work)), len(work))
+    assert (shared.own_starts > 0).any() == bool(groups)
+    for row, piece in enumerate(work):
+        covered = []
+        for place in shared.places[row][shared.places[row] >= 0]:
+            chunk = place // 16
+            assert shared.rows.flat[place] == row
+            pages, leader = -(-shared.ends[chunk] // 16), work[shared.rows[chunk, 0]].sequence
+            assert leader.pages[:pages] == piece.sequence.pages[:pages]
+            covered += range(shared.starts[chunk], shared.ends[chunk])
+        assert covered == list(range(shared.own_starts[row]))
+        assert len(covered) <= piece.start
