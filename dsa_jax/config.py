@@ -152,6 +152,11 @@ class EngineConfig(pydantic.BaseModel, frozen=True, strict=True):
     enable_prefix_caching: bool = Field(
         True, description="Reuse the pages of prompts that start alike."
     )
+    background_compilation: bool | None = Field(
+        None,
+        description="Compile likely programs before they are needed. "
+        "By default on a GPU, unless there are several processes.",
+    )
     generation_config: Literal["vllm", "auto"] = Field(
         "vllm", description="With auto, generation_config.json sets the sampling defaults."
     )

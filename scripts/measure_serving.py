@@ -154,7 +154,7 @@ def main(
     if compile_all:
         engine.compile_all()
     else:  # Greedy requests need no more.
-        engine.runner.compile(every_bucket(engine.config))
+        engine.runner.programs.compile(every_bucket(engine.config))
     limits = engine.config.limits
     inputs = rng.integers(max_prompt_tokens // 8 + 1, max_prompt_tokens + 1, clients).tolist()
     outputs = rng.integers(max_tokens // 8 + 2, max_tokens + 1, clients).tolist()

@@ -6,6 +6,7 @@ Usage: python scripts/measure_structured_and_rollouts.py [folder with config.jso
 """
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -23,12 +24,11 @@ import tokenizers
 
 from dsa_jax import StructuredOutputsParams
 from dsa_jax.config import EngineConfig
-from dsa_jax.engine import executor, offline, rollouts
+from dsa_jax.engine import offline, rollouts
 from dsa_jax.engine.builder import build_engine
-from dsa_jax.engine.data_parallel import DataParallelScheduler
 from dsa_jax.engine.engine import Engine
 from dsa_jax.runtime.weight_update import TensorChecker
-from dsa_jax.tools.bench.measure import greedy, time_decoding
+from dsa_jax.tools.bench.measure import greedy, precompile, time_decoding
 
 REQUESTS, PROMPT_TOKENS, TOKENS = 64, 16, 97
 TRAINING_BYTES = 5 << 20
@@ -89,22 +89,8 @@ def load(shape: Path, tokenizer: Path | None) -> Engine:
             shutil.copy(tokenizer, folder / "tokenizer.json")
         (folder / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
         sizes = {"max_model_len": 256, "max_num_seqs": REQUESTS}
-        return build_engine(
-            EngineConfig(model=folder, load_format="dummy", progress=False, **sizes)
-        )
-
-
-def compile_full_batches(engine: Engine, runs: list[tuple[list[list[int]], dict]]) -> None:
-    """Compiles in one go, and leaves out the smaller batches, which these runs never reach."""
-    steps = []
-    for prompts, sampling in runs:
-        scheduler = DataParallelScheduler(engine.config.limits)
-        for prompt in prompts:
-            request = engine.processor.make_request(prompt, greedy(2, **sampling))
-            scheduler.queue.extend(request.sequences)
-        upcoming = scheduler.upcoming_steps()
-        steps += [x for x in upcoming if x.prefill or len(x.decode) == len(prompts)]
-    executor.compile_steps(engine.runner, steps)
+        quiet = {"progress": False, "background_compilation": False}
+        return build_engine(EngineConfig(model=folder, load_format="dummy", **quiet, **sizes))
 
 
 def step_ms(engine: Engine, prompts: list[list[int]], sampling: dict[str, Any]) -> float:
@@ -143,8 +129,9 @@ def main() -> None:
     say(f"{jax.devices()[0].device_kind}, with a tokenizer of {vocabulary:,} tokens")
     prompts = np.random.default_rng(0).integers(vocabulary, size=(REQUESTS, PROMPT_TOKENS)).tolist()
     half = prompts[: REQUESTS // 2]
-    runs = [(prompts, sampling | form) for sampling in SAMPLING.values() for form in ({}, FORM)]
-    compile_full_batches(engine, [*runs, (half, {})])
+    precompile(engine, [half])
+    for sampling, form in itertools.product(SAMPLING.values(), ({}, FORM)):
+        precompile(engine, [prompts], **sampling | form)
 
     say(f"{len(half)} plain greedy requests: {step_ms(engine, half, {}):.2f} ms a step")
     for name, sampling in SAMPLING.items():

@@ -71,6 +71,20 @@ def every_bucket(config: RunnerConfig, prefills: bool = True, decodes: bool = Tr
     return list(dict.fromkeys(buckets))
 
 
+def likely_buckets(config: RunnerConfig, prefills: bool, decodes: bool) -> list[Bucket]:
+    """The buckets of short requests, in the order in which a large batch of them comes to each."""
+
+    def is_common(bucket: Bucket) -> bool:
+        return not any(shape.sparsity or shape.shared_chunks for shape in bucket.segments)
+
+    def place(bucket: Bucket) -> tuple[bool, int]:
+        rows = bucket.segments[0].rows
+        is_last = bucket.decode is None and rows < config.limits.max_num_batched_tokens
+        return is_last, -rows
+
+    return sorted(filter(is_common, every_bucket(config, prefills, decodes)), key=place)
+
+
 def _turning_points(limits: Limits) -> tuple[list[int], int]:
     """The positions at which attention can change, and the end of the longest sequence."""
     end = min(limits.cached_positions(limits.max_model_len), limits.num_pages * limits.page_size)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dsa_jax.common.progress import Progress
 from dsa_jax.config import EngineConfig
 from dsa_jax.engine import executor
-from dsa_jax.engine.buckets import every_bucket
+from dsa_jax.engine.buckets import every_bucket, likely_buckets
 from dsa_jax.engine.data_parallel import DataParallelScheduler
 from dsa_jax.engine.executor import Launched
 from dsa_jax.engine.processor import Processor
@@ -17,6 +17,7 @@ from dsa_jax.engine.results import NOT_FINITE, ResultReader
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.errors import RefusalError
 from dsa_jax.runtime.device_memory import running_on
+from dsa_jax.runtime.runner import Runner
 from dsa_jax.runtime.weight_store import WeightStore
 
 
@@ -73,6 +74,10 @@ class Engine:
         self._aborted: list[Request] = []
         self._busy = self._needs_restart = self._cache_is_lost = False
         self._reset_schedulers()
+        if self.config.background_compilation:
+            for runner, prefills, decodes in self._duties():
+                runner.programs.compile_ahead(likely_buckets(runner.config, prefills, decodes))
+                runner.programs.queue.set_spare_time(True)
 
     @property
     def compile_seconds(self) -> float:
@@ -186,6 +191,9 @@ class Engine:
                 self._remove(s for request in self._aborted[:count] for s in request.sequences)
                 del self._aborted[:count]
                 self._needs_restart = False
+                if not self._live:
+                    for runner in self.runners:
+                        runner.programs.queue.set_spare_time(True)
                 return result
             finally:
                 self._busy = False
@@ -218,10 +226,16 @@ class Engine:
             for scheduler in {self.intake, self.scheduler}:
                 scheduler.remove(leaving)
 
-    # An engine with a prefill mesh overrides these three.
+    # An engine with a prefill mesh overrides these four.
+
+    def _duties(self) -> list[tuple[Runner, bool, bool]]:
+        """Each runner, whether it prefills, and whether it decodes."""
+        return [(self.runner, True, True)]
 
     def _compile_all(self) -> None:
-        self.runner.compile(executor.programs_for_any_request(every_bucket(self.config)))
+        for runner, prefills, decodes in self._duties():
+            buckets = every_bucket(runner.config, prefills, decodes)
+            runner.programs.compile(executor.programs_for_any_request(buckets))
 
     def _reset_schedulers(self) -> None:
         """`intake` is the scheduler that new sequences go to, and `scheduler` decodes."""

@@ -14,10 +14,14 @@ from dsa_jax.engine.sequence import Sequence
 from dsa_jax.engine.step import Step
 from dsa_jax.runtime.compilation import SAMPLER_EXTRAS, ProgramKey, SamplerBucket
 from dsa_jax.runtime.runner import Runner
+from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.runtime.step_types import Bucket, Emitted, SegmentOutput, SegmentShape
 from dsa_jax.sampling.masks import Masks
 from dsa_jax.sampling.penalties import count_tokens
 from dsa_jax.sampling.settings import Settings
+
+# While the device runs a step of this size, the host has time to compile ahead.
+_LONG_STEP_ROWS = 4096
 
 
 class LaunchedSegment(NamedTuple):
@@ -46,14 +50,14 @@ class Launched(NamedTuple):
 def launch(runner: Runner, step: Step, upcoming_steps: Callable[[], list[Step]]) -> Launched:
     """Starts a step without waiting for it.
 
-    If one of its programs is missing, those of the upcoming steps are compiled along with it.
+    If one of its programs is missing, those of the upcoming steps are compiled too.
     A mask may depend on tokens of the previous step. Its sampler is then left for
     `launch_samplers`, to be called once that step has been read and while this forward pass runs.
     """
     config = runner.config
     bucket = choose_bucket(step, config)
-    if not runner.programs.compiled.keys() >= set(_programs_for(step, bucket)):
-        compile_steps(runner, [step, *upcoming_steps()])
+    if not runner.programs.compiled.keys() >= set(needed := _programs_for(step, bucket)):
+        runner.programs.compile(needed, later=_programs_of(upcoming_steps(), config))
     batch, placements = build_batch(step, bucket, config.limits)
     output, segments = runner.forward(bucket, batch), []
     for work in step.prefill:
@@ -65,6 +69,8 @@ def launch(runner: Runner, step: Step, upcoming_steps: Callable[[], list[Step]])
         segment = LaunchedSegment(placement, own.emitted, sampler and (sampler, own))
         waits = any(s.in_flight > 1 and s.rules and s.rules.reads_output for s in emitters)
         segments.append(segment if waits else _launch_sampler(runner, segment))
+    is_long = bucket.prefill is not None and bucket.prefill.rows >= _LONG_STEP_ROWS
+    runner.programs.queue.set_spare_time(is_long)
     return Launched(runner, segments, output.hidden if placements[0].prompt_rows else None)
 
 
@@ -96,10 +102,7 @@ def _launch_sampler(runner: Runner, segment: LaunchedSegment) -> LaunchedSegment
 
 def compile_steps(runner: Runner, steps: Iterable[Step]) -> None:
     """Compiles all that these steps need, several programs at a time."""
-    config = runner.config
-    runner.compile(
-        key for step in steps for key in _programs_for(step, choose_bucket(step, config))
-    )
+    runner.programs.compile(_programs_of(steps, runner.config))
 
 
 def programs_for_any_request(buckets: list[Bucket]) -> list[ProgramKey]:
@@ -129,6 +132,10 @@ def _sampler_for(emitters: Iterable[Sequence], shape: SegmentShape) -> SamplerBu
     if any(s.has_penalties or s.params.logprobs is not None for s in sampled):
         return SamplerBucket.after(shape, search, "penalties and logprobs")
     return SamplerBucket.after(shape, search, "none")
+
+
+def _programs_of(steps: Iterable[Step], config: RunnerConfig) -> list[ProgramKey]:
+    return [key for step in steps for key in _programs_for(step, choose_bucket(step, config))]
 
 
 def _programs_for(step: Step, bucket: Bucket) -> list[ProgramKey]:

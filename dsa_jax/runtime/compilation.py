@@ -1,11 +1,9 @@
-"""Compiles a runner's programs from shapes alone, several at a time."""
+"""Traces a runner's programs from shapes alone, and keeps them once they are compiled."""
 
-import contextlib
-import math
+import functools
 import threading
 import time
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -15,7 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from dsa_jax.common.progress import Progress
 from dsa_jax.pallas_kernels.common.dispatch import requested
 from dsa_jax.runtime import sampler_step, steps
-from dsa_jax.runtime.device_memory import free_bytes
+from dsa_jax.runtime.compile_queue import CompileQueue
+from dsa_jax.runtime.device_memory import running_on
 from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.runtime.step_types import Bucket, GraphDef, Seats, SegmentShape
 from dsa_jax.runtime.weights import Models
@@ -45,13 +44,25 @@ class SamplerBucket(NamedTuple):
 
 type ProgramKey = Bucket | SamplerBucket | Literal["prompt_logprobs", "set_counts"]
 
+# On an H200, cuBLAS's own choices are as fast as XLA's autotuned ones from 32 rows up, and such a
+# program compiles in half the time, without touching the GPU. For one row they are 2% slower.
+_NO_AUTOTUNING = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+
+
+def is_autotuned(key: ProgramKey) -> bool:
+    """Only the steps that decode a single sequence are."""
+    if not isinstance(key, Bucket) or key.decode is None:
+        return False
+    return key.prefill is None and key.decode.spans == 1
+
 
 class Programs:
     """The compiled programs of one mesh, and the shapes of the state that they share.
 
     Attributes:
         compiled: The programs so far, by their keys.
-        seconds: The time spent compiling them.
+        seconds: The time that callers have waited for them.
+        queue: Compiles them.
     """
 
     def __init__(
@@ -61,7 +72,15 @@ class Programs:
         self.seconds = 0.0
         self._config, self._mesh, self._progress = config, mesh, progress
         self._vocabulary = models.target.lm_head.vocabulary
-        self.use(models)
+        # It keeps no weights, so that a lowering in the background holds back no memory.
+        self._graphdef, weights = GraphDef.split(models, mesh)
+        self._head_graphdef, head = GraphDef.split(models.target.lm_head, mesh)
+        self._weight_shapes, self._head_shapes = jax.tree.map(
+            lambda x: self._array(x.sharding.spec, x.dtype, *x.shape), (weights, head)
+        )
+        # Several processes share their autotuning, and so must compile in one order.
+        self.queue = CompileQueue(self._lower, threads=1 if hosts.joined() else None)
+        self._autotuning = threading.Lock()
 
         replicas, limits = config.mesh.dp, config.limits
         seats = replicas * limits.max_num_seqs
@@ -70,36 +89,42 @@ class Programs:
         self.seat_shapes = Seats._make([self._array(BY_REPLICA, jnp.int32, seats)] * 2)
         self.count_shape = self._array(BY_REPLICA, jnp.int32, seats, config.model.vocab_size)
 
-    def use(self, models: Models) -> None:
-        """Takes the weights of these models. With the same shapes, the programs still fit."""
-        self._graphdef, self.weights = GraphDef.split(models, self._mesh)
-        self._head_graphdef, self.head_weights = GraphDef.split(models.target.lm_head, self._mesh)
+    def compile(self, keys: Iterable[ProgramKey], later: Iterable[ProgramKey] = ()) -> None:
+        """Compiles those of these programs that are missing.
 
-    def compile(self, keys: Iterable[ProgramKey]) -> None:
-        """Compiles those of these programs that are missing."""
-        start = time.perf_counter()
+        It waits for the `later` ones too, unless they can be compiled in the background.
+        """
+        start, keys = time.perf_counter(), list(keys)
+        keys += self.compile_ahead(later)
         missing = [key for key in dict.fromkeys(keys) if key not in self.compiled]
-        autotuning = threading.Semaphore(self.autotuning_slots())
-
-        def build(key: ProgramKey, lowered: Any) -> Any:
-            has_matmuls = isinstance(key, Bucket) or key == "prompt_logprobs"
-            with autotuning if has_matmuls else contextlib.nullcontext():
-                return lowered.compile()
-
-        # Several processes share their autotuning, and so must compile in one order.
-        pool = ThreadPoolExecutor(1 if hosts.joined() else None)
-        with self._progress.task("Compiling", len(missing)) as report, pool:
-            futures = {key: pool.submit(build, key, self.trace(key).lower()) for key in missing}
-            for done, _ in enumerate(as_completed(futures.values()), 1):
+        with self._progress.task("Compiling", len(missing)) as report:
+            for done, (key, program) in enumerate(self.queue.compile(missing), 1):
+                self.compiled[key] = program
                 report(done)
-        self.compiled.update({key: future.result() for key, future in futures.items()})
         self.seconds += time.perf_counter() - start
 
-    def autotuning_slots(self) -> int:
-        """How many programs with matmuls can compile at once: XLA times each on new operands."""
-        largest = max(math.prod(x.sharding.shard_shape(x.shape)) for x in self.weights)
-        each = 3 * largest * self._config.dtype.itemsize
-        return max(min(map(free_bytes, self._mesh.local_devices)) // each, 1)
+    def compile_ahead(self, keys: Iterable[ProgramKey]) -> list[ProgramKey]:
+        """Hands these to the background, and returns those that cannot go there.
+
+        Autotuning times kernels on the GPU, which running steps would disturb.
+        """
+        keys = [key for key in dict.fromkeys(keys) if key not in self.compiled]
+        if not self._config.background_compilation:
+            return keys
+        self.queue.add_ahead(key for key in keys if not is_autotuned(key))
+        return list(filter(is_autotuned, keys))
+
+    def _lower(self, key: ProgramKey) -> Callable[[], Any]:
+        with running_on(self._mesh.local_devices[0], self._config.limits.num_pages):
+            lowered, autotuning = self.trace(key).lower(), self._autotuning
+        if not is_autotuned(key):
+            return functools.partial(lowered.compile, _NO_AUTOTUNING)
+
+        def autotune() -> Any:
+            with autotuning:  # The workspace has room for one copy of a weight.
+                return lowered.compile()
+
+        return autotune
 
     def trace(self, key: ProgramKey) -> jax.stages.Traced:
         with requested(self._config.implementation):
@@ -121,7 +146,7 @@ class Programs:
     def _trace_forward(self, bucket: Bucket) -> jax.stages.Traced:
         words = sum(field.size for field in jax.tree.leaves(bucket.batches))
         return steps.forward.trace(
-            self.weights,
+            self._weight_shapes,
             self.cache_shapes,
             self.seat_shapes,
             self._array(BY_RANK, jnp.int32, self._row_ranks, words),
@@ -155,7 +180,7 @@ class Programs:
         hidden = self._array(WHOLE, config.dtype, rows, config.model.hidden_size)
         tokens = self._array(WHOLE, jnp.int32, rows)
         return steps.prompt_logprobs.trace(
-            self.head_weights, hidden, tokens, graphdef=self._head_graphdef
+            self._head_shapes, hidden, tokens, graphdef=self._head_graphdef
         )
 
     def _trace_set_counts(self) -> jax.stages.Traced:

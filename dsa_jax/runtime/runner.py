@@ -1,6 +1,5 @@
 """Owns one mesh's weights and cache, and launches its programs without waiting for them."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -29,21 +28,22 @@ class Runner:
         caches: Each layer's pages and states.
         seats: Where each running sequence stands.
         counts: How often each running sequence has met each token, for penalties.
-        is_blank: Nothing has been written to those yet.
     """
 
     def __init__(
         self, models: Models, config: RunnerConfig, mesh: Mesh, progress: Progress
     ) -> None:
-        self.models, self.config, self.mesh = models, config, mesh
+        self.config, self.mesh = config, mesh
+        self.use(models)
         self.programs = Programs(models, config, mesh, progress)
         self._allocate()
         self.open_gaps()
 
     def use(self, models: Models) -> None:
-        """Swaps the models for others of the same shapes."""
+        """Takes these models' weights. While their shapes stay the same, the programs fit."""
         self.models = models
-        self.programs.use(models)
+        self._weights = tuple(jax.tree.leaves(models))
+        self._head_weights = tuple(jax.tree.leaves(models.target.lm_head))
 
     def open_gaps(self) -> None:
         """See `allocator_gaps`. Place the weights first, or they would fill the gaps."""
@@ -57,7 +57,6 @@ class Runner:
         self.caches, self.seats, self.counts = jax.tree.map(
             lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes
         )
-        self.is_blank = True
 
     def free_cache(self) -> None:
         """Gives the cache's memory back. Nothing can run until `reset_cache`."""
@@ -69,20 +68,10 @@ class Runner:
         self.free_cache()
         self._allocate()
 
-    def compile(self, keys: Iterable[ProgramKey]) -> None:
-        """A blank cache lends its memory to XLA's autotuner, so that more compiles at once."""
-        lending = self.is_blank
-        if lending:
-            self.free_cache()
-        self.programs.compile(keys)
-        if lending:
-            self._allocate()
-
     def forward(self, bucket: Bucket, batch: Int[np.ndarray, "ranks N"]) -> ForwardOutput:
         # No copy to the host starts here: one that ends during Python's shutdown aborts it.
-        program, self.is_blank = self._program(bucket), False
-        self.caches, self.seats, output = program(
-            self.programs.weights, self.caches, self.seats, self._place(batch, BY_RANK)
+        self.caches, self.seats, output = self._program(bucket)(
+            self._weights, self.caches, self.seats, self._place(batch, BY_RANK)
         )
         return output
 
@@ -120,13 +109,13 @@ class Runner:
         padding = -len(next_tokens) % chunk
         rows = np.pad(hidden, ((0, padding), (0, 0))).reshape(-1, chunk, hidden.shape[1])
         tokens = np.array(next_tokens + [0] * padding, np.int32).reshape(-1, chunk)
-        program, weights = self._program("prompt_logprobs"), self.programs.head_weights
+        program, weights = self._program("prompt_logprobs"), self._head_weights
         parts = [program(weights, *self._place(x, WHOLE)) for x in zip(rows, tokens, strict=True)]
         return jax.tree.map(lambda *xs: np.concatenate(xs), *jax.device_get(parts))
 
     def _program(self, key: ProgramKey) -> Any:
         if key not in self.programs.compiled:
-            self.compile([key])
+            self.programs.compile([key])
         return self.programs.compiled[key]
 
     def _place(self, tree: Any, spec: PartitionSpec) -> Any:

@@ -23,9 +23,11 @@ from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.pallas_kernels.common.dispatch import Implementation, choose_backend, default_device
 from dsa_jax.pallas_kernels.selection import MAX_K
 from dsa_jax.runtime.limits import Limits
+from dsa_jax.sharding import hosts
 from dsa_jax.sharding.mesh import MeshShape
 
 _DEFAULT_MODEL_LEN = 32768
+BACKGROUND_PLATFORMS = ("gpu",)  # A CPU needs its cores for the steps.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +57,7 @@ class RunnerConfig:
     draft: Speculation | None
     implementation: Implementation | None
     random_weights: bool
+    background_compilation: bool
     has_handoff: bool  # It is one side of an engine that prefills and decodes on different meshes.
 
     @property
@@ -157,6 +160,7 @@ def resolve(settings: EngineConfig) -> list[RunnerConfig]:
         draft=draft,
         implementation=settings.implementation,
         random_weights=settings.random_weights,
+        background_compilation=_compiles_in_background(settings),
         has_handoff=settings.prefill_mesh is not None,
     )
     config = config.with_limits(has_state=total_bytes(config.cache_shapes(pages=0, seats=1)) > 0)
@@ -169,6 +173,16 @@ def resolve(settings: EngineConfig) -> list[RunnerConfig]:
     for config in configs:
         _check_mesh(config)
     return configs
+
+
+def _compiles_in_background(settings: EngineConfig) -> bool:
+    if settings.background_compilation is None:
+        return default_device().platform in BACKGROUND_PLATFORMS and not hosts.joined()
+    if settings.background_compilation and hosts.joined():
+        raise RefusalError(
+            "background_compilation cannot run on several processes, which compile in one order"
+        )
+    return settings.background_compilation
 
 
 def _max_model_len(settings: EngineConfig, model: ModelConfig) -> int:

@@ -74,6 +74,10 @@ class SegmentShape(NamedTuple):
     shared_chunks: int = 0  # See `SharedPrefixes`.
 
     @property
+    def rows(self) -> int:
+        return self.spans * self.span_rows
+
+    @property
     def batch(self) -> Batch:
         """A `Batch` with the shape of each array in its place."""
         spans, chunks, shared = self.spans, self.shared_chunks, None

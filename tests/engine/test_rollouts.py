@@ -46,7 +46,7 @@ def assert_same_weights(llm, other):
     for pair in zip(llm._engine.stores, other._engine.stores, strict=True):
         for store in pair:
             store.attach()
-        for found, wanted in zip(*(store.runner.programs.weights for store in pair), strict=True):
+        for found, wanted in zip(*(store.runner._weights for store in pair), strict=True):
             assert (found.sharding, found.dtype) == (wanted.sharding, wanted.dtype)
             assert np.asarray(found).tobytes() == np.asarray(wanted).tobytes()
 

@@ -11,7 +11,6 @@ import pytest
 
 from dsa_jax import LLM, RefusalError, SamplingParams, SparseConfig
 from dsa_jax.engine.sequence import Sequence
-from dsa_jax.runtime import compilation
 from tests.support import (
     NANO,
     assert_idle,
@@ -242,10 +241,7 @@ def test_steps_donate_the_cache_and_dropping_the_llm_frees_it():
     before = runner.caches[0].paged.keys
     llm.generate(PROMPT, greedy(2))
     assert before.is_deleted()
-    alive = [
-        weakref.ref(x)
-        for x in (*runner.programs.weights, runner.caches[0].paged.keys, runner.counts)
-    ]
+    alive = [weakref.ref(x) for x in (*runner._weights, runner.caches[0].paged.keys, runner.counts)]
     gc.collect()  # Flax leaves cycles behind while it builds. The LLM itself must have none.
     del llm, runner
     assert not any(reference() is not None for reference in alive)
@@ -311,19 +307,3 @@ def test_random_weights_need_only_a_config(tmp_path):
     assert results[0] == results[1] and len(token_ids(results[0])[0]) == 4
     with pytest.raises(RefusalError, match=r"tokenizer\.json"):
         first.generate("text")
-
-
-def test_programs_compile_without_the_cache_at_first_and_then_as_memory_allows(monkeypatch):
-    llm, seen = small_llm(), []
-    runner = llm._engine.runner
-
-    def little_memory(_):
-        seen.append(runner.caches[0].paged.keys.is_deleted())
-        return 1000
-
-    monkeypatch.setattr(compilation, "free_bytes", little_memory)
-    assert token_ids(llm.generate(PROMPT, greedy(1)) + llm.generate(PROMPT, greedy())) == [
-        IDS[:1],
-        IDS,
-    ]
-    assert seen == [True, False] and runner.programs.autotuning_slots() == 1

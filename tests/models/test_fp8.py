@@ -91,7 +91,7 @@ def test_ragged_edges_and_cuts_inside_a_block_keep_each_scale(
 def held_bytes(llm):
     """The bytes of weights on one device, by dtype. A tied head counts once."""
     sizes = {}
-    for x in {id(x): x for x in llm._engine.runner.programs.weights}.values():
+    for x in {id(x): x for x in llm._engine.runner._weights}.values():
         sizes[x.dtype.name] = sizes.get(x.dtype.name, 0) + x.addressable_shards[0].data.nbytes
     return sizes
 
@@ -102,7 +102,7 @@ def test_the_files_decide_what_is_fp8_and_the_plan_counts_those_bytes(tmp_path, 
     assert cli.run(["convert", f"--model={source}", f"--output={tmp_path / 'converted'}"]) == 0
     first, second = small_llm(source), small_llm(tmp_path / "converted")
     assert first._engine.loaded.fingerprint == second._engine.loaded.fingerprint
-    for pair in zip(*(x._engine.runner.programs.weights for x in (first, second)), strict=True):
+    for pair in zip(*(x._engine.runner._weights for x in (first, second)), strict=True):
         assert len({np.asarray(x).tobytes() for x in pair}) == 1
     held = held_bytes(first)
     assert held["float8_e4m3fn"] == (4 * 9 - 1) * 128 * 128

@@ -6,7 +6,7 @@ import pytest
 
 from dsa_jax.entrypoints import cli
 from dsa_jax.pallas_kernels.common import dispatch
-from dsa_jax.tools.bench import kernels, workloads
+from dsa_jax.tools.bench import kernels, traffic, workloads
 from dsa_jax.tools.bench.timing import Timing
 from dsa_jax.tools.bench.trace import Kernel, busy_share
 from tests.cards import CARDS, H100
@@ -39,6 +39,20 @@ def test_throughput_counts_its_requests_and_tokens(capsys, monkeypatch):
     monkeypatch.setattr(workloads, "THROUGHPUT_REQUESTS", 8)
     [row] = suite(capsys, "throughput", "--max-model-len=32")
     assert row["requests"] == 8 and 8 * 3 < row["output_tokens"] < 8 * 16
+
+
+@pytest.mark.slow
+def test_traffic_runs_with_an_empty_and_a_kept_compile_cache(capsys, monkeypatch):
+    sizes = traffic.Sizes(20, 4, 2, 100, 5, (5, 30), (2, 6), 2, 64, 4, 3)
+    monkeypatch.setattr(traffic, "SIZES", sizes)
+    empty, kept = suite(capsys, "traffic")
+    assert (empty["compile_cache"], kept["compile_cache"]) == ("empty", "kept")
+    assert empty.keys() == kept.keys() > {"decode_2_tokens_per_second", "questions_seconds"}
+
+
+def test_traffic_refuses_a_context_that_is_too_short(capsys):
+    assert cli.run(["bench", f"--model={NANO}", *SMALL_FLAGS, "--suite=vllm"]) == 2
+    assert "--max-model-len of at least 32936" in capsys.readouterr().err
 
 
 def test_sampling_puts_each_kind_beside_greedy(capsys):

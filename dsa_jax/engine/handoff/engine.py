@@ -7,7 +7,6 @@ import itertools
 import jax
 
 from dsa_jax.engine import executor
-from dsa_jax.engine.buckets import every_bucket
 from dsa_jax.engine.data_parallel import DataParallelScheduler
 from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.executor import Launched
@@ -28,10 +27,11 @@ class SplitEngine(Engine):
     def transfer(self) -> KVTransfer:
         return KVTransfer(self.prefill_runner, self.runner)
 
+    def _duties(self) -> list[tuple[Runner, bool, bool]]:
+        return [(self.prefill_runner, True, False), (self.runner, False, True)]
+
     def _compile_all(self) -> None:
-        for runner, prefills in ((self.prefill_runner, True), (self.runner, False)):
-            buckets = every_bucket(runner.config, prefills, decodes=not prefills)
-            runner.compile(executor.programs_for_any_request(buckets))
+        super()._compile_all()
         self._rehearse_handoffs()
 
     def _rehearse_handoffs(self) -> None:

@@ -54,7 +54,6 @@ class KVTransfer:
         # For other replicas the seat is out of range, and so is not written.
         seat = np.array([[limits.max_num_seqs, plan.length, last_token]] * limits.mesh.dp, np.int32)
         seat[plan.target.replica, 0] = plan.target.seat
-        self._target.is_blank = False
 
         size = min(TRANSFER_CHUNK_TOKENS, limits.page_size * limits.num_pages)
         slots = np.stack([end.slots(plan.length) for end in ends])

@@ -22,7 +22,7 @@ def bench(
         list[str] | None,
         flag(
             "top-k, scoring, consumer, attention or matmul. With --model: contexts, "
-            "throughput, sampling, draft, start or transformers. Repeatable."
+            "throughput, sampling, draft, start, traffic, vllm or transformers. Repeatable."
         ),
     ] = None,
     as_json: Annotated[bool, flag("Print JSON, and the table on stderr.", "--json")] = False,
@@ -57,6 +57,11 @@ def _header() -> dict[str, Any]:
     from dsa_jax.pallas_kernels.common.dispatch import default_device
 
     return {"version": 1, "device": default_device().device_kind, "jax": jax.__version__}
+
+
+def _undisturbed(config: EngineConfig) -> EngineConfig:
+    """For timing an engine that has warmed up, which compiling ahead would slow down."""
+    return config.replace(background_compilation=bool(config.background_compilation))
 
 
 def _kernels(names: list[str] | None) -> tuple[dict[str, Any], Any]:
@@ -94,7 +99,7 @@ def _workloads(names: list[str], config: EngineConfig) -> tuple[dict[str, Any], 
     checks.known_names("suite for --model", names, suites)
     found: dict[str, list[dict[str, Any]]] = {}
     for name in sorted(dict.fromkeys(names), key=lambda name: name in WORKLOADS):
-        for row in suites[name](config):
+        for row in suites[name](_undisturbed(config) if name in WORKLOADS else config):
             print(name, json.dumps(row), file=sys.stderr, flush=True)  # A suite takes minutes.
             found.setdefault(name, []).append(row)
     report = _header() | {"suites": found}
@@ -112,7 +117,9 @@ def _generation(
     length = prompt_tokens + checks.integer("--max-tokens", max_tokens, 2)
     if (config.max_model_len or length) < length:
         raise RefusalError(f"--max-model-len must be at least {length}, the prompt and its output")
-    engine = build_engine(config.replace(max_model_len=config.max_model_len or length))
+    engine = build_engine(
+        _undisturbed(config).replace(max_model_len=config.max_model_len or length)
+    )
     result, report = bench_generation(engine, prompt_tokens, max_tokens), _header()
     return report | dataclasses.asdict(result), (
         f"{report['device']}: {prompt_tokens:,} prompt tokens in "

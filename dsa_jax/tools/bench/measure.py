@@ -25,16 +25,22 @@ def greedy(max_tokens: int, **changes: Any) -> SamplingParams:
     return SamplingParams(max_tokens=max_tokens, ignore_eos=True, **changes)
 
 
-def precompile(engine: Engine, batches: Iterable[Prompts]) -> None:
-    """Compiles the programs of these batches together, without running their long prefills."""
+def precompile(engine: Engine, batches: Iterable[Prompts], **sampling: Any) -> None:
+    """Compiles the programs of these batches together, without running their long prefills.
+
+    It leaves out the smaller decode steps, since requests of one length end together.
+    """
     steps = []
     for prompts in batches:
         scheduler = DataParallelScheduler(engine.config.limits)
-        for _ in ("new", "from the prefix cache"):
-            requests = (engine.processor.make_request(prompt, greedy(2)) for prompt in prompts)
+        for tokens in (1, 8):  # The first fills the prefix cache.
+            params = greedy(tokens, **sampling)
+            requests = (engine.processor.make_request(prompt, params) for prompt in prompts)
             sequences = [sequence for request in requests for sequence in request.sequences]
             scheduler.queue.extend(sequences)
-            steps += scheduler.upcoming_steps()
+            steps += [
+                x for x in scheduler.upcoming_steps() if x.prefill or len(x.decode) == len(prompts)
+            ]
             while (step := scheduler.schedule()) and step.prefill:
                 pass
             scheduler.remove(set(sequences))
@@ -60,8 +66,8 @@ def time_decoding(engine: Engine, prompts: Prompts, tokens: int, **sampling: Any
 
     It is the time for `tokens` less the time for one token, both from cached prompts.
     """
-    offline.generate(engine, prompts, greedy(4))  # Fills the prefix cache.
-    timed(engine, lambda: prompts, greedy(4))
+    offline.generate(engine, prompts, greedy(1))  # Fills the prefix cache.
+    timed(engine, lambda: prompts, greedy(4, **sampling))
     differences = []
     for _ in range(3):
         first, whole = (timed(engine, lambda: prompts, greedy(n, **sampling)) for n in (1, tokens))

@@ -10,6 +10,7 @@ from typing import Any
 
 from dsa_jax.config import EngineConfig
 from dsa_jax.errors import RefusalError
+from dsa_jax.tools.bench import traffic
 
 _BASELINE_TOKENS = 12
 
@@ -46,6 +47,26 @@ def _first_token(settings: EngineConfig, cache: str) -> tuple[float, float]:
     prompt = [1] * min(1024, engine.config.limits.max_model_len - 2)
     offline.generate(engine, [prompt], greedy(2))
     return time.time(), engine.loaded.seconds
+
+
+def own_traffic(settings: EngineConfig) -> Iterator[dict[str, Any]]:
+    """The workloads of `traffic` in a new process, with an empty and then a kept compile cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("empty", "kept"):
+            arguments = _for_traffic(settings), traffic.SIZES, cache
+            figures = _in_new_process(traffic.on_dsa_jax, *arguments)
+            yield {"engine": "dsa-jax", "compile_cache": state} | figures
+
+
+def vllm_traffic(settings: EngineConfig) -> Iterator[dict[str, Any]]:
+    yield _in_new_process(traffic.on_vllm, _for_traffic(settings), traffic.SIZES)
+
+
+def _for_traffic(settings: EngineConfig) -> EngineConfig:
+    longest = traffic.SIZES.longest
+    if (settings.max_model_len or longest) < longest:
+        raise RefusalError(f"this suite needs a --max-model-len of at least {longest}")
+    return settings.replace(max_model_len=settings.max_model_len or longest)
 
 
 def transformers_baseline(settings: EngineConfig) -> Iterator[dict[str, Any]]:
@@ -89,4 +110,9 @@ def _transformers(settings: EngineConfig) -> list[dict[str, Any]]:
         return [[run(length) for _ in range(2)][1] for length in prompt_lengths(longest)]
 
 
-IN_OWN_PROCESS = {"start": start, "transformers": transformers_baseline}
+IN_OWN_PROCESS = {
+    "start": start,
+    "traffic": own_traffic,
+    "vllm": vllm_traffic,
+    "transformers": transformers_baseline,
+}

@@ -11,6 +11,7 @@ from dsa_jax.config import EngineConfig
 from dsa_jax.engine import offline
 from dsa_jax.engine.builder import build_engine
 from dsa_jax.engine.engine import Engine
+from dsa_jax.engine.round_sizes import LARGE_BATCH
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.layers.cache import total_bytes
 from dsa_jax.runtime.footprint import footprint
@@ -119,7 +120,8 @@ def sampling(settings: EngineConfig) -> Iterator[Row]:
         raise RefusalError(f"--suite sampling needs a --max-model-len of {16 + OUTPUT_TOKENS}")
     prompts = _random_prompts(engine, np.random.default_rng(0), *[16] * 256)
     sizes = _batch_sizes(engine, 1, 32, 256)
-    precompile(engine, [prompts[:size] for size in sizes])
+    for own in _SAMPLING.values():
+        precompile(engine, [prompts[:size] for size in sizes], **own)
     for size in sizes:
         row: Row = {"requests": size}
         for name, own in _SAMPLING.items():
@@ -134,36 +136,38 @@ class _Decoding(NamedTuple):
     requests: int
     seconds: float
     rounds: list[int]  # For each request.
+    accepted: int  # Proposals, in all of them.
     prefill_tokens_per_second: float
     weight_bytes: int  # The weights that a step reads, on one device.
     state_bytes: int  # For each request.
 
 
 def drafting(settings: EngineConfig) -> Iterator[Row]:
-    """A round beside a plain step, for 1, 8 and 32 requests, as far as `max_num_seqs` goes."""
+    """Decoding with and without the draft, for 1 to 256 requests, as far as `max_num_seqs` goes."""
     if settings.draft is None:
         raise RefusalError("--suite draft needs --draft")
     no_draft = settings.replace(draft=None, draft_pool_size=None, draft_pool_path=None)
     runs = [list(_time_batches(build_engine(own))) for own in (no_draft, settings)]
     # With a draft, fewer sequences' states may fit.
     for plain, drafted in zip(*runs, strict=False):
-        step, one_round = plain.seconds / (OUTPUT_TOKENS - 1), drafted.seconds / max(drafted.rounds)
+        step = plain.seconds / (OUTPUT_TOKENS - 1)
         row: Row = {
             "requests": plain.requests,
             "prefill_tokens_per_second": plain.prefill_tokens_per_second,
             "weights_terabytes_per_second": plain.weight_bytes / step / 1e12,
             "step_ms": 1e3 * step,
-            "round_ms": 1e3 * one_round,
-            "round_in_steps": one_round / step,
+            "speed_up": plain.seconds / drafted.seconds,
         }
+        if plain.requests < LARGE_BATCH:  # A larger batch's steps are not all alike.
+            one_round = drafted.seconds / max(drafted.rounds)
+            row |= {"round_ms": 1e3 * one_round, "round_in_steps": one_round / step}
         if plain.state_bytes:
             row["state_copies"] = drafted.state_bytes / plain.state_bytes
-        if not settings.random_weights:  # With random weights, the acceptance rate means nothing.
+        if not settings.random_weights:  # Random weights stand for a draft that is never accepted.
             tokens = plain.requests * (OUTPUT_TOKENS - 1)
-            row["tokens_a_round"] = tokens / sum(drafted.rounds)
+            row["tokens_a_round"] = 1 + drafted.accepted / sum(drafted.rounds)
             row["plain_tokens_per_second"] = tokens / plain.seconds
             row["tokens_per_second"] = tokens / drafted.seconds
-            row["speed_up"] = plain.seconds / drafted.seconds
         yield row
 
 
@@ -173,21 +177,24 @@ def _time_batches(engine: Engine) -> Iterator[_Decoding]:
     [ids] = _random_prompts(engine, rng, 32 * length)
     if tokenizer := engine.processor.tokenizer:
         ids = tokenizer.encode(default_text(32 * 8 * length, prose=False))
-    prompts = [ids[i * length : (i + 1) * length] for i in range(32)]
-    sizes = _batch_sizes(engine, 1, 8, 32)
-    precompile(engine, [prompts[:size] for size in sizes])
+    batches = []
+    for size in _batch_sizes(engine, 1, 8, 32, 256):
+        each = max(32 * length // max(size, 32), 1)  # Beyond 32, they share out the same tokens.
+        batches.append([ids[i * each : (i + 1) * each] for i in range(size)])
+    precompile(engine, batches)
     weight_bytes = footprint(config).weights
     if not model.tie_embeddings:  # A step reads only a few rows of the embedding.
         weight_bytes -= (
             model.vocab_size * model.hidden_size * config.dtype.itemsize // config.mesh.tp
         )
     state_bytes = total_bytes(config.cache_shapes(pages=0, seats=1))
-    for size in sizes:
-        seconds, results = time_decoding(engine, prompts[:size], OUTPUT_TOKENS)
-        rounds = [len(result.metrics.accepted) for result in results]
-        new_prompts = functools.partial(_random_prompts, engine, rng, *[length] * size)
-        prefill_rate = size * length / timed(engine, new_prompts, greedy(1)).seconds
-        yield _Decoding(size, seconds, rounds, prefill_rate, weight_bytes, state_bytes)
+    for prompts in batches:
+        seconds, results = time_decoding(engine, prompts, OUTPUT_TOKENS)
+        accepted, lengths = [x.metrics.accepted for x in results], list(map(len, prompts))
+        new_prompts = functools.partial(_random_prompts, engine, rng, *lengths)
+        prefill_rate = sum(lengths) / timed(engine, new_prompts, greedy(1)).seconds
+        counts = list(map(len, accepted)), sum(map(sum, accepted))
+        yield _Decoding(len(prompts), seconds, *counts, prefill_rate, weight_bytes, state_bytes)
 
 
 WORKLOADS: dict[str, Callable[[EngineConfig], Iterator[Row]]] = {
