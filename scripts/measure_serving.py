@@ -147,7 +147,8 @@ def main(
     from dsa_jax.tools.bench.measure import greedy, timed
 
     start, rng = time.perf_counter(), np.random.default_rng(0)
-    keywords = {"max_model_len": 131072, "random_weights": True, "progress": False} | settings
+    quiet = {"progress": False, "background_compilation": False}
+    keywords = {"max_model_len": 131072, "random_weights": True} | quiet | settings
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(shape, Path(folder), keywords["max_model_len"])
         engine = build_engine(EngineConfig(model=folder, **keywords))

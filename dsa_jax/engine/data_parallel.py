@@ -179,7 +179,7 @@ class DataParallelScheduler:
     def _distribute(self) -> None:
         """Gives each replica about one step's prefill. The rest waits for whichever frees up."""
         limits, replicas = self._limits, self.replicas
-        rows = [sum(sequence.length for sequence in replica.waiting) for replica in replicas]
+        rows = [sum(map(replica.uncached_rows, replica.waiting)) for replica in replicas]
         while self.queue:
             loads = {
                 i: load
@@ -193,4 +193,4 @@ class DataParallelScheduler:
             idlest = [i for i, load in loads.items() if load == min(loads.values())]
             sequence.replica = max(idlest, key=lambda i: len(replicas[i].cached_pages(sequence)))
             replicas[sequence.replica].waiting.append(sequence)
-            rows[sequence.replica] += sequence.length
+            rows[sequence.replica] += replicas[sequence.replica].uncached_rows(sequence)

@@ -120,7 +120,7 @@ class Processor:
                 f"the prompt has {len(ids)} tokens, which leaves no room for output within "
                 f"max_model_len={max_model_len}: shorten it, or raise max_model_len"
             )
-        if all(type(token) is int and 0 <= token < vocab_size for token in ids):
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
             return list(ids)  # The usual case, which is quicker than the full check below.
         return [checks.integer("a token id", token, 0, vocab_size - 1) for token in ids]
 

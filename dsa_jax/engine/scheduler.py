@@ -59,10 +59,11 @@ class Scheduler:
 
     @property
     def rows_to_prefill(self) -> int:
-        """An estimate of the rows that could be prefilled now. It ignores pages and prefixes."""
-        seated = [s for s in self.running[-1:] if not s.decoding]
-        sequences = [*seated, *itertools.islice(self.waiting, len(self._free_seats))]
-        return sum(round_up(s.length - s.cached_len, SPAN_ROWS) for s in sequences)
+        """An estimate of the rows that could be prefilled now. It assumes that pages are free."""
+        newest = [s for s in self.running[-1:] if not s.decoding]
+        rows = sum(round_up(s.length - s.cached_len, SPAN_ROWS) for s in newest)
+        admitted = itertools.islice(self.waiting, len(self._free_seats))
+        return rows + sum(map(self.uncached_rows, admitted))
 
     def schedule_prefill(self, stage: Stage, taken: int, most_rows: int, brief: bool) -> list[Work]:
         """Fills a step with rows of one stage, oldest request first. Decoding has `taken` rows.
@@ -191,6 +192,11 @@ class Scheduler:
         if self.limits.num_snapshots:
             return pages[: self._snapshots.count_pages(sequence.page_hashes[: len(pages)])]
         return pages
+
+    def uncached_rows(self, sequence: Sequence) -> int:
+        """The rows that a waiting sequence would prefill, in whole spans."""
+        cached_len = len(self.cached_pages(sequence)) * self.limits.page_size
+        return round_up(sequence.length - cached_len, SPAN_ROWS)
 
     def _snapshots_due(self, sequence: Sequence, start: int) -> list[int]:
         """The positions at which a prefill from `start` should keep its state."""

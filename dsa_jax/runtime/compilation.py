@@ -15,6 +15,7 @@ from dsa_jax.pallas_kernels.common.dispatch import requested
 from dsa_jax.runtime import sampler_step, steps
 from dsa_jax.runtime.compile_queue import CompileQueue
 from dsa_jax.runtime.device_memory import running_on
+from dsa_jax.runtime.program_store import ProgramStore
 from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.runtime.step_types import Bucket, GraphDef, Seats, SegmentShape
 from dsa_jax.runtime.weights import Models
@@ -46,7 +47,7 @@ type ProgramKey = Bucket | SamplerBucket | Literal["prompt_logprobs", "set_count
 
 # On an H200, cuBLAS's own choices are as fast as XLA's autotuned ones from 32 rows up, and such a
 # program compiles in half the time, without touching the GPU. For one row they are 2% slower.
-_NO_AUTOTUNING = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+_NO_AUTOTUNING: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 def is_autotuned(key: ProgramKey) -> bool:
@@ -71,6 +72,7 @@ class Programs:
         self.compiled: dict[ProgramKey, Any] = {}
         self.seconds = 0.0
         self._config, self._mesh, self._progress = config, mesh, progress
+        self._is_on_gpu = mesh.devices.flat[0].platform == "gpu"
         self._vocabulary = models.target.lm_head.vocabulary
         # It keeps no weights, so that a lowering in the background holds back no memory.
         self._graphdef, weights = GraphDef.split(models, mesh)
@@ -79,8 +81,8 @@ class Programs:
             lambda x: self._array(x.sharding.spec, x.dtype, *x.shape), (weights, head)
         )
         # Several processes share their autotuning, and so must compile in one order.
-        self.queue = CompileQueue(self._lower, threads=1 if hosts.joined() else None)
-        self._autotuning = threading.Lock()
+        self.queue = CompileQueue(self._prepare, threads=1 if hosts.joined() else None)
+        self._autotuning, self._store = threading.Lock(), ProgramStore.open(config, mesh)
 
         replicas, limits = config.mesh.dp, config.limits
         seats = replicas * limits.max_num_seqs
@@ -111,20 +113,34 @@ class Programs:
         keys = [key for key in dict.fromkeys(keys) if key not in self.compiled]
         if not self._config.background_compilation:
             return keys
-        self.queue.add_ahead(key for key in keys if not is_autotuned(key))
-        return list(filter(is_autotuned, keys))
+        new = []
+        for key in keys:
+            if self._store and key in self._store:
+                self.queue.start(key)  # Loading needs no spare time.
+            else:
+                new.append(key)
+        self.queue.add_ahead(key for key in new if not is_autotuned(key))
+        return list(filter(is_autotuned, new))
 
-    def _lower(self, key: ProgramKey) -> Callable[[], Any]:
+    def _prepare(self, key: ProgramKey) -> Callable[[], Any]:
+        """Does the part that holds the interpreter's lock, and returns the rest."""
+        if (store := self._store) and key in store:
+            return lambda: store.load(key) or self._compile(key, self._lower(key))
+        return functools.partial(self._compile, key, self._lower(key))
+
+    def _lower(self, key: ProgramKey) -> jax.stages.Lowered:
         with running_on(self._mesh.local_devices[0], self._config.limits.num_pages):
-            lowered, autotuning = self.trace(key).lower(), self._autotuning
-        if not is_autotuned(key):
-            return functools.partial(lowered.compile, _NO_AUTOTUNING)
+            return self.trace(key).lower()
 
-        def autotune() -> Any:
-            with autotuning:  # The workspace has room for one copy of a weight.
-                return lowered.compile()
-
-        return autotune
+    def _compile(self, key: ProgramKey, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        if is_autotuned(key):
+            with self._autotuning:  # The workspace has room for one copy of a weight.
+                program = lowered.compile()
+        else:
+            program = lowered.compile(_NO_AUTOTUNING if self._is_on_gpu else None)
+        if self._store:
+            self._store.save(key, program)
+        return program
 
     def trace(self, key: ProgramKey) -> jax.stages.Traced:
         with requested(self._config.implementation):

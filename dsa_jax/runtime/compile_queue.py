@@ -11,23 +11,20 @@ import contextlib
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 _AHEAD_AT_ONCE = max((os.cpu_count() or 1) // 4, 1)
-_PAUSE_SECONDS = 0.05  # A shorter break between two calls is not taken for spare time.
+_PAUSE_SECONDS = 0.3  # Spare time counts from here on, since a lowering cannot be cut short.
+_POLL_SECONDS = 0.05
 
 
 class CompileQueue[Key: Hashable]:
-    """`lower` is a method that takes a key, and returns the function that finishes compiling.
-
-    The queue does not keep that method's object alive, and stops once the object is dropped.
-    """
+    """`lower` takes a key, and returns the function that finishes compiling its program."""
 
     def __init__(self, lower: Callable[[Key], Callable[[], Any]], threads: int | None) -> None:
-        self._lower = weakref.WeakMethod(lower)
+        self._lower: Callable[[Key], Callable[[], Any]] | None = lower
         self._compilers, self._lowerer = ThreadPoolExecutor(threads), ThreadPoolExecutor(1)
         self._lowering = threading.Lock()
         self._futures: dict[Key, Future[Any]] = {}
@@ -39,6 +36,10 @@ class CompileQueue[Key: Hashable]:
         self._ahead.extendleft(reversed(list(keys)))
         self._wake()
 
+    def close(self) -> None:
+        """Nothing more is lowered. Programs that XLA has begun run to their end."""
+        self._lower = None
+
     def set_spare_time(self, has_spare_time: bool) -> None:
         if not has_spare_time:
             self._spare_since = None
@@ -49,7 +50,7 @@ class CompileQueue[Key: Hashable]:
     def compile(self, keys: list[Key]) -> Iterator[tuple[Key, Any]]:
         """Yields each key with its program, as they become ready."""
         self.set_spare_time(False)
-        futures = {self._start(key): key for key in keys}
+        futures = {self.start(key): key for key in keys}
         self.set_spare_time(True)
         try:
             for future in concurrent.futures.as_completed(futures):
@@ -59,10 +60,11 @@ class CompileQueue[Key: Hashable]:
         finally:
             self.set_spare_time(False)
 
-    def _start(self, key: Key) -> Future[Any]:
+    def start(self, key: Key) -> Future[Any]:
+        """Lowers the program on this thread, unless that has been done."""
         if key not in self._futures:
             with self._lowering:
-                if key not in self._futures and (lower := self._lower()):
+                if key not in self._futures and (lower := self._lower):
                     self._futures[key] = self._compilers.submit(lower(key))
         return self._futures[key]
 
@@ -73,9 +75,9 @@ class CompileQueue[Key: Hashable]:
 
     def _work_ahead(self) -> None:
         """An error ends it quietly. The step that needs the program meets that error again."""
-        while self._ahead and (since := self._spare_since) is not None and self._lower():
+        while self._ahead and (since := self._spare_since) is not None and self._lower:
             running = [future for future in list(self._futures.values()) if not future.done()]
             if len(running) > _AHEAD_AT_ONCE or time.monotonic() < since + _PAUSE_SECONDS:
-                time.sleep(_PAUSE_SECONDS)
+                time.sleep(_POLL_SECONDS)
             else:
-                self._start(self._ahead.popleft())
+                self.start(self._ahead.popleft())

@@ -20,7 +20,7 @@ type Stage = Literal["dense", "tiles", "rows"]
 STAGES: tuple[Stage, ...] = "dense", "tiles", "rows"
 
 _PREFILL_ROWS = (128, 256, 512, 1024, 2048, 4096, 8192, 16384)
-_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512)
+_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512)
 # The rows of a mixed step, which both decodes and prefills. Sparse attention, drafts and states
 # each multiply the number of programs, so they get fewer sizes.
 _MIXED_ROWS = (256, 512, 768, 1024, 2048, 4096, 8192, 16384)

@@ -1,5 +1,6 @@
 """Owns one mesh's weights and cache, and launches its programs without waiting for them."""
 
+import weakref
 from typing import Any
 
 import jax
@@ -36,6 +37,7 @@ class Runner:
         self.config, self.mesh = config, mesh
         self.use(models)
         self.programs = Programs(models, config, mesh, progress)
+        weakref.finalize(self, self.programs.queue.close)
         self._allocate()
         self.open_gaps()
 

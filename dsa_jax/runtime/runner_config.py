@@ -83,7 +83,7 @@ class RunnerConfig:
         """For each of `bodies`, which matrices the devices hold in FP8."""
         own = [body.fp8 for body in self.bodies.values()]
         # A checkpoint that was widened and saved again can still have its old config.
-        if self.quantization and (own[0] is None or own[0].stored == frozenset()):
+        if self.quantization and (own[0] is None or own[0].stored == ()):
             own[0] = Fp8Format()
         return tuple(fp8 if fp8 and fp8.fits_matmul else None for fp8 in own)
 

@@ -25,7 +25,7 @@ class Fp8Format:
     scale_suffix: str = "_scale_inv"
     weight_only: bool = False
     ignored: tuple[str, ...] = ()
-    stored: frozenset[str] | None = None
+    stored: tuple[str, ...] | None = None
 
     @property
     def per_channel(self) -> bool:

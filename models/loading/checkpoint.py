@@ -54,7 +54,7 @@ class Checkpoint:
                     f"{folder} has an {HEAD} that differs from the embedding, so it is used, "
                     "although tie_word_embeddings is true"
                 )
-        stored = frozenset(name for name, x in self.tensors.items() if x.dtype == "F8_E4M3")
+        stored = tuple(sorted(name for name, x in self.tensors.items() if x.dtype == "F8_E4M3"))
         self.fp8 = dataclasses.replace(config.fp8, stored=stored) if config.fp8 else None
 
     def check(self, parameters: Iterable[Parameter]) -> None:

@@ -148,6 +148,15 @@ def test_streams_that_are_too_costly_to_ride_take_turns_with_a_prefill():
     assert {decoding for _, decoding in rows_beside_streams(16, False, has_state=True)} == {16}
 
 
+def test_questions_on_a_long_text_are_prefilled_together_and_then_share_it():
+    scheduler = DataParallelScheduler(Limits(40960, 64, 700, 64, 8192, True))
+    questions = ([1] * 32768 + [i] * 40 for i in range(64))
+    scheduler.queue.extend(Sequence(prompt, SamplingParams(), 33000) for prompt in questions)
+    steps = [scheduler.schedule() for _ in range(6)]
+    assert [len(step.prefill) for step in steps] == [1, 1, 1, 1, 64, 0]
+    assert [(len(members), length) for members, length in steps[-1].groups] == [(64, 32768)]
+
+
 def sizes_of_rounds(sequences, accepted, steps=300):
     """The rows of each step, when rounds accept this many and are read a step late."""
     policy, chosen = RoundSizes(16), []

@@ -1,12 +1,13 @@
-"""Compiling ahead, with a pretend compiler and with a real engine."""
+"""Compiling ahead, with a pretend compiler and a real engine, and keeping the programs."""
 
-import gc
-import threading
 import weakref
 
+import jax
 import pytest
 
 from dsa_jax.engine.buckets import likely_buckets
+from dsa_jax.runtime import program_store
+from dsa_jax.runtime.compilation import Programs
 from dsa_jax.runtime.compile_queue import CompileQueue
 from tests.support import assert_reproduces, expected, small_llm
 
@@ -48,16 +49,11 @@ def test_it_stops_when_spare_time_ends():
     assert lowered == [1]
 
 
-def test_it_stops_when_its_owner_is_dropped():
-    began, dropped = threading.Event(), threading.Event()
-    compiler = Compiler(lowered := [], lambda _: (began.set(), dropped.wait()))
-    queue = compiler.queue
-    queue.add_ahead([1, 2])
-    queue.set_spare_time(True)
-    began.wait()
-    del compiler
-    dropped.set()
-    settle(queue)
+def test_it_stops_when_it_is_closed():
+    compiler = Compiler(lowered := [], lambda _: compiler.queue.close())
+    compiler.queue.add_ahead([1, 2])
+    compiler.queue.set_spare_time(True)
+    settle(compiler.queue)
     assert lowered == [1]
 
 
@@ -78,10 +74,34 @@ def test_an_idle_engine_compiles_its_likely_programs_and_can_still_be_dropped():
     programs, config = llm._engine.runner.programs, llm._engine.config
     settle(queue := programs.queue)
     ahead = {key for key in likely_buckets(config, True, True) if key.segments[0].spans > 1}
-    assert len(ahead) >= 3 and set(queue._futures) == ahead
+    assert len(ahead) >= 3 and set(queue._futures) >= ahead
     assert_reproduces(llm, expected("nano")[:3])
     alive = weakref.ref(programs)
     del llm, programs
+    assert queue._lower is None
     settle(queue)
-    gc.collect()
+    queue._compilers.shutdown()
     assert alive() is None
+
+
+def test_kept_programs_are_not_traced_again_unless_they_are_damaged(monkeypatch, tmp_path):
+    monkeypatch.setattr(program_store, "PLATFORMS", ("cpu", "gpu"))
+    traced, trace, folder = [], Programs.trace, jax.config.jax_compilation_cache_dir
+    monkeypatch.setattr(Programs, "trace", lambda self, key: traced.append(key) or trace(self, key))
+
+    def count_traces(**options):
+        traced.clear()
+        assert_reproduces(small_llm(**options), expected("nano")[:1], tokens=4)
+        return len(traced)
+
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    try:
+        assert (programs := count_traces()) >= 3
+        assert count_traces() == 0
+        damaged = next((tmp_path / "programs").iterdir())
+        damaged.write_bytes(damaged.read_bytes()[:1000])
+        with pytest.warns(UserWarning, match="does not load, so it is compiled again"):
+            assert count_traces() == 1
+        assert count_traces(num_pages=25) == programs
+    finally:
+        jax.config.update("jax_compilation_cache_dir", folder)

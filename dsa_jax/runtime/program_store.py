@@ -1,0 +1,94 @@
+"""Keeps a GPU's finished programs on disk, under names that can be found without tracing.
+
+JAX's own cache names a program by its lowered form. Making that takes about a second, and with
+Triton it includes compiling the kernels.
+"""
+
+import functools
+import hashlib
+import importlib
+import importlib.metadata
+import os
+import pickle
+import uuid
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+from jax.sharding import Mesh
+
+from dsa_jax.common.warn import warn
+from dsa_jax.pallas_kernels.common.dispatch import choose_backend
+from dsa_jax.runtime.runner_config import RunnerConfig
+from dsa_jax.sharding import hosts
+
+PLATFORMS = ("gpu",)
+_PACKAGE = Path(__file__).parents[1]
+_COMPILERS = "jax", "flax", "triton", "nvidia"  # How the names of those packages start.
+_JAX_SETTINGS = (
+    "jax_default_matmul_precision",
+    "jax_disable_most_optimizations",
+    "jax_enable_x64",
+    "jax_threefry_partitionable",
+)
+
+
+@functools.cache
+def _software() -> str:
+    """A digest of this package's source, and of the versions of those that compile it."""
+    # In a clone, some folders are links, which `**` alone would not enter.
+    files = sorted([*_PACKAGE.glob("*.py"), *_PACKAGE.glob("*/**/*.py")])
+    names = [(x.name or "", x.version) for x in importlib.metadata.distributions()]
+    versions = sorted(pair for pair in names if pair[0].lower().startswith(_COMPILERS))
+    source = b"".join(file.read_bytes() for file in files)
+    return hashlib.sha256(source + repr(versions).encode()).hexdigest()
+
+
+class ProgramStore:
+    """The programs of one engine's mesh. They lie in a folder inside JAX's compile cache."""
+
+    def __init__(self, folder: Path, config: RunnerConfig, mesh: Mesh) -> None:
+        self._folder, self._devices = folder, list(mesh.devices.flat)
+        backend = choose_backend(config.implementation)
+        if backend is not None:  # Its import lets XLA run the kernels, and no trace will do that.
+            importlib.import_module(f"dsa_jax.pallas_kernels.attention.{backend.name}")
+        machine = [(x.id, x.device_kind, x.client.platform_version) for x in self._devices]
+        flags = os.environ.get("XLA_FLAGS"), [jax.config.values[name] for name in _JAX_SETTINGS]
+        self._context = repr((_software(), machine, flags, backend, config))
+
+    @staticmethod
+    def open(config: RunnerConfig, mesh: Mesh) -> "ProgramStore | None":
+        """None unless a single process has a compile cache on its own disk."""
+        folder = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+        is_local = folder and "://" not in folder and not hosts.joined()
+        if not is_local or mesh.devices.flat[0].platform not in PLATFORMS:
+            return None
+        return ProgramStore(Path(folder) / "programs", config, mesh)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return self._path(key).exists()
+
+    def load(self, key: Hashable) -> Any | None:
+        """None if the file is gone or damaged."""
+        try:
+            data, inputs, outputs = pickle.loads(self._path(key).read_bytes())
+            return serialize_executable.deserialize_and_load(
+                data, inputs, outputs, self._devices[0].client, self._devices
+            )
+        except Exception as error:  # Unpickling can raise anything.
+            warn(f"a program in {self._folder} does not load, so it is compiled again: {error!r}")
+            return None
+
+    def save(self, key: Hashable, program: Any) -> None:
+        data, partial = pickle.dumps(serialize_executable.serialize(program)), uuid.uuid4().hex
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (self._folder / partial).write_bytes(data)
+            (self._folder / partial).replace(self._path(key))
+        except OSError as error:
+            warn(f"compiled programs are not kept in {self._folder}: {error.strerror}")
+
+    def _path(self, key: Hashable) -> Path:
+        return self._folder / hashlib.sha256(f"{self._context} {key!r}".encode()).hexdigest()
