@@ -1,9 +1,11 @@
 """Compiles a request's `StructuredOutputsParams` into a matcher of llguidance."""
 
 import functools
+import itertools
 import json
+import operator
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from dsa_jax.errors import RefusalError
@@ -20,7 +22,23 @@ type Reasoning = Literal["may open", "is open"] | None
 # Without a bound, a model that likes white space would never close its JSON.
 _JSON_WHITESPACE = r"[ \n\t]{1,8}"
 _CACHED_GRAMMARS = 64
+_MATCHERS_PER_GRAMMAR = 32  # llguidance builds masks on up to this many threads.
 _LONGEST_ERROR = 500  # llguidance quotes the grammar.
+
+
+class _Matchers:
+    """Matchers for one grammar that were each built anew, and that requests get in turn.
+
+    All copies of a matcher share its lexer and wait for its lock, so one matcher would leave the
+    masks of a whole batch to a single thread.
+    """
+
+    def __init__(self, first: "LLMatcher", build: Callable[[], "LLMatcher"]) -> None:
+        self._matcher = functools.cache(lambda turn: build() if turn else first)
+        self._turns = itertools.cycle(range(_MATCHERS_PER_GRAMMAR))
+
+    def take(self, count: int) -> list["LLMatcher"]:
+        return [self._matcher(next(self._turns)) for _ in range(min(count, _MATCHERS_PER_GRAMMAR))]
 
 
 class GrammarCompiler:
@@ -39,20 +57,21 @@ class GrammarCompiler:
         self._token_trie: LLTokenizer | None = None
 
     def compile(
-        self, params: StructuredOutputsParams, prompt_ids: Sequence[int], reasons: bool
-    ) -> "LLMatcher":
-        """A matcher at the start of an output. It is shared, so use only copies of it.
+        self, params: StructuredOutputsParams, prompt_ids: Sequence[int], reasons: bool, n: int = 1
+    ) -> Iterator["LLMatcher"]:
+        """Endless new matchers at the start of an output, for a request with `n` completions.
 
         With `reasons`, the form applies to what follows the model's reasoning.
         """
-        return self._compile(params, self._reasoning_after(prompt_ids) if reasons else None)
+        matchers = self._compile(params, self._reasoning_after(prompt_ids) if reasons else None)
+        return map(operator.methodcaller("deep_copy"), itertools.cycle(matchers.take(n)))
 
     def _reasoning_after(self, prompt_ids: Sequence[int]) -> Reasoning:
         if (tag := last_think_tag(self._tokenizer, prompt_ids)) == THINK_END:
             return None
         return "is open" if tag == THINK_START else "may open"
 
-    def _compile_anew(self, params: StructuredOutputsParams, reasoning: Reasoning) -> "LLMatcher":
+    def _compile_anew(self, params: StructuredOutputsParams, reasoning: Reasoning) -> _Matchers:
         from llguidance import LLMatcher, LLParserLimits
 
         trie = self._build_token_trie()
@@ -65,14 +84,15 @@ class GrammarCompiler:
         if problems:
             raise _cannot_enforce(problems[0])
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(trie, grammar, log_level=0, limits=limits)
+        build = functools.partial(LLMatcher, trie, log_level=0, limits=limits)
+        matcher = build(grammar)
         matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
         if reasoning is not None and not matcher.is_error():
             grammar = _after_prefix(self._reasoning_rules(reasoning), grammar)
-            matcher = LLMatcher(trie, grammar, log_level=0, limits=limits)
+            matcher = build(grammar)
         if matcher.is_error():
             raise _cannot_enforce(matcher_error(matcher))
-        return matcher
+        return _Matchers(matcher, functools.partial(build, grammar))
 
     def _build_token_trie(self) -> "LLTokenizer":
         """llguidance's index of the vocabulary. It takes a second, so it is built on first use."""

@@ -43,7 +43,7 @@ class RuleState:
     def matcher(self) -> "LLMatcher | None":
         """The grammar's matcher after the output. A sequence that is still waiting needs none."""
         if self._matcher is None and self.rules.grammar is not None:
-            self._matcher = self.rules.grammar.deep_copy()
+            self._matcher = next(self.rules.grammar)
             if self._output:
                 self._matcher.consume_tokens(self._output)
         return self._matcher

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -34,7 +34,7 @@ class Rules:
         allowed: `allowed_token_ids` or the vocabulary, less the bad words of one token.
         bad_endings: The longer bad words.
         stop_ids: EOS and stop tokens, which are masked for the first `min_tokens` tokens.
-        grammar: A matcher at the start of the output.
+        grammar: Yields a new matcher at the start of the output, whenever one is asked for.
         match_ends: The EOS tokens by which the model can end a match.
         prolongs_match: Those are masked as long as the match can grow.
     """
@@ -45,7 +45,7 @@ class Rules:
     bad_endings: BadEndings
     min_tokens: int
     stop_ids: Collection[int]
-    grammar: "LLMatcher | None"
+    grammar: Iterator["LLMatcher"] | None
     match_ends: Collection[int]
     prolongs_match: bool
 
@@ -84,7 +84,7 @@ class RuleCompiler:
         grammar, match_ends = None, list[int]()
         if form is not None:
             assert self._grammars is not None
-            grammar = self._grammars.compile(form, prompt_ids, reasons)
+            grammar = self._grammars.compile(form, prompt_ids, reasons, params.n)
             match_ends = self._grammars.eos_ids
         return Rules(
             bias_ids=np.array(list(bias), np.int32),

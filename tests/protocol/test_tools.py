@@ -41,7 +41,7 @@ def has_tags(request):
 
 
 def start_matcher(tokenizer, form):
-    return GrammarCompiler(tokenizer, VOCAB_SIZE, [END]).compile(form, [], reasons=False)
+    return next(GrammarCompiler(tokenizer, VOCAB_SIZE, [END]).compile(form, [], reasons=False))
 
 
 def random_text(matcher, tokenizer, rng):

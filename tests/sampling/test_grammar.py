@@ -149,3 +149,31 @@ def test_a_round_has_the_masks_of_plain_decoding_whatever_is_proposed(grammars):
 def test_a_form_that_cannot_be_enforced_is_refused(grammars, form, cause, reasons):
     with pytest.raises(RefusalError, match=cause):
         grammars.start(reasons=reasons, **form)
+
+
+def test_a_batch_under_one_form_has_matchers_that_share_no_lock(grammars, monkeypatch):
+    """Copies of a matcher take turns, so each must be built anew, up to a limit."""
+    import llguidance
+
+    built, real = [], llguidance.LLMatcher
+
+    class Counted:
+        validate_grammar_with_warnings = real.validate_grammar_with_warnings
+
+        def __new__(cls, *arguments, **options):
+            built.append(real(*arguments, **options))
+            return built[-1]
+
+    monkeypatch.setattr(llguidance, "LLMatcher", Counted)
+    form = StructuredOutputsParams(regex="[xy]{3}z")
+    counts = []
+    for n in (1, 1, 6, 100, 1):
+        rules = grammars.compiler.compile(SamplingParams(n=n, structured_outputs=form), [], False)
+        counts.append(len(built))
+    assert counts == [1, 2, 8, 32, 32]
+
+    first, second = RuleState(rules), RuleState(rules)
+    at_start = allowed(first)
+    for token in grammars.tokenizer.encode("xyx"):
+        first.append(token)
+    assert allowed(first) != at_start == allowed(second)
