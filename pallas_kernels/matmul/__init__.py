@@ -1,4 +1,4 @@
-"""Matrix multiplication by FP8 weights that stay in FP8, with float32 scales.
+"""Matrix multiplication by FP8 weights that stay in FP8, and by the matrices of experts.
 
 The dtype of the activations decides the arithmetic. Unquantized ones give a *weight-only* product,
 which rounds nothing but its result. FP8 ones, from `quantize_activations`, give W8A8, which runs at
@@ -6,16 +6,19 @@ twice the rate and so pays once there are enough rows to be compute-bound.
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from dsa_jax.errors import RefusalError
 from dsa_jax.pallas_kernels.common import dispatch
 from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv, pad_axis
 from dsa_jax.pallas_kernels.common.checks import Axes
 from dsa_jax.pallas_kernels.common.dispatch import Implementation
-from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
+from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MIN_TILE_ROWS, MatmulArgs
 
 _FP8_MAX = 448.0
+
+# Scales for each group, or for each row. At least one of the two is None.
+type _Scales = tuple[Float[Array, "rows groups"] | None, Float[Array, " rows"] | None]
 
 
 def scaled_matmul(
@@ -37,19 +40,50 @@ def scaled_matmul(
     axes = Axes()
     axes.check("x", x, "rows in_channels", jnp.bfloat16, jnp.float32, FP8)
     axes.check("weights", weights, "out_channels in_channels", FP8)
-    rows, channels = axes["rows"], axes["out_channels"]
-    groups = cdiv(axes["in_channels"], GROUP_SIZE)
-    weight_scales = _split_scales("scales", scales, (cdiv(channels, GROUP_SIZE), groups), channels)
-    if (x_scales is None) == (x.dtype == FP8):
-        raise RefusalError(f"x_scales must be given for FP8 x and for no other, and x is {x.dtype}")
-    activation_scales = (
-        (None, None)
-        if x_scales is None
-        else _split_scales("x_scales", x_scales, (rows, groups), rows)
+    args = MatmulArgs(x, weights, *_x_scales(x, x_scales), *_weight_scales(weights, scales))
+    return _run(args, implementation)
+
+
+def grouped_matmul(
+    x: Float[Array, "M K"],
+    weights: Float[Array, "E N K"],
+    tile_experts: Int[Array, " tiles"],
+    *,
+    scales: Float[Array, "E N/128 K/128"] | Float[Array, "E N 1"] | None = None,
+    x_scales: Float[Array, "M K/128"] | Float[Array, "M 1"] | None = None,
+    implementation: Implementation | None = None,
+) -> Float[Array, "M N"]:
+    """Cuts the rows into equal tiles, and computes `tile @ weights[expert].T` for each.
+
+    A tile has a power of two of rows, from 16 up. Only the matrices that `tile_experts` names are
+    read. A tile whose expert is not in `[0, E)` gets an unspecified result, and costs no work if
+    all tiles after it are such ones too.
+
+    `weights` have the dtype of `x`, or are FP8 with `scales`. Then each matrix, its scales and
+    `x_scales` are as in `scaled_matmul`.
+    """
+    axes = Axes()
+    axes.check("x", x, "rows in_channels", jnp.bfloat16, jnp.float32, FP8)
+    axes.check(
+        "weights", weights, "experts out_channels in_channels", *dict.fromkeys([x.dtype, FP8])
     )
-    backend = dispatch.choose_backend(implementation, dispatch.dtype_obstacle(x.dtype))
-    args = MatmulArgs(x, weights, *activation_scales, *weight_scales)
-    return dispatch.run(__name__, "scaled_matmul", args, backend)
+    axes.check("tile_experts", tile_experts, "tiles", jnp.int32)
+    tile_rows, rest = divmod(axes["rows"], axes["tiles"])
+    if rest or tile_rows < MIN_TILE_ROWS or tile_rows.bit_count() > 1:
+        raise RefusalError(
+            f"tile_experts has {axes['tiles']} tiles, which must cut x's {axes['rows']} rows into "
+            f"a power of two from {MIN_TILE_ROWS} up"
+        )
+    experts = axes["experts"]
+    args = MatmulArgs(
+        x,
+        weights.reshape(-1, axes["in_channels"]),
+        *_x_scales(x, x_scales),
+        *_weight_scales(weights, scales),
+        jnp.where((tile_experts >= 0) & (tile_experts < experts), tile_experts, -1),
+        experts,
+    )
+    return _run(args, implementation)
 
 
 def quantize_activations(
@@ -77,15 +111,42 @@ def round_to_fp8(
     return jnp.clip(x / jnp.expand_dims(scales, axis), -_FP8_MAX, _FP8_MAX).astype(FP8), scales
 
 
+def _run(args: MatmulArgs, implementation: Implementation | None) -> Float[Array, "M N"]:
+    backend = dispatch.choose_backend(implementation, dispatch.dtype_obstacle(args.x.dtype))
+    return dispatch.run(__name__, "matmul", args, backend)
+
+
+def _x_scales(x: Float[Array, "M K"], scales: Float[Array, "M _"] | None) -> _Scales:
+    return _split_scales("x_scales", scales, "x", x, group_rows=1)
+
+
+def _weight_scales(weights: Float[Array, "*E N K"], scales: Float[Array, "..."] | None) -> _Scales:
+    return _split_scales("scales", scales, "weights", weights, group_rows=GROUP_SIZE)
+
+
 def _split_scales(
-    name: str, scales: Float[Array, "A B"], group_shape: tuple[int, int], rows: int
-) -> tuple[Float[Array, "A B"] | None, Float[Array, " rows"] | None]:
-    """Checks scales, and returns them as (for each group, for each row), one of which is None."""
-    Axes().check(name, scales, "rows groups", jnp.float32)
-    if scales.shape == (rows, 1):
-        return None, scales[:, 0]
-    if scales.shape == group_shape:
-        return scales, None
+    name: str,
+    scales: Float[Array, "..."] | None,
+    operand_name: str,
+    operand: Float[Array, "*E rows K"],
+    group_rows: int,
+) -> _Scales:
+    """Checks an operand's scales, of which `group_rows` rows share those for a group."""
+    if (scales is None) == (operand.dtype == FP8):
+        raise RefusalError(
+            f"{name} must be given for FP8 {operand_name} and for no other, "
+            f"and the dtype of {operand_name} is {operand.dtype}"
+        )
+    if scales is None:
+        return None, None
+    *experts, rows, width = operand.shape
+    Axes().check(name, scales, "experts " * len(experts) + "rows groups", jnp.float32)
+    for_rows = [*experts, rows, 1]
+    for_groups = [*experts, cdiv(rows, group_rows), cdiv(width, GROUP_SIZE)]
+    if list(scales.shape) == for_rows:
+        return None, scales.ravel()
+    if list(scales.shape) == for_groups:
+        return scales.reshape(-1, for_groups[-1]), None
     raise RefusalError(
-        f"{name} must have shape {list(group_shape)} or {[rows, 1]}, not {list(scales.shape)}"
+        f"{name} must have shape {for_groups} or {for_rows}, not {list(scales.shape)}"
     )

@@ -1,35 +1,53 @@
-"""What every back end of the scaled FP8 matmul takes and returns."""
+"""What every back end of the scaled and the grouped matmul takes and returns."""
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.pallas_kernels.common.dispatch import contract
 
 GROUP_SIZE = 128  # Channels that share a scale, along N or along K.
+MIN_TILE_ROWS = 16  # The smallest dimension that Triton multiplies.
 
 
 @contract
 class MatmulArgs:
-    """The arguments of `scaled_matmul`, which returns `(x * x_scales) @ (weights * scales).T`.
+    """The arguments of a matmul, which returns `(x * x_scales) @ (weights * scales).T`.
 
     Each scale comes in at most one of two forms. A scale that varies along K multiplies the sum
     over its group of 128 channels, and one that does not multiplies the final sum. The groups'
     sums are added in float32.
+
+    A grouped matmul has E matrices, which follow one another in the weights and in their scales.
+    The rows of x are cut into equal tiles, and each is multiplied by the matrix that `tile_experts`
+    names. Where that is -1, the tile's result is unspecified.
     """
 
     x: Float[Array, "M K"]  # FP8 if it has scales.
-    weights: Float[Array, "N K"]
+    weights: Float[Array, "E*N K"]  # Likewise.
     x_group_scales: Float[Array, "M K/128"] | None
     x_row_scales: Float[Array, " M"] | None
-    weight_group_scales: Float[Array, "N/128 K/128"] | None
-    weight_channel_scales: Float[Array, " N"] | None
+    weight_group_scales: Float[Array, "E*N/128 K/128"] | None
+    weight_channel_scales: Float[Array, " E*N"] | None
+    tile_experts: Int[Array, " tiles"] | None = None
+    experts: int = 1
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """M, N and K: the rows, the output channels and the input channels."""
+        return len(self.x), len(self.weights) // self.experts, self.x.shape[1]
+
+    @property
+    def tile_rows(self) -> int | None:
+        """For a grouped matmul, a power of two from `MIN_TILE_ROWS` up."""
+        return None if self.tile_experts is None else len(self.x) // len(self.tile_experts)
 
     @property
     def weight_only(self) -> bool:
-        """Whether the activations are unquantized, so that the weights are widened to match."""
-        return self.x_group_scales is None and self.x_row_scales is None
+        """Whether only the weights are quantized, so that they are widened to match x."""
+        return self.weights.dtype != self.x.dtype
 
     @property
     def out_dtype(self) -> DTypeLike:
-        return self.x.dtype if self.weight_only else jnp.bfloat16
+        return jnp.bfloat16 if self.x.dtype == FP8 else self.x.dtype

@@ -1,14 +1,42 @@
-"""The scaled FP8 matmul in `jax.numpy`: it dequantizes both operands to float32."""
+"""The matmuls in `jax.numpy`: they dequantize both operands to float32."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels.common.arrays import PRECISION
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
 
 
-def scaled_matmul(args: MatmulArgs) -> Float[Array, "M N"]:
+def matmul(args: MatmulArgs) -> Float[Array, "M N"]:
+    return _scaled(args) if args.tile_experts is None else _grouped(args, args.tile_experts)
+
+
+def _grouped(args: MatmulArgs, tile_experts: Int[Array, " tiles"]) -> Float[Array, "M N"]:
+    """Takes one tile at a time. `lax.ragged_dot` would multiply every row by every expert."""
+    rows, channels, _ = args.sizes
+    by_tile = _cut((args.x, args.x_group_scales, args.x_row_scales), len(tile_experts))
+    by_expert = _cut(
+        (args.weights, args.weight_group_scales, args.weight_channel_scales), args.experts
+    )
+
+    def multiply(expert: Int[Array, ""], tile: tuple) -> Float[Array, "T N"]:
+        (x, *x_scales), (weights, *scales) = tile, jax.tree.map(lambda x: x[expert], by_expert)
+        return _scaled(MatmulArgs(x, weights, *x_scales, *scales))
+
+    def skip(expert: Int[Array, ""], tile: tuple) -> Float[Array, "T N"]:
+        return jnp.zeros((len(tile[0]), channels), args.out_dtype)
+
+    out = lax.map(lambda x: lax.cond(x[0] >= 0, multiply, skip, *x), (tile_experts, by_tile))
+    return out.reshape(rows, channels)
+
+
+def _cut[T](arrays: T, parts: int) -> T:
+    return jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), arrays)
+
+
+def _scaled(args: MatmulArgs) -> Float[Array, "M N"]:
     channels, width = args.weights.shape
     # On a GPU, XLA would cancel this cast against the caller's to FP8, and so skip the rounding.
     x = lax.optimization_barrier(args.x).astype(jnp.float32)

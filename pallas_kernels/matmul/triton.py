@@ -1,4 +1,4 @@
-"""The scaled FP8 matmul in Triton.
+"""The scaled and the grouped matmul in Triton.
 
 A program computes `weights @ x.T` for a range of output channels and a range of rows, one group of
 128 input channels at a step. With the weights on the left, few rows waste little arithmetic. When
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float
 
-from dsa_jax.pallas_kernels.common.arrays import cdiv
+from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.triton import MMA_ROWS, Grid, launch, next_power_of_2
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
@@ -22,41 +22,45 @@ _MIN_SPLIT_GROUPS = 4  # Fewer would not fill a program's pipeline.
 
 def _plan(args: MatmulArgs, card: Card) -> tuple[int, int, int, int]:
     """A program's rows and output channels, the splits of K, and the pipeline's stages."""
-    rows, (channels, width) = len(args.x), args.weights.shape
-    program_rows = next_power_of_2(rows, MMA_ROWS, 64 if args.weight_only else 128)
+    rows, channels, width = args.sizes
+    # In bfloat16, 128 rows would leave a small card too few stages.
+    most_rows = 128 if args.x.dtype == FP8 else 64
+    program_rows = next_power_of_2(args.tile_rows or rows, MMA_ROWS, most_rows)
     program_channels = 128 if program_rows == 128 else 64
     programs = cdiv(rows, program_rows) * cdiv(channels, program_channels)
     max_splits = cdiv(width, GROUP_SIZE) // _MIN_SPLIT_GROUPS
     splits = max(1, min(4 * card.sm_count // programs, max_splits)) if program_rows < 128 else 1
-    step_bytes = GROUP_SIZE * (program_channels + program_rows * args.x.dtype.itemsize)
+    weight_bytes = program_channels * args.weights.dtype.itemsize
+    step_bytes = GROUP_SIZE * (weight_bytes + program_rows * args.x.dtype.itemsize)
     # One step's worth is left for the scales and the widened weights.
     stages = min(card.shared_memory // step_bytes - 1, _MAX_STAGES)
     return program_rows, program_channels, splits, stages
 
 
-def scaled_matmul(args: MatmulArgs, card: Card) -> Float[Array, "M N"]:
-    rows, (channels, width) = len(args.x), args.weights.shape
+def matmul(args: MatmulArgs, card: Card) -> Float[Array, "M N"]:
+    rows, channels, width = args.sizes
     program_rows, program_channels, splits, stages = _plan(args, card)
     programs = cdiv(rows, program_rows) * cdiv(channels, program_channels) * splits
     warps = 8 if program_rows * program_channels >= 128 * 128 else 4
-    # Before Ada, Triton has no e4m3 type.
-    weights = args.weights if card.capability >= 89 else args.weights.view(jnp.uint8)
+    weights = args.weights
+    if weights.dtype == FP8 and card.capability < 89:  # Before Ada, Triton has no e4m3 type.
+        weights = weights.view(jnp.uint8)
     sums = launch(
         dsa_scaled_matmul,
         Grid(card, programs, warps, stages),
         jax.ShapeDtypeStruct((splits, rows, channels), jnp.float32 if splits > 1 else jnp.bfloat16),
         x=args.x, weights=weights, x_group_scales=args.x_group_scales,
         x_row_scales=args.x_row_scales, weight_group_scales=args.weight_group_scales,
-        weight_channel_scales=args.weight_channel_scales, rows=rows, N=channels, K=width,
-        ROWS=program_rows, CHANNELS=program_channels, GROUP=GROUP_SIZE, SPLITS=splits,
-        STAGES=stages,
+        weight_channel_scales=args.weight_channel_scales, tile_experts=args.tile_experts,
+        rows=rows, N=channels, K=width, TILE=args.tile_rows or 0, ROWS=program_rows,
+        CHANNELS=program_channels, GROUP=GROUP_SIZE, SPLITS=splits, STAGES=stages,
     )  # fmt: skip
     return sums[0] if splits == 1 else sums.sum(0).astype(jnp.bfloat16)
 
 
 @triton.jit
 def _widen(weights: tl.tensor) -> tl.tensor:
-    """Converts e4m3 values, or their bytes, to bfloat16."""
+    """Converts weights, or the bytes of e4m3 ones, to bfloat16."""
     if weights.dtype == tl.uint8:
         # In a float16, these bits are the value divided by 256, subnormals included.
         bits = weights.to(tl.uint16)
@@ -70,19 +74,30 @@ def _widen(weights: tl.tensor) -> tl.tensor:
 @triton.jit
 def dsa_scaled_matmul(
     x: tl.tensor, weights: tl.tensor, x_group_scales: tl.tensor, x_row_scales: tl.tensor,
-    weight_group_scales: tl.tensor, weight_channel_scales: tl.tensor, rows: tl.tensor,
-    out: tl.tensor, N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
-    GROUP: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr,
+    weight_group_scales: tl.tensor, weight_channel_scales: tl.tensor, tile_experts: tl.tensor,
+    rows: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, CHANNELS: tl.constexpr, GROUP: tl.constexpr, SPLITS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes one split's sums for ROWS rows and CHANNELS output channels."""
     groups: tl.constexpr = (K + GROUP - 1) // GROUP
     split, work = tl.program_id(0) % SPLITS, tl.program_id(0) // SPLITS
-    # Rows vary faster than channels, so that the weights are read from memory once.
-    row_ranges = (rows + (ROWS - 1)) // ROWS
-    first_channel = work // row_ranges * CHANNELS
+    if tile_experts is None:
+        # Rows vary faster than channels, so that the weights are read from memory once.
+        row_ranges = (rows + (ROWS - 1)) // ROWS
+        first_channel, first_row = work // row_ranges * CHANNELS, work % row_ranges * ROWS
+        expert = 0
+    else:
+        # Channels vary faster, so that an expert's matrix and its tiles meet in L2.
+        channel_ranges: tl.constexpr = (N + CHANNELS - 1) // CHANNELS
+        first_channel, first_row = work % channel_ranges * CHANNELS, work // channel_ranges * ROWS
+        expert = tl.load(tile_experts + first_row // TILE)
+        if expert < 0:
+            return
     out_channel = first_channel + tl.arange(0, CHANNELS)
-    out_row = work % row_ranges * ROWS + tl.arange(0, ROWS)
-    channel = tl.minimum(out_channel, N - 1).to(tl.int64)
+    out_row = first_row + tl.arange(0, ROWS)
+    channel = (expert * N + tl.minimum(out_channel, N - 1)).to(tl.int64)
+    scale_row = expert * ((N + GROUP - 1) // GROUP) + first_channel // GROUP
     row = tl.minimum(out_row, rows - 1).to(tl.int64)
 
     acc = tl.zeros((CHANNELS, ROWS), tl.float32)
@@ -104,7 +119,7 @@ def dsa_scaled_matmul(
         if x_group_scales is not None:
             scale *= tl.load(x_group_scales + row * groups + group)
         if weight_group_scales is not None:
-            scale *= tl.load(weight_group_scales + first_channel // GROUP * groups + group)
+            scale *= tl.load(weight_group_scales + scale_row * groups + group)
         # As an explicit FMA, this cannot be folded back into the dot's own accumulator.
         acc = tl.fma(partial, scale[None, :], acc)
     if x_row_scales is not None:

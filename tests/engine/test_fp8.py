@@ -96,7 +96,7 @@ def test_activations_are_rounded_only_for_many_rows_where_card_and_checkpoint_al
 
 @pytest.mark.parametrize(
     ("name", "kind", "rows", "kernel"),
-    [("mosaic", "prefill", 1024, "fp8_gemm"), ("triton", "decode", 1, "scaled_matmul")],
+    [("mosaic", "prefill", 1024, "persistent_gemm"), ("triton", "decode", 1, "scaled_matmul")],
 )
 def test_a_step_of_the_qwen3_8b_shape_holds_the_kernel_under_tp(
     assume_h100, devices, tmp_path, name, kind, rows, kernel

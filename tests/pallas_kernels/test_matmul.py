@@ -48,8 +48,12 @@ def check(implementation, rows, channels, width, activations, weight_scales):
     assert found.dtype == (np.float32 if activations == "f32" else jnp.bfloat16)
     for _ in range(3 if on_gpu() else 0):
         assert jnp.array_equal(scaled_matmul(x, weights, scales, **options), found)
-    x = f64(x) * (1 if x_scales is None else expand(x_scales, rows, width, 1))
-    weights = f64(weights) * expand(scales, channels, width, 128)
+    assert_product(found, x, weights, scales, x_scales, activations)
+
+
+def assert_product(found, x, weights, scales, x_scales, activations):
+    x = f64(x) * (1 if x_scales is None else expand(x_scales, *x.shape, 1))
+    weights = f64(weights) * (1 if scales is None else expand(scales, *weights.shape, 128))
     expected, sizes = x @ weights.T, np.abs(x) @ np.abs(weights).T
     rounding = 0 if activations == "f32" else 2**-8
     # This is zero for a zero row or channel, which must come out exactly.
@@ -172,7 +176,7 @@ def test_both_mosaic_kernels_lower(assume_h100):
     weights, scales = shaped((4096, 4096), FP8), shaped((32, 32), np.float32)
     for x, x_scales, kernel in (
         (shaped((1, 4096), jnp.bfloat16), None, "dsa_streaming_matmul"),
-        (shaped((8192, 4096), FP8), shaped((8192, 32), np.float32), "dsa_fp8_gemm"),
+        (shaped((8192, 4096), FP8), shaped((8192, 32), np.float32), "dsa_persistent_gemm"),
     ):
         traced = jax.jit(scaled_matmul).trace(x, weights, scales, x_scales=x_scales)
         assert kernel in traced.lower(lowering_platforms=("cuda",)).as_text()

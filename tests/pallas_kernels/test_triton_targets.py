@@ -82,6 +82,7 @@ def calls(dim, skip_as_on_sm86=False):
                 lambda x_scales, *rest: matmul.scaled_matmul(*rest, x_scales=x_scales),
                 f32(8192, 32), shaped(FP8, 8192, 4096), *weights,
             )  # fmt: skip
+        yield ops.grouped_matmul, bf16(512, 2048), bf16(8, 1536, 2048), i32(4)
         index = shaped(jnp.uint8, *keys.shape), scales
         cache = heads.KVCache(pool, pool, *(index if narrow == FP8 else ()))
         yield (

@@ -21,7 +21,7 @@ def bench(
     suite: Annotated[
         list[str] | None,
         flag(
-            "top-k, scoring, consumer, attention or matmul. With --model: contexts, "
+            "top-k, scoring, consumer, attention, matmul or experts. With --model: contexts, "
             "throughput, sampling, draft, start, traffic, vllm or transformers. Repeatable."
         ),
     ] = None,

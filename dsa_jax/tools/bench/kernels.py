@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels import (
     candidate_scores,
+    grouped_matmul,
     index_scores,
     paged_attention,
     quantize_activations,
@@ -238,10 +239,33 @@ def bench_matmul() -> Iterator[Result]:
         )
 
 
+def _time_experts(operands: tuple[Array, ...], name: Implementation) -> Timing:
+    return time_jax(_under(grouped_matmul, name), *operands)
+
+
+def bench_experts() -> Iterator[Result]:
+    """Qwen3-30B-A3B's gate and up projections, with the tiles of 1, 32 and 8,192 tokens."""
+    experts, channels, width = 128, 1536, 2048
+    weights = _normal(0, (experts, channels, width), jnp.bfloat16)
+    for tiles, tile_rows in ((8, 16), (112, 16), (512, 128)):
+        x = _normal(1, (tiles * tile_rows, width), jnp.bfloat16)
+        tile_experts = jnp.arange(tiles) * experts // tiles
+        group_sizes = tile_rows * jnp.bincount(tile_experts, length=experts)
+        # It can copy the rows for each expert, which the largest size has no room for.
+        ragged = (x, weights.swapaxes(1, 2), group_sizes) if tile_rows == 16 else None
+        yield _compare(
+            f"grouped matmul, {tiles} tiles of {tile_rows} x {width} x {channels}",
+            functools.partial(_time_experts, (x, weights, tile_experts)),
+            {"lax.ragged_dot": ragged and time_jax(jax.lax.ragged_dot, *ragged)},
+            flops=2 * len(x) * width * channels,
+        )
+
+
 SUITES = {
     "top-k": bench_top_k,
     "scoring": bench_scoring,
     "consumer": bench_consumer,
     "attention": bench_attention,
     "matmul": bench_matmul,
+    "experts": bench_experts,
 }

@@ -1,4 +1,4 @@
-"""The compute-bound W8A8 kernel, for many rows.
+"""The compute-bound kernel, for many rows that have the dtype of the weights.
 
 It is persistent and warp-specialized: a producer warpgroup copies with TMA, and two or three
 consumers multiply 64 rows each. Tensor cores sum FP8 products in less than float32, so each group
@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv, pad_axis, round_up
+from dsa_jax.pallas_kernels.common.arrays import cdiv, pad_axis, round_up
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
 from dsa_jax.pallas_kernels.common.mosaic.launch import (
@@ -24,7 +24,6 @@ from dsa_jax.pallas_kernels.common.mosaic.launch import (
     PER_ROW,
     WGMMA_ROWS,
     Ref,
-    drop_none,
     full,
     iota,
     launch,
@@ -34,7 +33,8 @@ from dsa_jax.pallas_kernels.common.mosaic.launch import (
     per_row,
 )
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
-from dsa_jax.pallas_kernels.matmul.mosaic.plan import GemmPlan, pad_for_tma
+from dsa_jax.pallas_kernels.matmul.mosaic.operands import Matrix, find_matrix, operands
+from dsa_jax.pallas_kernels.matmul.mosaic.plan import GemmPlan
 
 _CHANNELS = GROUP_SIZE  # In one CTA, so that its weights share their scale.
 _STORE_CHANNELS = 64  # Of the output in one TMA store. More would cost a pipeline stage.
@@ -47,15 +47,15 @@ type _Accumulator = Float[Array, "64 128"]
 
 
 def gemm(args: MatmulArgs, plan: GemmPlan, card: Card) -> Float[Array, "M N"]:
-    rows, (channels, width) = len(args.x), args.weights.shape
+    rows, channels, width = args.sizes
     padded_rows, padded_channels = round_up(rows, 8), round_up(channels, _STORE_CHANNELS)
     groups, stages = cdiv(width, GROUP_SIZE), plan.stages
     cta_rows = plan.consumers * WGMMA_ROWS
     producer_registers, consumer_registers = _REGISTERS[plan.consumers]
     # A job is the part of the output that a cluster computes at a time.
     job_grid = cdiv(rows, cta_rows), cdiv(channels, plan.cluster * _CHANNELS)
-    jobs = job_grid[0] * job_grid[1]
-    clusters = min(jobs, card.sm_count // plan.cluster)
+    all_jobs = job_grid[0] * job_grid[1]
+    clusters = min(all_jobs, card.sm_count // plan.cluster)
     multicast = ("cluster",) if plan.cluster > 1 else None
     ops = Intrinsics(card.interpreted)
 
@@ -64,15 +64,22 @@ def gemm(args: MatmulArgs, plan: GemmPlan, card: Card) -> Float[Array, "M N"]:
         out_smem: Ref, loaded: Ref, consumed: Ref,
     ) -> None:  # fmt: skip
         cluster, rank, warpgroup = map(lax.axis_index, ("work", "cluster", "warpgroup"))
+        jobs = refs["jobs"][0] if "jobs" in refs else all_jobs
         own_jobs = lax.div(jobs - cluster + (clusters - 1), clusters)
 
-        def locate(i: _Scalar) -> tuple[_Scalar, _Scalar]:
-            """The first row and channel of this CTA's i-th job."""
-            band = min(_BAND, job_grid[0])
-            row, column = plgpu.planar_snake(i * clusters + cluster, job_grid, 0, band)
-            return row * cta_rows, (column * plan.cluster + rank) * _CHANNELS
+        def locate(i: _Scalar) -> tuple[_Scalar, _Scalar, Matrix]:
+            """The first row and channel of this CTA's i-th job, and its matrix."""
+            job = i * clusters + cluster
+            if args.tile_rows is None:
+                row, column = plgpu.planar_snake(job, job_grid, 0, min(_BAND, job_grid[0]))
+            else:  # Tile by tile, so that the skipped ones come last.
+                row, column = lax.div(job, job_grid[1]), lax.rem(job, job_grid[1])
+            first_row, first_channel = row * cta_rows, (column * plan.cluster + rank) * _CHANNELS
+            return first_row, first_channel, find_matrix(args, refs, first_row)
 
-        def store(acc: _Accumulator, first_row: _Scalar, first_channel: _Scalar) -> None:
+        def store(
+            acc: _Accumulator, first_row: _Scalar, first_channel: _Scalar, matrix: Matrix
+        ) -> None:
             """Applies the scales that do not vary along K, and stores through shared memory."""
             if "x_row_scales" in refs:
                 row = first_row + iota(WGMMA_ROWS, PER_ROW)
@@ -80,7 +87,8 @@ def gemm(args: MatmulArgs, plan: GemmPlan, card: Card) -> Float[Array, "M N"]:
             for first in range(0, _CHANNELS, _STORE_CHANNELS):
                 part = acc[:, first : first + _STORE_CHANNELS]
                 if "weight_channel_scales" in refs:
-                    channel = first_channel + first + iota(_STORE_CHANNELS, PER_COLUMN)
+                    first_scale = matrix.channel_scales + first_channel + first
+                    channel = first_scale + iota(_STORE_CHANNELS, PER_COLUMN)
                     scales = ops.gather(refs["weight_channel_scales"], channel, PER_COLUMN)
                     part *= per_column(scales, part)
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -96,8 +104,9 @@ def gemm(args: MatmulArgs, plan: GemmPlan, card: Card) -> Float[Array, "M N"]:
 
             @pl.loop(0, own_jobs)
             def _(i: _Scalar) -> None:
-                first_row, first_channel = locate(i)
+                first_row, first_channel, matrix = locate(i)
                 job_rows = pl.ds(first_row, cta_rows)
+                job_channels = pl.ds(matrix.weights + first_channel, _CHANNELS)
 
                 @pl.loop(0, groups)
                 def _(group: _Scalar) -> None:
@@ -105,7 +114,7 @@ def gemm(args: MatmulArgs, plan: GemmPlan, card: Card) -> Float[Array, "M N"]:
                     stage, k = lax.rem(step, stages), pl.ds(group * GROUP_SIZE, GROUP_SIZE)
                     pl.when(step >= stages)(lambda: plgpu.barrier_wait(consumed.at[stage]))
                     x = refs["x"].at[job_rows, k]
-                    weights = refs["weights"].at[pl.ds(first_channel, _CHANNELS), k]
+                    weights = refs["weights"].at[job_channels, k]
                     barrier = loaded.at[stage]
                     plgpu.copy_gmem_to_smem(x, x_smem.at[stage], barrier, collective_axes=multicast)
                     plgpu.copy_gmem_to_smem(weights, weight_smem.at[stage], barrier)
@@ -126,8 +135,9 @@ def gemm(args: MatmulArgs, plan: GemmPlan, card: Card) -> Float[Array, "M N"]:
 
             @pl.loop(0, own_jobs)
             def _(i: _Scalar) -> None:
-                first_row, first_channel = locate(i)
+                first_row, first_channel, matrix = locate(i)
                 channel_group = lax.div(jnp.minimum(first_channel, channels - 1), GROUP_SIZE)
+                channel_group += matrix.group_scales
 
                 def add_group(group: _Scalar, acc: _Accumulator) -> _Accumulator:
                     stage = lax.rem(i * groups + group, stages)
@@ -149,7 +159,7 @@ def gemm(args: MatmulArgs, plan: GemmPlan, card: Card) -> Float[Array, "M N"]:
 
                 zeros = full((WGMMA_ROWS, _CHANNELS), 0, MATRIX)
                 acc = lax.fori_loop(0, groups, add_group, zeros)
-                store(acc, first_row + row_offset, first_channel)
+                store(acc, first_row + row_offset, first_channel, matrix)
 
             plgpu.wait_smem_to_gmem(0)
 
@@ -161,7 +171,7 @@ def gemm(args: MatmulArgs, plan: GemmPlan, card: Card) -> Float[Array, "M N"]:
         )
     kernel = launch(
         body,
-        "dsa_fp8_gemm",
+        "dsa_persistent_gemm",
         card,
         {"work": clusters},
         cluster=(plan.cluster,),
@@ -170,24 +180,20 @@ def gemm(args: MatmulArgs, plan: GemmPlan, card: Card) -> Float[Array, "M N"]:
         thread_name="warpgroup",
         out_type=jax.ShapeDtypeStruct((padded_rows, padded_channels), jnp.bfloat16),
         scratch_types=[
-            operand_buffer((stages, cta_rows, GROUP_SIZE), FP8),
-            operand_buffer((stages, _CHANNELS, GROUP_SIZE), FP8),
+            operand_buffer((stages, cta_rows, GROUP_SIZE), args.x.dtype),
+            operand_buffer((stages, _CHANNELS, GROUP_SIZE), args.weights.dtype),
             plgpu.SMEM((stages, cta_rows), jnp.float32),
             operand_buffer((plan.consumers, WGMMA_ROWS, _STORE_CHANNELS), jnp.bfloat16),
             plgpu.Barrier(num_arrivals=2 + (args.x_group_scales is not None), num_barriers=stages),
             consumed,
         ],
     )
-    x_group_scales = None
+    x_group_scales = jobs = None
     if args.x_group_scales is not None:
         # Transposed, so that one group's scales are contiguous for TMA.
         x_group_scales = pad_axis(args.x_group_scales.T, 1, padded_rows)
-    operands = {
-        "x": pad_for_tma(args.x),
-        "weights": pad_for_tma(args.weights),
-        "x_group_scales": x_group_scales,
-        "x_row_scales": args.x_row_scales,
-        "weight_group_scales": args.weight_group_scales,
-        "weight_channel_scales": args.weight_channel_scales,
-    }
-    return kernel(drop_none(operands))[:rows, :channels]
+    if args.tile_experts is not None:  # The work ends with the last tile that is not skipped.
+        tiles = len(args.tile_experts)
+        used_tiles = jnp.where(args.tile_experts >= 0, jnp.arange(tiles) + 1, 0).max(keepdims=True)
+        jobs = used_tiles * (all_jobs // tiles)
+    return kernel(operands(args, x_group_scales=x_group_scales, jobs=jobs))[:rows, :channels]

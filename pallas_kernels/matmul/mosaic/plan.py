@@ -2,12 +2,10 @@
 
 import dataclasses
 
-from jaxtyping import Array, Float
-
-from dsa_jax.pallas_kernels.common.arrays import cdiv, pad_axis, round_up
+from dsa_jax.pallas_kernels.common.arrays import cdiv, round_up
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.launch import WGMMA_ROWS
-from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
+from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
 
 STEP_GROUPS = 2  # Groups of 128 input channels in one stage of the streaming kernel's pipeline.
 STEP_WIDTH = STEP_GROUPS * GROUP_SIZE
@@ -38,7 +36,7 @@ def plan_matmul(
 ) -> StreamingPlan | GemmPlan:
     gemm_ctas = cdiv(rows, 2 * WGMMA_ROWS) * cdiv(channels, GROUP_SIZE)
     if weight_only or rows <= _MAX_STREAMING_ROWS or 4 * gemm_ctas <= card.sm_count:
-        return _plan_streaming(card, rows, channels, width)
+        return _plan_streaming(card, rows, channels, width, round_up(rows, 8))
     cluster = 2 if gemm_ctas > card.sm_count else 1
 
     def waves(consumers: int) -> int:
@@ -51,8 +49,21 @@ def plan_matmul(
     return GemmPlan(consumers=2, cluster=cluster, stages=6)
 
 
-def _plan_streaming(card: Card, rows: int, channels: int, width: int) -> StreamingPlan:
-    cta_rows = min(round_up(rows, 8), _MAX_STREAMING_ROWS)
+def plan_grouped(card: Card, args: MatmulArgs) -> StreamingPlan | GemmPlan:
+    """A CTA's rows must lie within one tile, which rules out three consumers."""
+    assert args.tile_rows is not None
+    if args.weight_only or args.tile_rows <= _MAX_STREAMING_ROWS:
+        return _plan_streaming(card, *args.sizes, args.tile_rows)
+    rows, channels, _ = args.sizes
+    ctas = cdiv(rows, 2 * WGMMA_ROWS) * cdiv(channels, GROUP_SIZE)
+    cluster = 2 if ctas > card.sm_count else 1
+    return GemmPlan(consumers=2, cluster=cluster, stages=6 // args.x.dtype.itemsize)
+
+
+def _plan_streaming(
+    card: Card, rows: int, channels: int, width: int, tile_rows: int
+) -> StreamingPlan:
+    cta_rows = min(tile_rows, _MAX_STREAMING_ROWS)
     ctas = cdiv(rows, cta_rows) * cdiv(channels, WGMMA_ROWS)
     # About one CTA for each SM saturates memory, and further splits only add to the reduction.
     # Pallas's interpreter has no distributed shared memory, so it cannot split.
@@ -62,9 +73,3 @@ def _plan_streaming(card: Card, rows: int, channels: int, width: int) -> Streami
         splits *= 2
     # A CTA that has an SM to itself needs more bytes in flight.
     return StreamingPlan(cta_rows, splits, stages=3 if ctas * splits <= card.sm_count else 2)
-
-
-def pad_for_tma(x: Float[Array, "rows K"]) -> Float[Array, "padded_rows padded_K"]:
-    """Pads an operand to whole swizzle units of 8 x 128. Past those, TMA itself reads zeros."""
-    rows, width = x.shape
-    return pad_axis(pad_axis(x, 0, round_up(rows, 8)), 1, round_up(width, GROUP_SIZE))

@@ -21,7 +21,6 @@ from dsa_jax.pallas_kernels.common.mosaic.launch import (
     PER_ROW,
     WGMMA_ROWS,
     Ref,
-    drop_none,
     full,
     iota,
     launch,
@@ -32,57 +31,58 @@ from dsa_jax.pallas_kernels.common.mosaic.launch import (
 )
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
 from dsa_jax.pallas_kernels.matmul.mosaic.fragments import mixed_matmul_nt, store_cluster_sum
-from dsa_jax.pallas_kernels.matmul.mosaic.plan import (
-    STEP_GROUPS,
-    STEP_WIDTH,
-    StreamingPlan,
-    pad_for_tma,
-)
+from dsa_jax.pallas_kernels.matmul.mosaic.operands import Index, find_matrix, operands
+from dsa_jax.pallas_kernels.matmul.mosaic.plan import STEP_GROUPS, STEP_WIDTH, StreamingPlan
 
 _CHANNELS = WGMMA_ROWS  # Output channels in one CTA.
 
-type _Index = Int[Array, ""] | int
 type _Scales = list[tuple[Float[Array, ""] | None, Float[Array, " rows"] | None]]
 type _Carry = tuple[Float[Array, "64 rows"], _Scales]
 
 
 def streaming_matmul(args: MatmulArgs, plan: StreamingPlan, card: Card) -> Float[Array, "M N"]:
-    rows, (channels, width) = len(args.x), args.weights.shape
+    rows, channels, width = args.sizes
     groups = cdiv(width, GROUP_SIZE)
     all_steps = cdiv(width, STEP_WIDTH)
     split_steps = cdiv(all_steps, plan.splits)
     stages = min(plan.stages, split_steps)
-    row_ranges = cdiv(rows, plan.rows)
+    row_ranges, channel_ranges = cdiv(rows, plan.rows), cdiv(channels, _CHANNELS)
     ops = Intrinsics(card.interpreted)
 
     def body(
         refs: dict[str, Ref], out: Ref, weight_smem: Ref, x_smem: Ref, sum_smem: Ref, loaded: Ref
     ) -> None:
-        # Rows vary fastest, so that the weights are read from memory once.
         work, rank = lax.axis_index("work"), lax.axis_index("split")
-        first_row = lax.rem(work, row_ranges) * plan.rows
-        first_channel = lax.div(work, row_ranges) * _CHANNELS
+        if args.tile_rows is None:
+            # Rows vary fastest, so that the weights are read from memory once.
+            first_row = lax.rem(work, row_ranges) * plan.rows
+            first_channel = lax.div(work, row_ranges) * _CHANNELS
+        else:
+            # Channels do, so that an expert's tiles run together and the skipped tiles last.
+            first_row = lax.div(work, channel_ranges) * plan.rows
+            first_channel = lax.rem(work, channel_ranges) * _CHANNELS
+        matrix = find_matrix(args, refs, first_row)
         first_step = rank * split_steps
-        steps = jnp.clip(all_steps - first_step, 0, split_steps)
+        steps = jnp.clip(all_steps - first_step, 0, split_steps * matrix.exists)
 
-        def start_copy(step: _Index) -> None:
+        def start_copy(step: Index) -> None:
             @pl.when(step < steps)
             def _() -> None:
                 stage = lax.rem(step, stages)
                 k = pl.ds((first_step + step) * STEP_WIDTH, STEP_WIDTH)
                 x = refs["x"].at[pl.ds(first_row, plan.rows), k]
-                weights = refs["weights"].at[pl.ds(first_channel, _CHANNELS), k]
+                weights = refs["weights"].at[pl.ds(matrix.weights + first_channel, _CHANNELS), k]
                 plgpu.copy_gmem_to_smem(weights, weight_smem.at[stage], loaded.at[stage])
                 plgpu.copy_gmem_to_smem(x, x_smem.at[stage], loaded.at[stage])
 
-        def load_scales(step: _Index) -> _Scales:
+        def load_scales(step: Index) -> _Scales:
             """The weights' scale and the rows' scales, for each group of a step."""
             scales: _Scales = []
             for i in range(STEP_GROUPS):
                 group = jnp.minimum((first_step + step) * STEP_GROUPS + i, groups - 1)
                 weight_scale = x_scales = None
                 if "weight_group_scales" in refs:
-                    channel_group = lax.div(first_channel, GROUP_SIZE)
+                    channel_group = matrix.group_scales + lax.div(first_channel, GROUP_SIZE)
                     weight_scale = refs["weight_group_scales"][channel_group, group]
                 if "x_group_scales" in refs:
                     index = (first_row + iota(plan.rows, PER_COLUMN)) * groups + group
@@ -114,7 +114,7 @@ def streaming_matmul(args: MatmulArgs, plan: StreamingPlan, card: Card) -> Float
             start_copy(step)
         channel_scales = row_scales = None
         if "weight_channel_scales" in refs:
-            channel = first_channel + iota(_CHANNELS, PER_ROW)
+            channel = matrix.channel_scales + first_channel + iota(_CHANNELS, PER_ROW)
             channel_scales = ops.gather(refs["weight_channel_scales"], channel, PER_ROW)
         if "x_row_scales" in refs:
             row = first_row + iota(plan.rows, PER_COLUMN)
@@ -131,7 +131,7 @@ def streaming_matmul(args: MatmulArgs, plan: StreamingPlan, card: Card) -> Float
         body,
         "dsa_streaming_matmul",
         card,
-        {"work": cdiv(channels, _CHANNELS) * row_ranges},
+        {"work": channel_ranges * row_ranges},
         cluster=(plan.splits,),
         cluster_names=("split",),
         out_type=jax.ShapeDtypeStruct((rows, channels), jnp.bfloat16),
@@ -142,13 +142,5 @@ def streaming_matmul(args: MatmulArgs, plan: StreamingPlan, card: Card) -> Float
             plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         ],
     )
-
-    operands = {
-        "x": pad_for_tma(args.x),
-        "weights": pad_for_tma(args.weights),
-        "x_group_scales": None if args.x_group_scales is None else args.x_group_scales.ravel(),
-        "x_row_scales": args.x_row_scales,
-        "weight_group_scales": args.weight_group_scales,
-        "weight_channel_scales": args.weight_channel_scales,
-    }
-    return kernel(drop_none(operands))
+    x_group_scales = None if args.x_group_scales is None else args.x_group_scales.ravel()
+    return kernel(operands(args, x_group_scales=x_group_scales))
