@@ -5,6 +5,7 @@ import dataclasses
 from dsa_jax.models.layers.attention import AttentionSpec
 from dsa_jax.models.layers.block import LayerSpec, PartSpec
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
+from dsa_jax.models.layers.experts import ExpertsSpec
 from dsa_jax.models.layers.fp8_format import Fp8Format
 from dsa_jax.models.layers.norm import NormSpec
 from dsa_jax.models.sparse_config import Role, SparseConfig
@@ -62,6 +63,10 @@ class ModelConfig:
     def parts(self) -> list[PartSpec]:
         """The distinct mixers and feed-forwards."""
         return list(dict.fromkeys(part for x in self.layers for part in (x.mixer, x.feed_forward)))
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(part, ExpertsSpec) for part in self.parts)
 
     def mesh_obstacles(self, mesh: MeshShape) -> list[str]:
         """All that this mesh cannot share out. It is empty if the model runs on the mesh."""

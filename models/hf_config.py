@@ -11,6 +11,7 @@ from dsa_jax.models.hf_quantization import read_fp8_format
 from dsa_jax.models.hf_rope import read_rope
 from dsa_jax.models.layers.attention import AttentionSpec
 from dsa_jax.models.layers.block import LayerSpec
+from dsa_jax.models.layers.experts import MAX_EXPERTS, ExpertsSpec
 from dsa_jax.models.layers.mlp import MlpSpec
 from dsa_jax.models.layers.norm import NormSpec
 
@@ -66,10 +67,18 @@ class HFConfig:
         eps = self.values.get("rms_norm_eps", 1e-6)
         return NormSpec(checks.number("rms_norm_eps", eps, 0, above=True))
 
-    def mlp(self) -> MlpSpec:
+    def mlp(self, size_key: str = "intermediate_size") -> MlpSpec:
         self.choice("hidden_act", "silu", "swish")
         self.choice("mlp_bias", False)
-        return MlpSpec(self.size("hidden_size"), self.size("intermediate_size"))
+        return MlpSpec(self.size("hidden_size"), self.size(size_key))
+
+    def experts(self, normalize: bool, shared: MlpSpec | None = None) -> ExpertsSpec:
+        key = "num_experts"
+        if key not in self.values and "num_local_experts" in self.values:
+            key = "num_local_experts"  # As transformers 5 saves it.
+        experts = self.size(key, most=MAX_EXPERTS)
+        top_k = self.size("num_experts_per_tok", most=experts)
+        return ExpertsSpec(self.mlp("moe_intermediate_size"), experts, top_k, normalize, shared)
 
     def attention(
         self, qk_norm: NormSpec | None, output_gate: bool = False, partial_rope: bool = False

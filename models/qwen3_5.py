@@ -6,7 +6,7 @@ from dsa_jax.common import checks
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.config import ModelConfig, TensorNames
 from dsa_jax.models.hf_config import FULL_ATTENTION, HFConfig
-from dsa_jax.models.layers.block import LayerSpec, MixerSpec
+from dsa_jax.models.layers.block import FeedForwardSpec, LayerSpec, MixerSpec
 from dsa_jax.models.layers.delta_net import DeltaNetSpec
 
 _LINEAR_ATTENTION = "linear_attention"
@@ -17,17 +17,27 @@ _TENSOR_NAMES = TensorNames(
 
 
 def read_multimodal_config(config: HFConfig) -> ModelConfig:
-    """Reads the language model of a checkpoint that also has a vision tower."""
-    outer, text = config.values, config.values.get("text_config")
-    if not isinstance(text, dict):
-        raise RefusalError("model_type 'qwen3_5' needs a text_config")
-    shared = "tie_word_embeddings", "quantization_config", "architectures"
-    values = {"eos_token_id": outer.get("eos_token_id"), **text, "model_type": "qwen3_5_text"}
-    values |= {key: outer[key] for key in shared if key in outer}
-    return read_config(HFConfig(values, config.rope_scaling))
+    return read_config(text_config(config))
 
 
 def read_config(config: HFConfig) -> ModelConfig:
+    return hybrid_model(config, config.mlp())
+
+
+def text_config(config: HFConfig) -> HFConfig:
+    """The config of the language model, in a checkpoint that also has a vision tower."""
+    outer, text = config.values, config.values.get("text_config")
+    if not isinstance(text, dict):
+        raise RefusalError(f"model_type {outer['model_type']!r} needs a text_config")
+    values = {"eos_token_id": outer.get("eos_token_id"), **text}
+    values["model_type"] = f"{outer['model_type']}_text"
+    shared = "tie_word_embeddings", "quantization_config", "architectures"
+    values |= {key: outer[key] for key in shared if key in outer}
+    return HFConfig(values, config.rope_scaling)
+
+
+def hybrid_model(config: HFConfig, feed_forward: FeedForwardSpec) -> ModelConfig:
+    """This family's mixers, each followed by `feed_forward`."""
     layers, interval = config.count("num_hidden_layers"), config.count("full_attention_interval", 4)
     config = config.with_defaults(
         head_dim=256,
@@ -38,12 +48,12 @@ def read_config(config: HFConfig) -> ModelConfig:
         ],
     )
     config.choice("attn_output_gate", True)
-    norm, mlp = dataclasses.replace(config.norm(), zero_centered=True), config.mlp()
+    norm = dataclasses.replace(config.norm(), zero_centered=True)
     mixers: dict[str, MixerSpec] = {
         FULL_ATTENTION: config.attention(qk_norm=norm, output_gate=True, partial_rope=True),
         _LINEAR_ATTENTION: _delta_net(config),
     }
-    specs = [LayerSpec(mixers[kind], mlp) for kind in config.layer_types(*mixers)]
+    specs = [LayerSpec(mixers[kind], feed_forward) for kind in config.layer_types(*mixers)]
     return config.model(specs, norm, _TENSOR_NAMES)
 
 

@@ -10,15 +10,18 @@ from dsa_jax.common import checks
 from dsa_jax.common.files import read_json
 from dsa_jax.common.warn import warn
 from dsa_jax.errors import RefusalError
-from dsa_jax.models import llama, qwen3, qwen3_5
+from dsa_jax.models import llama, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.hf_config import HFConfig
 
 FAMILIES: dict[str, Callable[[HFConfig], ModelConfig]] = {
     "llama": llama.read_config,
     "qwen3": qwen3.read_config,
+    "qwen3_moe": qwen3_moe.read_config,
     "qwen3_5": qwen3_5.read_multimodal_config,
     "qwen3_5_text": qwen3_5.read_config,
+    "qwen3_5_moe": qwen3_5_moe.read_multimodal_config,
+    "qwen3_5_moe_text": qwen3_5_moe.read_config,
 }
 
 

@@ -17,11 +17,12 @@ from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.sharding.mesh import TP
 
 type Index = tuple[slice, ...]
-type LogicalAxis = Literal["embed", "heads", "mlp", "vocab"] | None
+type LogicalAxis = Literal["embed", "experts", "heads", "mlp", "vocab"] | None
 
 # The mesh axis that cuts each logical axis of a weight. With None, every rank holds all of it.
 MESH_AXES: dict[LogicalAxis, str | None] = {
     "embed": None,
+    "experts": TP,
     "heads": TP,
     "mlp": TP,
     "vocab": TP,
@@ -52,7 +53,8 @@ type Read = Callable[[Tensor, Index, Any], Any]
 class Parameter:
     """Describes one weight array on the mesh, fused from one or more tensors of a checkpoint.
 
-    A rank holds its shard of each tensor, concatenated along the first axis.
+    A rank holds its shard of each tensor, concatenated along the first axis. If that axis is
+    "experts", no tensor is cut, and a rank holds an equal run of whole ones instead.
     """
 
     tensors: tuple[Tensor, ...]
@@ -71,8 +73,10 @@ class Parameter:
     @functools.cached_property  # Sizing asks many times.
     def local_shape(self) -> tuple[int, ...]:
         """The shape on one device."""
-        shapes = [self._held_shape(tensor) for tensor in self.tensors]
-        return sum(shape[0] for shape in shapes), *shapes[0][1:]
+        # Experts bring hundreds of tensors that differ only in name.
+        counts = collections.Counter(x._replace(name="") for x in self.tensors_of(0))
+        rows = sum(count * self._held_shape(x)[0] for x, count in counts.items())
+        return rows, *self._held_shape(self.tensors[0])[1:]
 
     @property
     def local_bytes(self) -> int:
@@ -87,16 +91,23 @@ class Parameter:
         """What `load` returns, with a `jax.ShapeDtypeStruct` in place of each array."""
         return self._abstract(self.local_shape, self.dtype, mesh)
 
+    def tensors_of(self, rank: int) -> tuple[Tensor, ...]:
+        """The tensors of which a rank holds something."""
+        if "experts" not in self.axes:
+            return self.tensors
+        count = len(self.tensors) // self.ranks
+        return self.tensors[rank * count : (rank + 1) * count]
+
     def shard_shape(self, tensor: Tensor) -> tuple[int, ...]:
         shape, unit = list(tensor.used_shape), tensor.head_dim or 1
-        if self.cut_axis is not None:
-            shape[self.cut_axis] = cdiv(shape[self.cut_axis] // unit, self.ranks) * unit
+        if (axis := self._tensor_cut_axis) is not None:
+            shape[axis] = cdiv(shape[axis] // unit, self.ranks) * unit
         return tuple(shape)
 
     def shard_index(self, tensor: Tensor, rank: int) -> Index:
         """A rank's part of a tensor. The last ranks' parts are short if padding is needed."""
         index = [slice(0, size) for size in tensor.used_shape]
-        if (axis := self.cut_axis) is not None:
+        if (axis := self._tensor_cut_axis) is not None:
             size, width = tensor.used_shape[axis], self.shard_shape(tensor)[axis]
             start = rank * width
             if tensor.head_dim:
@@ -124,7 +135,8 @@ class Parameter:
         for rank, devices in self.devices_by_rank(mesh).items():
             with jax.default_device(devices[0]):
                 # Committed to the device, so that loading and updating share one program to join.
-                shard = _join([jax.device_put(held(x, rank), devices[0]) for x in self.tensors])
+                tensors = self.tensors_of(rank)
+                shard = _join([jax.device_put(held(x, rank), devices[0]) for x in tensors])
             # Waiting frees the host's copy before the next is read.
             shards += jax.block_until_ready([jax.device_put(shard, d) for d in devices])
 
@@ -138,18 +150,23 @@ class Parameter:
         part = read(tensor, self.shard_index(tensor, rank), self.dtype)
         return pad_to(part, self._held_shape(tensor))
 
-    def held_in(self, loaded: Any, tensor: Tensor, device: jax.Device) -> Any:
-        """What a device holds of a tensor, cut out of the loaded parameter."""
-        earlier = self.tensors[: self.tensors.index(tensor)]
-        start = sum(self._held_shape(x)[0] for x in earlier)
-        stop = start + self._held_shape(tensor)[0]
+    def held_in(self, loaded: Any, rank: int, device: jax.Device) -> dict[Tensor, Any]:
+        """What a rank's device holds of each tensor, cut out of the loaded parameter."""
+        tensors = self.tensors_of(rank)
+        rows = [self._held_shape(x)[0] for x in tensors]
 
-        def cut(whole: Array) -> Array:
+        def split(whole: Array) -> list[Array]:
             [own] = (shard.data for shard in whole.addressable_shards if shard.device == device)
             step = self.local_shape[0] // len(own)  # Several rows can share a row of scales.
-            return lax.slice_in_dim(own, start // step, stop // step)
+            return list(lax.split(own, [count // step for count in rows]))
 
-        return jax.tree.map(cut, loaded)
+        arrays, structure = jax.tree.flatten(loaded)
+        parts = zip(tensors, *map(split, arrays), strict=True)
+        return {tensor: jax.tree.unflatten(structure, own) for tensor, *own in parts}
+
+    @property
+    def _tensor_cut_axis(self) -> int | None:
+        return None if "experts" in self.axes else self.cut_axis
 
     def _held_shape(self, tensor: Tensor) -> tuple[int, ...]:
         """The shape of what a rank holds of a tensor."""
@@ -172,4 +189,4 @@ def pad_to(x: Shaped[Array, "..."], shape: tuple[int, ...]) -> Shaped[Array, "..
 
 def _join[T](parts: list[T]) -> T:
     """Concatenates arrays, or each array of equal pytrees, along the first axis."""
-    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: lax.concatenate(x, 0), *parts)

@@ -56,16 +56,17 @@ def _write(
     engine: Engine, updates: list[WeightUpdate], checker: TensorChecker, pairs: Iterable[Any]
 ) -> set[str]:
     """Returns the names that were given."""
-    names = set()
+    names: set[str] = set()
     for pair in pairs:  # Not under `on_device`, since an iterator runs the trainer's own code.
-        if (name := checker.check(pair)) is None:
+        if not (parts := checker.check(pair)):
             continue
-        names.add(name)
+        names.update(parts)
         with engine.on_device():
             value = within_reach(pair[1])
             for store, update in zip(engine.stores, updates, strict=True):
                 store.to_devices()
-                update.add(name, value)
+                for name, part in parts.items():
+                    update.add(name, value if part is None else value[part])
     with engine.on_device():
         for update in updates:
             update.finish()

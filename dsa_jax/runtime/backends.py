@@ -11,7 +11,7 @@ from dsa_jax.runtime.runner_config import RunnerConfig
 
 _ON_HEADS = "attention", "norms and RoPE"
 _WHEN_SPARSE = "scoring", "tile scoring"
-_FP8_MATMUL = "FP8 matmul"
+_FP8_MATMUL, _GROUPED_MATMUL = "FP8 matmul", "grouped matmul"
 
 _warn_once = functools.cache(warn)
 
@@ -20,7 +20,7 @@ def _obstacles(config: RunnerConfig | None) -> dict[str, str | None]:
     """Maps each operation in use to the reason why no kernel can run it, or to None."""
     obstacles: dict[str, str | None] = dict.fromkeys(("top-k", *_ON_HEADS))
     if config is None:
-        return obstacles | dict.fromkeys((*_WHEN_SPARSE, _FP8_MATMUL))
+        return obstacles | dict.fromkeys((*_WHEN_SPARSE, _FP8_MATMUL, _GROUPED_MATMUL))
     for body in config.bodies.values():
         if obstacle := dispatch.head_obstacle(config.dtype, body.attention.head_dim):
             obstacles |= dict.fromkeys(_ON_HEADS, obstacle)
@@ -32,6 +32,8 @@ def _obstacles(config: RunnerConfig | None) -> dict[str, str | None]:
             obstacles["tile scoring"] = tiles.mass_obstacle(dtype, queries, spec.head_dim)
     if any(config.fp8_formats):
         obstacles[_FP8_MATMUL] = dispatch.dtype_obstacle(config.dtype)
+    if config.model.has_experts:
+        obstacles[_GROUPED_MATMUL] = dispatch.dtype_obstacle(config.dtype)
     return obstacles
 
 

@@ -1,6 +1,8 @@
 """Checks a trainer's tensors, and writes them into the fused and sharded parameters of a mesh."""
 
 import collections
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,6 +13,7 @@ from jaxtyping import Array, Float
 
 from dsa_jax.common import checks
 from dsa_jax.errors import RefusalError
+from dsa_jax.models.loading import fused_experts
 from dsa_jax.models.loading.checkpoint import HEAD, UNUSED_SUFFIXES
 from dsa_jax.models.loading.quantize import reader_for
 from dsa_jax.runtime.runner_config import RunnerConfig
@@ -34,16 +37,22 @@ class TensorChecker:
     def __init__(self, config: RunnerConfig) -> None:
         self.shapes = {x.name: x.shape for part in parameters(config)[0] for x in part.tensors}
         self._names = config.model.tensor_names
+        self._fused = fused_experts.fused_shapes(self.shapes)
         # A trainer lists a tied head too.
         self._accepted = {HEAD: (config.model.vocab_size, config.model.hidden_size)} | self.shapes
+        self._accepted |= self._fused
 
-    def check(self, pair: Any) -> str | None:
-        """The modules' name for a (name, array) pair. None if loading would skip it too."""
+    def check(self, pair: Any) -> Mapping[str, fused_experts.Part | None]:
+        """The tensors in a (name, array) pair, by the modules' names.
+
+        Usually the array is one tensor, whose part is None. Fused experts hold many. A pair that
+        loading would skip too holds none.
+        """
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise RefusalError("each of the weights must be a pair of a name and an array")
         given, value = pair
         if given.startswith(self._names.ignored) or given.endswith(UNUSED_SUFFIXES):
-            return None
+            return {}
         if (name := self._names.rename(given)) not in self._accepted:
             checks.known_names("tensor", [given], self._accepted, list_all=False)
         if not isinstance(value, np.ndarray | jax.Array) or isinstance(value, jax.core.Tracer):
@@ -60,7 +69,7 @@ class TensorChecker:
             )
         if isinstance(value, jax.Array) and value.is_deleted():
             raise RefusalError(f"{given} has been deleted, as happens when a step donates it")
-        return name
+        return fused_experts.parts(name, value.shape) if name in self._fused else {name: None}
 
 
 class WeightUpdate:
@@ -87,8 +96,9 @@ class WeightUpdate:
             read, arrived = reader_for(source, parameter, dtype), self._arrived.get(parameter, {})
             arrived[tensor], self._arrived[parameter] = {}, arrived
             for rank, devices in parameter.devices_by_rank(self._mesh).items():
-                with jax.default_device(devices[0]):
-                    arrived[tensor][rank] = parameter.read_held(read, tensor, rank)
+                if tensor in parameter.tensors_of(rank):
+                    with jax.default_device(devices[0]):
+                        arrived[tensor][rank] = parameter.read_held(read, tensor, rank)
             if len(arrived) == len(parameter.tensors):
                 self._write(parameter)
 
@@ -104,10 +114,12 @@ class WeightUpdate:
             if old is None and len(arrived) < len(parameter.tensors):  # Sleep has dropped it.
                 old = jax.tree.map(jnp.zeros_like, parameter.abstract(mesh))
 
+            @functools.lru_cache(maxsize=1)
+            def kept(rank: int) -> dict[Tensor, Any]:
+                return parameter.held_in(old, rank, parameter.devices_by_rank(mesh)[rank][0])
+
             def held(tensor: Tensor, rank: int) -> Any:
-                if tensor in arrived:
-                    return arrived[tensor][rank]
-                return parameter.held_in(old, tensor, parameter.devices_by_rank(mesh)[rank][0])
+                return arrived[tensor][rank] if tensor in arrived else kept(rank)[tensor]
 
             return parameter.assemble(mesh, held)
 

@@ -1,21 +1,20 @@
 """A transformer block, and what it asks of its two halves.
 
 A *mixer* moves information between positions and owns the layer's cache: attention or DeltaNet. A
-*feed-forward* works on each row alone.
+*feed-forward* works on each row alone: an MLP, or a mixture of experts.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Protocol
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
 from dsa_jax.models.layers.norm import NormSpec, RMSNorm
-from dsa_jax.models.layers.segments import Context
+from dsa_jax.models.layers.segments import Context, overlay
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.sparse_config import Role
 from dsa_jax.sharding.mesh import MeshShape
@@ -26,6 +25,11 @@ class Mixer(Protocol):
         self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
     ) -> tuple[Float[Array, "R E"], LayerCache, Context]:
         """`x` may end with more padding than the segments have. The next layer gets the context."""
+
+
+class FeedForward(Protocol):
+    def __call__(self, x: Float[Array, "R E"], real: Bool[Array, " rows"]) -> Float[Array, "R E"]:
+        """Rows that are not `real`, or that lie past its end, are padding and need no result."""
 
 
 class PartSpec(Protocol):
@@ -46,7 +50,7 @@ class MixerSpec(PartSpec, Protocol):
 
 
 class FeedForwardSpec(PartSpec, Protocol):
-    def build(self, weights: Weights) -> Callable[[Float[Array, "R E"]], Float[Array, "R E"]]: ...
+    def build(self, weights: Weights) -> FeedForward: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,4 +75,5 @@ class Block(nnx.Module):
     ) -> tuple[Float[Array, "R E"], LayerCache, Context]:
         mixed, cache, context = self.mixer(self.mixer_norm(x), cache, context, role)
         x += mixed
-        return x + self.feed_forward(self.feed_forward_norm(x)), cache, context
+        real = overlay(context.segments, [own.rows.lengths > 0 for own in context.segments])
+        return x + self.feed_forward(self.feed_forward_norm(x), real), cache, context

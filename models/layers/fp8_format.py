@@ -1,6 +1,7 @@
 """Which of a model's matrices are FP8, and how their scales are laid out."""
 
 import dataclasses
+import functools
 import re
 
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
@@ -40,9 +41,13 @@ class Fp8Format:
     def is_fp8(self, name: str) -> bool:
         """Whether a projection's tensor is FP8: by the files if they are open, or by the config."""
         if self.stored is not None:
-            return name in self.stored
+            return name in self._stored_names
         module = name.removesuffix(".weight")
         return not any(_names_module(entry, module) for entry in self.ignored)
+
+    @functools.cached_property  # With experts there are tens of thousands.
+    def _stored_names(self) -> frozenset[str]:
+        return frozenset(self.stored or ())
 
 
 def _names_module(entry: str, module: str) -> bool:

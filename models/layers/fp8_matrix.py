@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels import quantize_activations, scaled_matmul
+from dsa_jax.pallas_kernels import grouped_matmul, quantize_activations, scaled_matmul
 from dsa_jax.pallas_kernels.common.dispatch import has_fp8
 from dsa_jax.sharding.fp8_parameters import Fp8Parameter, Scaled, Window
 from dsa_jax.sharding.mesh import TP
@@ -19,7 +19,7 @@ MAX_WEIGHT_ONLY_ROWS = 64
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Fp8Matrix:
-    """Stands where an `[outputs, inputs]` array does.
+    """Stands where an `[outputs, inputs]` array does, or those of several experts in a row.
 
     It holds no tensor's name, so that blocks of one kind can share a trace.
     """
@@ -30,16 +30,21 @@ class Fp8Matrix:
     weight_only: bool = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def of(parameter: Fp8Parameter, weights: Scaled, weight_only: bool) -> "Fp8Matrix":
-        outputs = tuple(parameter.window(tensor, 0) for tensor in parameter.tensors)
-        return Fp8Matrix(weights, parameter.window(parameter.tensors[0], 1), outputs, weight_only)
+    def of(
+        parameter: Fp8Parameter, weights: Scaled, weight_only: bool, experts: int = 1
+    ) -> "Fp8Matrix":
+        tensors = parameter.tensors[: len(parameter.tensors) // experts]
+        outputs = tuple(parameter.window(tensor, 0) for tensor in tensors)
+        return Fp8Matrix(weights, parameter.window(tensors[0], 1), outputs, weight_only)
 
-    def project(self, x: Float[Array, "R I"]) -> Float[Array, "R O"]:
-        """`x @ matrix.T`, in the dtype of `x`."""
+    def project(
+        self, x: Float[Array, "R I"], tile_experts: Int[Array, " tiles"] | None = None
+    ) -> Float[Array, "R O"]:
+        """`x @ matrix.T`, in the dtype of `x`. Experts take `grouped_matmul`'s `tile_experts`."""
         if self.inputs.size < self.inputs.held:
             zeros = jnp.zeros((len(x), self.inputs.held), x.dtype)
             x = lax.dynamic_update_slice_in_dim(zeros, x, _own_start(self.inputs), axis=1)
-        out = self._multiply(x)
+        out = self._multiply(x) if tile_experts is None else self._multiply_tiles(x, tile_experts)
         if all(window.size == window.held for window in self.outputs):
             return out
         parts, first = [], 0
@@ -55,10 +60,24 @@ class Fp8Matrix:
         if self.weight_only or not has_fp8():
             # The weight-only kernel would widen the weights again for every 64 rows.
             return jnp.einsum("rk,nk->rn", x, _widen(self.weights).astype(x.dtype))
+        x, x_scales = self._quantize(x)
+        return scaled_matmul(x, values, scales, x_scales=x_scales)
+
+    def _multiply_tiles(
+        self, x: Float[Array, "R K"], tile_experts: Int[Array, " tiles"]
+    ) -> Float[Array, "R N"]:
+        experts = len(self.weights.values) // sum(window.held for window in self.outputs)
+        values, scales = (stack.reshape(experts, -1, stack.shape[1]) for stack in self.weights)
+        x_scales, has_many_rows = None, len(x) // len(tile_experts) > MAX_WEIGHT_ONLY_ROWS
+        if has_many_rows and x.dtype != jnp.float32 and not self.weight_only and has_fp8():
+            x, x_scales = self._quantize(x)
+        return grouped_matmul(x, values, tile_experts, scales=scales, x_scales=x_scales)
+
+    def _quantize(self, x: Float[Array, "R K"]) -> tuple[Float[Array, "R K"], Float[Array, "R _"]]:
         # No kernel or barrier lies between this and the norm or activation that made `x`, so XLA
         # can fuse the two. A row has one scale where the weights' rows have one, as in vLLM.
-        x, x_scales = quantize_activations(x, per_row=scales.shape == (len(values), 1))
-        return scaled_matmul(x, values, scales, x_scales=x_scales)
+        values, scales = self.weights
+        return quantize_activations(x, per_row=scales.shape == (len(values), 1))
 
 
 def _own_start(window: Window) -> Int[Array, ""] | int:

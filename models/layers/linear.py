@@ -36,12 +36,16 @@ class Linear(nnx.Module):
         return matrix
 
     def __call__(self, x: Float[Array, "*B I"], dtype: Any = None) -> Float[Array, "*B O"]:
+        out = self.partial(x, dtype)
+        return sum_tp(out) if self.inputs_are_cut else out
+
+    def partial(self, x: Float[Array, "*B I"], dtype: Any = None) -> Float[Array, "*B O"]:
+        """This rank's own result, before any sum over ranks."""
         parts = [
             matrix.project(x) if isinstance(matrix, Fp8Matrix) else project(x, matrix, dtype)
             for matrix in self.matrices.get_value()
         ]
-        out = parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis=-1)
-        return sum_tp(out) if self.inputs_are_cut else out
+        return parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis=-1)
 
 
 def project(

@@ -5,11 +5,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.weights import Weights
+from dsa_jax.sharding.collectives import sum_tp
 from dsa_jax.sharding.mesh import MeshShape
+from dsa_jax.sharding.parameters import Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,16 +28,30 @@ class MlpSpec:
     def workspace_per_row(self, mesh: MeshShape, itemsize: int) -> int:
         return 4 * self.intermediate_size // mesh.tp * itemsize
 
+    def tensors(self, weights: Weights) -> tuple[Tensor, Tensor, Tensor]:
+        """The gate, up and down projections in a scope."""
+        hidden, intermediate = self.hidden_size, self.intermediate_size
+        return (
+            weights.tensor("gate_proj", intermediate, hidden),
+            weights.tensor("up_proj", intermediate, hidden),
+            weights.tensor("down_proj", hidden, intermediate),
+        )
+
 
 class Mlp(nnx.Module):
     def __init__(self, weights: Weights, spec: MlpSpec) -> None:
-        hidden, intermediate = spec.hidden_size, spec.intermediate_size
-        gate = weights.tensor("gate_proj", intermediate, hidden)
-        up = weights.tensor("up_proj", intermediate, hidden)
-        down = weights.tensor("down_proj", hidden, intermediate)
+        gate, up, down = spec.tensors(weights)
         self.gate_up = Linear(weights, gate, up, axes=("mlp", "embed"))
         self.down = Linear(weights, down, axes=("embed", "mlp"))
 
-    def __call__(self, x: Float[Array, "R E"]) -> Float[Array, "R E"]:
-        gate, up = jnp.split(self.gate_up(x), 2, axis=1)
-        return self.down((jax.nn.silu(gate.astype(jnp.float32)) * up).astype(x.dtype))
+    def __call__(self, x: Float[Array, "R E"], real: Bool[Array, " rows"]) -> Float[Array, "R E"]:
+        return sum_tp(self.partial(x))
+
+    def partial(self, x: Float[Array, "R E"]) -> Float[Array, "R E"]:
+        """This `tp` rank's term of the result."""
+        return self.down.partial(swiglu(self.gate_up(x)))
+
+
+def swiglu(gate_up: Float[Array, "R 2*I"]) -> Float[Array, "R I"]:
+    gate, up = jnp.split(gate_up, 2, axis=1)
+    return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(gate_up.dtype)

@@ -43,18 +43,33 @@ class Weights:
 
         Neighbouring tensors of one format are fused, so the tuple usually has one entry.
         """
-        matrices = []
-        for fp8, group in itertools.groupby(tensors, self._fp8_format):
-            if fp8 is None:
-                matrices.append(self.get(Parameter(tuple(group), axes, self.dtype, self.tp)))
-            else:
-                parameter = Fp8Parameter(tuple(group), axes, FP8, self.tp, fp8.per_channel)
-                matrices.append(Fp8Matrix.of(parameter, self.get(parameter), fp8.weight_only))
-        return nnx.Param(tuple(matrices))
+        groups = itertools.groupby(tensors, self._fp8_format)
+        return nnx.Param(tuple(self._matrix(tuple(group), axes, fp8) for fp8, group in groups))
+
+    def stack(self, *experts: tuple[Tensor, ...], axes: tuple[LogicalAxis, ...]) -> nnx.Param:
+        """A grouped matmul's operand, in which the fused tensors of each expert follow one another.
+
+        One kernel reads them all, so they stay in FP8 only if every one is.
+        """
+        tensors = tuple(itertools.chain(*experts))
+        fp8 = self.fp8 if all(map(self._fp8_format, tensors)) else None
+        return nnx.Param(self._matrix(tensors, axes, fp8, len(experts)))
 
     def elementwise(self, *tensors: Tensor, axes: tuple[LogicalAxis, ...] = ()) -> nnx.Param:
         """A small weight, such as a norm's. It stays in float32, as some checkpoints store it."""
         return nnx.Param(self.get(Parameter(tensors, axes, jnp.float32, self.tp)))
+
+    def _matrix(
+        self,
+        tensors: tuple[Tensor, ...],
+        axes: tuple[LogicalAxis, ...],
+        fp8: Fp8Format | None,
+        experts: int = 1,
+    ) -> Any:
+        if fp8 is None:
+            return self.get(Parameter(tensors, axes, self.dtype, self.tp))
+        parameter = Fp8Parameter(tensors, axes, FP8, self.tp, fp8.per_channel)
+        return Fp8Matrix.of(parameter, self.get(parameter), fp8.weight_only, experts)
 
     def _fp8_format(self, tensor: Tensor) -> Fp8Format | None:
         return (

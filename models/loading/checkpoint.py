@@ -15,14 +15,16 @@ from jaxtyping import Array, Float, Int
 from dsa_jax.common.warn import warn
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.config import ModelConfig
-from dsa_jax.models.loading import orbax_files, safetensors_files
+from dsa_jax.models.loading import fused_experts, orbax_files, safetensors_files
 from dsa_jax.models.loading.hub import Location
 from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
 from dsa_jax.sharding.fp8_parameters import Scaled
 from dsa_jax.sharding.parameters import Index, Parameter, Tensor
 
-type StoredTensor = safetensors_files.MappedTensor | orbax_files.ChunkedTensor
+type StoredTensor = (
+    safetensors_files.MappedTensor | orbax_files.ChunkedTensor | fused_experts.StoredPart
+)
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Old versions of transformers saved RoPE's frequencies.
@@ -171,8 +173,12 @@ def _find_tensors(folder: Path, config: ModelConfig) -> dict[str, StoredTensor]:
         name = names.rename(name)
         if not name.startswith(names.owned):
             foreign.append(name)
-        elif tensors.setdefault(name, stored) is not stored:
-            raise RefusalError(f"{folder} has tensor {name} under two names")
+            continue
+        parts = fused_experts.parts(name, stored.shape)
+        unfused = {own: fused_experts.StoredPart(stored, part) for own, part in parts.items()}
+        for own, tensor in (unfused or {name: stored}).items():
+            if tensors.setdefault(own, tensor) is not tensor:
+                raise RefusalError(f"{folder} has tensor {own} under two names")
     if foreign:
         warn(
             f"{folder} has {len(foreign)} tensors outside the model, such as {foreign[0]}: "

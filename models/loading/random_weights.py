@@ -12,15 +12,22 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from dsa_jax.models.config import ModelConfig
+from dsa_jax.models.loading.checkpoint import EMBEDDING
 from dsa_jax.sharding.parameters import Index, Parameter, Tensor
+
+_DEVIATION = 0.02
+# Random attention averages its values, and so adds much the same vector to every row. Unless the
+# embedding outweighs that, all rows pick the same experts, and a benchmark reads too few weights.
+_EMBEDDING_DEVIATION_WITH_EXPERTS = 16.0
 
 
 class RandomWeights:
-    """Has `Checkpoint`'s interface. A tensor's values depend on its name and shape alone."""
+    """Has `Checkpoint`'s interface. A tensor's values do not depend on the mesh or the run."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.tie_embeddings, self.fp8 = config.tie_embeddings, config.fp8
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self._has_experts = config.has_experts
 
     def check(self, parameters: Iterable[Parameter]) -> None:
         """Takes on the tensors of these parameters."""
@@ -29,7 +36,9 @@ class RandomWeights:
     def read(self, tensor: Tensor, index: Index, dtype: DTypeLike) -> Float[Array, "..."]:
         if len(tensor.shape) == 1:
             return jnp.ones(tensor.shape, dtype)[index]
-        return _normal(_seed(tensor.name), tensor.shape, dtype)[index]
+        is_large = self._has_experts and tensor.name == EMBEDDING
+        deviation = _EMBEDDING_DEVIATION_WITH_EXPERTS if is_large else _DEVIATION
+        return _normal(_seed(tensor.name), deviation, tensor.shape, dtype)[index]
 
     def sample(self, name: str, index: Index) -> Float[np.ndarray, "..."]:
         """The seed stands for the values, which would take long to make."""
@@ -40,6 +49,8 @@ def _seed(name: str) -> np.uint32:
     return np.uint32(zlib.crc32(name.encode()))
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
-def _normal(seed: Array, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
-    return (0.02 * jax.random.normal(jax.random.key(seed), shape, jnp.float32)).astype(dtype)
+@functools.partial(jax.jit, static_argnames=("deviation", "shape", "dtype"))
+def _normal(
+    seed: Array, deviation: float, shape: tuple[int, ...], dtype: Any
+) -> Float[Array, "..."]:
+    return (deviation * jax.random.normal(jax.random.key(seed), shape, jnp.float32)).astype(dtype)

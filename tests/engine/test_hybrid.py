@@ -198,7 +198,7 @@ def test_what_it_cannot_do_is_said(tmp_path):
         (lambda: small_llm(HYBRID, mesh={"cp": 2}), "cp=2 cannot.*use tp or dp"),
         (lambda: small_llm(HYBRID, prefill_mesh={"cp": 2}), "cp=2 cannot"),
         (lambda: small_llm(HYBRID, mesh={"tp": 4}), "tp can be 1 or 2"),
-        (lambda: LLM(changed_config(HYBRID, tmp_path, model_type="qwen3_5_moe")), "qwen3_5_moe"),
+        (lambda: LLM(changed_config(HYBRID, tmp_path, model_type="qwen3_next")), "qwen3_next"),
     ):
         with pytest.raises(RefusalError, match=cause):
             attempt()

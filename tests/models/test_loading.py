@@ -98,7 +98,8 @@ def test_files_saved_on_windows(folder, encoding):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "qwen2_moe"}, "qwen2_moe"),
+        ({"model_type": "qwen3_moe"}, "num_experts is missing"),
         ({"model_type": "custom", "auto_map": {"AutoModel": "evil.Model"}}, "custom"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "ForSequenceClassification"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "llama3"),

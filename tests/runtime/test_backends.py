@@ -15,6 +15,7 @@ from dsa_jax.runtime import backends
 from tests import hlo
 from tests.cards import CARDS, H100, T4, native, need_triton
 from tests.support import (
+    DATA,
     NANO,
     PLANS,
     abstract_programs,
@@ -26,7 +27,15 @@ from tests.support import (
     traced_step,
 )
 
-OPERATIONS = "top-k", "attention", "norms and RoPE", "scoring", "tile scoring", "FP8 matmul"
+OPERATIONS = (
+    "top-k",
+    "attention",
+    "norms and RoPE",
+    "scoring",
+    "tile scoring",
+    "FP8 matmul",
+    "grouped matmul",
+)
 
 
 @pytest.fixture
@@ -50,7 +59,10 @@ def info(capsys, *flags):
 def test_the_default_follows_the_card(assume_card, capsys, card, label):
     need_triton()
     assume_card(card)
-    for flags in ((), ("--model", NANO, "--sparse", "--quantization=fp8", "--num-pages=9")):
+    for flags in (
+        (),
+        ("--model", DATA / "nano-moe", "--sparse", "--quantization=fp8", "--num-pages=9"),
+    ):
         out = info(capsys, *flags)
         assert all(f"{name}: {label}\n" in out for name in OPERATIONS) and "install" not in out
 

@@ -1,0 +1,108 @@
+"""The mixture-of-experts feed-forward layer: each row runs the few MLPs that a router picks.
+
+Every `tp` rank routes every row, and computes its own term: a share of each expert's channels, or
+a share of the experts. One sum over the ranks ends the layer.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from dsa_jax.models.layers import routing
+from dsa_jax.models.layers.fp8_matrix import Fp8Matrix
+from dsa_jax.models.layers.linear import Linear
+from dsa_jax.models.layers.mlp import Mlp, MlpSpec, swiglu
+from dsa_jax.models.layers.weights import Weights
+from dsa_jax.pallas_kernels import grouped_matmul
+from dsa_jax.pallas_kernels.common.arrays import pad_axis
+from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
+from dsa_jax.sharding.collectives import sum_tp
+from dsa_jax.sharding.mesh import TP, MeshShape
+
+MAX_EXPERTS = 1 << 10  # Choosing compares each pair of them.
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertsSpec:
+    """A layer of `num_experts` MLPs, of which a row runs `top_k`.
+
+    Attributes:
+        normalize: The weights of a row's experts are divided by their sum.
+        shared: An MLP that every row runs as well, times a sigmoid gate.
+    """
+
+    expert: MlpSpec
+    num_experts: int
+    top_k: int
+    normalize: bool
+    shared: MlpSpec | None = None
+
+    def build(self, weights: Weights) -> "Experts":
+        return Experts(weights / "mlp", self)
+
+    def keeps_experts_whole(self, tp: int) -> bool:
+        """Cutting channels gives all ranks equal work, but the kernels want them in 128s."""
+        return self.expert.intermediate_size % (GROUP_SIZE * tp) != 0 and self.num_experts % tp == 0
+
+    def mesh_obstacle(self, mesh: MeshShape) -> str | None:
+        if not self.keeps_experts_whole(mesh.tp) and self.expert.mesh_obstacle(mesh):
+            return f"{self.num_experts} experts of {self.expert.intermediate_size}"
+        return self.shared.mesh_obstacle(mesh) if self.shared else None
+
+    def workspace_per_row(self, mesh: MeshShape, itemsize: int) -> int:
+        cuts = 1 if self.keeps_experts_whole(mesh.tp) else mesh.tp
+        pair = (self.expert.hidden_size + 2 * self.expert.intermediate_size // cuts) * itemsize
+        shared = self.shared.workspace_per_row(mesh, itemsize) if self.shared else 0
+        return 3 * self.top_k * pair + shared  # Padding to whole tiles can triple the pairs.
+
+
+class Experts(nnx.Module):
+    def __init__(self, weights: Weights, spec: ExpertsSpec) -> None:
+        self.spec, hidden = spec, spec.expert.hidden_size
+        is_whole = spec.keeps_experts_whole(weights.tp)
+        self.own_experts = spec.num_experts // weights.tp if is_whole else spec.num_experts
+
+        router = weights.tensor("gate", spec.num_experts, hidden, quantizable=False)
+        self.router = Linear(weights, router, axes=(None, "embed"))
+        tensors = [spec.expert.tensors(weights / "experts" / i) for i in range(spec.num_experts)]
+        self.gate_up = weights.stack(
+            *((gate, up) for gate, up, _ in tensors),
+            axes=("experts" if is_whole else "mlp", "embed"),
+        )
+        self.down = weights.stack(
+            *((down,) for *_, down in tensors), axes=("experts",) if is_whole else ("embed", "mlp")
+        )
+        if spec.shared:
+            self.shared = Mlp(weights / "shared_expert", spec.shared)
+            shared_gate = weights.tensor("shared_expert_gate", 1, hidden, quantizable=False)
+            self.shared_gate = Linear(weights, shared_gate, axes=(None, "embed"))
+
+    def __call__(self, x: Float[Array, "R E"], real: Bool[Array, " rows"]) -> Float[Array, "R E"]:
+        spec, logits = self.spec, self.router(x, jnp.float32)
+        # Without the barrier, XLA would move the slice before the matmul and undo the padding.
+        logits = lax.optimization_barrier(logits)[: len(real)]
+        experts, weights = routing.choose(logits, spec.top_k, spec.normalize)
+        first_own = lax.axis_index(TP) * self.own_experts % spec.num_experts
+        tile_rows = routing.tile_rows_for(experts.size, spec.num_experts)
+        tiles = routing.Tiles.of(experts - first_own, real, self.own_experts, tile_rows)
+
+        hidden = swiglu(self._project(x[tiles.rows], self.gate_up.get_value(), tiles.experts))
+        results = self._project(hidden, self.down.get_value(), tiles.experts)
+        out = pad_axis(tiles.combine(results, weights), 0, len(x))
+        if spec.shared:
+            out += jax.nn.sigmoid(self.shared_gate(x, jnp.float32)) * self.shared.partial(x)
+        return sum_tp(out.astype(x.dtype))
+
+    def _project(
+        self,
+        x: Float[Array, "slots I"],
+        stack: Float[Array, "experts*O I"] | Fp8Matrix,
+        tile_experts: Int[Array, " tiles"],
+    ) -> Float[Array, "slots O"]:
+        if isinstance(stack, Fp8Matrix):
+            return stack.project(x, tile_experts)
+        return grouped_matmul(x, stack.reshape(self.own_experts, -1, x.shape[1]), tile_experts)

@@ -1,0 +1,25 @@
+"""Qwen3 with experts, such as Qwen3-30B-A3B. Some layers can keep an MLP."""
+
+from dsa_jax.common import checks
+from dsa_jax.errors import RefusalError
+from dsa_jax.models.config import ModelConfig
+from dsa_jax.models.hf_config import FULL_ATTENTION, HFConfig
+from dsa_jax.models.layers.block import LayerSpec
+
+
+def read_config(config: HFConfig) -> ModelConfig:
+    config = config.with_defaults(
+        max_position_embeddings=32768, norm_topk_prob=False, mlp_only_layers=[]
+    )
+    norm, step = config.norm(), config.count("decoder_sparse_step", 1)
+    attention = config.attention(qk_norm=norm)
+    experts = config.experts(checks.flag("norm_topk_prob", config.values["norm_topk_prob"]))
+    listed = config.values["mlp_only_layers"]
+    if not isinstance(listed, list):
+        raise RefusalError(f"mlp_only_layers must be a list of layers, not {listed!r}")
+    mlp_only = {checks.integer("mlp_only_layers", i, 0) for i in listed}
+    layers = [
+        LayerSpec(attention, config.mlp() if i in mlp_only or (i + 1) % step else experts)
+        for i, _ in enumerate(config.layer_types(FULL_ATTENTION))
+    ]
+    return config.model(layers, norm)
