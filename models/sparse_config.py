@@ -120,6 +120,12 @@ class SparseConfig:
         # A larger budget is slower, so it pays no earlier than the default does.
         return (self.top_k, self.tile_tokens, self.candidate_blocks) >= _DEFAULT_BUDGETS
 
+    def sparse_rows(self, start: int, end: int) -> int:
+        """How many rows at the positions `[start, end)` select their keys in some layer."""
+        if self.roles is not None and "source" not in self.roles:
+            return 0
+        return max(end - max(start, self.dense_length), 0)
+
     def tail_start(self, prompt_len: int) -> int:
         """The first position of a request at which rows select for themselves."""
         tail = (prompt_len - TAIL_ROWS) // TILE_ROWS * TILE_ROWS if self.query_tile > 1 else 0

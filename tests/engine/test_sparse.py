@@ -55,6 +55,35 @@ def test_prefill_and_decode_match_a_numpy_model(plan):
     assert np.abs(found - dense)[:320].max() > 0.005 < np.abs(found - dense)[320:].max()
 
 
+@pytest.mark.parametrize(
+    ("prompt", "tokens", "n", "rows"),
+    [(240, 1, 1, 0), (241, 1, 1, 1), (230, 11, 1, 0), (230, 12, 1, 1), (451, 3, 2, 211 + 2 * 2)],
+)
+def test_sparse_rows_counts_the_rows_that_the_plan_can_change(prompt, tokens, n, rows):
+    llm, params = small_llm(sparse=LATE, num_pages=32), greedy(tokens, n=n)
+    [first], [cached] = (llm.generate(long_prompt(prompt), params) for _ in range(2))
+    assert cached.num_cached_tokens > 0
+    assert first.metrics.sparse_rows == cached.metrics.sparse_rows == rows
+
+
+@pytest.mark.filterwarnings("ignore:attention stays dense")
+@pytest.mark.parametrize(
+    ("model", "sparse", "rows"),
+    [
+        (NANO, PLANS[0], 140),
+        (NANO, False, 0),
+        (NANO, SparseConfig(top_k=160, roles=["dense"] * 4), 0),
+        (DATA / "hybrid", SparseConfig(top_k=160), 0),  # Its one attention layer stays dense.
+    ],
+)
+def test_sparse_rows_needs_a_token_and_a_sparse_layer(model, sparse, rows):
+    processor = small_llm(model, sparse=sparse)._engine.processor
+    request = processor.make_request([1] * 300, greedy(4))
+    assert request.output().metrics.sparse_rows == 0
+    request.sequences[0].append(1)
+    assert request.output().metrics.sparse_rows == rows
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("plan", [PLANS[1], LATE], ids=["ratio 2", "dense below 240"])
 def test_a_result_depends_on_its_request_alone(plan):
@@ -73,6 +102,9 @@ def test_a_result_depends_on_its_request_alone(plan):
     results = llm.generate(prompts, params)
     assert_same(results, wanted)
     assert preemptions(llm) > 0
+    assert [r.metrics.sparse_rows for r in results] == [
+        len(prompt) + 59 - plan.dense_length for prompt in prompts
+    ]
     assert [r.num_cached_tokens for r in results[1:3]] == [272, max(176, plan.dense_length)]
 
 
@@ -111,6 +143,7 @@ def test_a_draft_changes_nothing(devices, plan, mesh):
     )
     assert_same(found, wanted)
     assert all(max(result.metrics.accepted) >= 2 for result in found)
+    assert [x.metrics.sparse_rows for x in found] == [x.metrics.sparse_rows for x in wanted]
 
 
 def mini_steps(num_pages):
