@@ -93,7 +93,7 @@ class Processor:
             Sequence(ids, params, max_len, index, self.eos_ids, self.tokenizer, rules)
             for index in range(params.n)
         ]
-        return Request(text, ids, params, sequences)
+        return Request(text, ids, params, sequences, limits.sparse)
 
     def _rules(self, params: SamplingParams, prompt_ids: list[int]) -> Rules | None:
         rules = self._rule_compiler.compile(params, prompt_ids, self.reasoning_parser is not None)
