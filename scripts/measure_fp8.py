@@ -12,33 +12,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
-from dsa_jax import SamplingParams
 from dsa_jax.config import EngineConfig
-from dsa_jax.engine import executor
 from dsa_jax.engine.builder import build_engine
-from dsa_jax.engine.data_parallel import DataParallelScheduler
-from dsa_jax.engine.sequence import Sequence
 from dsa_jax.models.layers.fp8_matrix import MAX_WEIGHT_ONLY_ROWS
 from dsa_jax.pallas_kernels.common.dispatch import choose_backend, has_fp8
 from dsa_jax.runtime.runner import Runner
-from dsa_jax.runtime.step_types import GraphDef
-from dsa_jax.tools.calibration.probes import compare
+from dsa_jax.tools.predictions import Hidden, compare_runs, last_hidden
 
 TEXTS = pydoc_data.topics.topics["specialnames"], inspect.getsource(argparse)
-_COMPARED_AT_ONCE = 128
-
-
-def last_hidden(runner: Runner, ids: list[int]) -> Float[np.ndarray, "N E"]:
-    """The last block's output for each token, from the engine's own prefill."""
-    scheduler, parts = DataParallelScheduler(runner.config.limits), []
-    scheduler.queue.append(Sequence(ids, SamplingParams(prompt_logprobs=0), len(ids) + 1))
-    while step := scheduler.schedule():
-        launched = executor.launch(runner, step, scheduler.upcoming_steps)
-        [(_, rows)] = launched.prompt_rows
-        parts.append(np.asarray(launched.hidden)[rows])
-    return np.concatenate(parts)
 
 
 def main() -> int:
@@ -49,24 +31,21 @@ def main() -> int:
     parser.add_argument("--limit", type=float, default=1.2)
     args = parser.parse_args()
 
-    def run(rows: int, **options: Any) -> tuple[Runner, Float[np.ndarray, "N E"]]:
+    def run(rows: int, **options: Any) -> tuple[Runner, Hidden]:
         pages = args.tokens // 64 + 2
         sizes = {"max_model_len": args.tokens + 1, "max_num_seqs": 1, "num_pages": pages}
         settings = EngineConfig(model=args.model, max_num_batched_tokens=rows, **sizes, **options)
         engine = build_engine(settings)
         encode = engine.processor.require_tokenizer("this script").encode
-        hidden = [last_hidden(engine.runner, encode(text)[: args.tokens]) for text in TEXTS]
+        texts = [encode(text)[: args.tokens] for text in TEXTS]
+        hidden = [last_hidden(engine.runner, ids, len(ids)) for ids in texts]
         return engine.runner, np.concatenate(hidden)
 
     runner, wide = run(1024)
-    # Quantizing leaves the LM head as it is, so one serves all runs.
-    graphdef, head = GraphDef.split(runner.models.target.lm_head, runner.mesh)
 
     def divergence(rows: int, implementation: str) -> float:
         _, hidden = run(rows, quantization="fp8", implementation=implementation)
-        chunks = (np.array_split(x, -(-len(x) // _COMPARED_AT_ONCE)) for x in (wide, hidden))
-        parts = [compare(head, *pair, graphdef=graphdef)[0] for pair in zip(*chunks, strict=True)]
-        return float(np.concatenate(parts).mean())
+        return float(compare_runs(runner, wide, hidden).kl.mean())
 
     print(f"{args.model} on {jax.devices()[0].device_kind}: mean KL to bfloat16")
     backend, worst = choose_backend(args.implementation), 0.0

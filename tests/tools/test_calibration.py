@@ -7,15 +7,18 @@ import safetensors.numpy
 from dsa_jax import LLM, RefusalError, SparseConfig
 from dsa_jax.common.progress import Progress
 from dsa_jax.entrypoints import cli
+from dsa_jax.models.registry import load_config
 from dsa_jax.text.tokenizer import Tokenizer
 from dsa_jax.tools.calibration import roles
 from dsa_jax.tools.calibration.run import budgets_for
 from dsa_jax.tools.calibration.text import plant_facts
 from dsa_jax.tools.calibration.trials import Misses, Quality, Trials
 from tests.support import (
+    DATA,
     NANO,
     assert_idle,
     changed_config,
+    changed_weights,
     checkpoint,
     expected,
     greedy,
@@ -59,6 +62,8 @@ def test_one_head_in_a_few_rows_makes_a_layer_a_source():
 )
 def test_a_plan_that_fails_its_trial_gives_way_to_a_safer_one(with_reuse, with_consumers, last):
     class Scripted:
+        model = load_config(NANO)
+
         def misses(self, _):
             under = np.zeros((4, 20, 1, 4, 2))
             under[..., 1] = roles._LIMITS[0] - 0.01
@@ -74,6 +79,48 @@ def test_a_plan_that_fails_its_trial_gives_way_to_a_safer_one(with_reuse, with_c
         "source",
         last,
     )
+
+
+@pytest.fixture(scope="module")
+def stacked_hybrid(tmp_path_factory):
+    """Copies of `hybrid`'s layers: four of attention, with DeltaNet before the first and last."""
+    copied, folder = [0, 3, 3, 3, 2, 3], tmp_path_factory.mktemp("stacked")
+
+    def stack(tensors):
+        layers = {name: tensors.pop(name) for name in list(tensors) if ".layers." in name}
+        for name, x in layers.items():
+            for layer, original in enumerate(copied):
+                if f"layers.{original}." in name:
+                    tensors[name.replace(f"layers.{original}.", f"layers.{layer}.")] = x.copy()
+
+    kinds = ["full_attention" if original == 3 else "linear_attention" for original in copied]
+    weights = changed_weights(DATA / "hybrid", folder / "weights", stack)
+    return changed_config(weights, folder / "model", num_hidden_layers=6, layer_types=kinds)
+
+
+@pytest.mark.slow
+def test_a_hybrid_gets_roles_for_its_attention_layers(stacked_hybrid, capsys):
+    llm = small_llm(stacked_hybrid, **SIZES | {"progress": True})
+    # Without tiles, half as many programs compile.
+    plan = llm.calibrate(dataclasses.replace(BUDGETS, query_tile=1))
+    assert plan.roles[:5] == ("dense", "dense", "dense", "source", "dense")
+    assert plan.roles[5] in ("consumer", "reuse")  # It relies on a source across DeltaNet.
+    report = capsys.readouterr().err
+    assert "\n  3 source " in report and "\n  4 " not in report and "other 2 layers" in report
+    assert small_llm(stacked_hybrid, sparse=plan, **SIZES)._engine.config.sparse == plan
+
+
+def test_the_probes_find_a_hybrids_keys_and_queries(stacked_hybrid):
+    """The last layer's depend on the DeltaNet states, which pass from chunk to chunk."""
+    engine = small_llm(stacked_hybrid, **SIZES)._engine
+    passage = plant_facts(engine.processor.tokenizer, None, 630)
+    trials = Trials(engine.runner, Progress(False), passage)
+    positions = np.array([5, 127, 128, 300, 300, 629], np.int32)
+    (queries, caches), runner = trials._probe(positions), trials._runner(None)
+    trials._prefill(runner)
+    found, wanted = (np.concatenate(x[5].paged.keys)[:630] for x in (caches, runner.caches))
+    np.testing.assert_allclose(found, wanted, atol=1e-4)
+    assert queries.shape == (4, 6, 2, 64) and np.abs(queries).sum((2, 3)).all()
 
 
 @pytest.mark.slow

@@ -1,10 +1,11 @@
-"""Device programs that measure a model's attention, once its cache holds the whole passage.
+"""Device programs that measure a model's attention over one passage.
 
-Unlike in an engine's step, the rows are not shared out: every rank computes all of them.
+Unlike in an engine's step, the rows are not shared out: every rank computes all of them. The
+passage fills each replica's pages in order.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,73 +13,94 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from dsa_jax.models.layers.cache import LayerCache
-from dsa_jax.models.layers.rows import Rows
+from dsa_jax.models.layers.rows import Rows, StateEntries
 from dsa_jax.models.layers.segments import Segment
 from dsa_jax.models.layers.sparse_attention import selection_rules
 from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.pallas_kernels import select_source
 from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, PRECISION
+from dsa_jax.runtime.limits import SPAN_ROWS, Limits
 from dsa_jax.runtime.step_types import GraphDef
 from dsa_jax.sharding.collectives import gather_tp, on_ranks, sum_tp
-from dsa_jax.sharding.mesh import BY_REPLICA, CACHE, DP, TP, WHOLE
+from dsa_jax.sharding.mesh import CACHE, TP, WHOLE
 
-_HEADS = PartitionSpec(DP, TP)
-
-
-class Probes(NamedTuple):
-    """The rows of the passage whose attention is measured, and the passage's pages."""
-
-    tokens: Int[Array, " R"]
-    positions: Int[Array, " R"]
-    page_table: Int[Array, "1 W"]
+BY_HEAD = PartitionSpec(None, TP)  # For `[rows, heads, ...]`.
 
 
-@functools.partial(jax.jit, static_argnames="graphdef", donate_argnames="caches")
-def queries(
-    weights: tuple[Array, ...], caches: list[LayerCache], probes: Probes, *, graphdef: GraphDef
-) -> tuple[list[Float[Array, "dp*R H D"]], list[LayerCache]]:
-    """Each layer's queries at these positions. The caches come back unchanged."""
+@functools.partial(jax.jit, static_argnames=("graphdef", "limits"), donate_argnames="caches")
+def prefill_chunk(
+    weights: tuple[Array, ...],
+    caches: list[LayerCache],
+    tokens: Int[Array, " T"],
+    bounds: Int[Array, " 2"],
+    positions: Int[Array, " R"],
+    *,
+    graphdef: GraphDef,
+    limits: Limits,
+) -> tuple[Float[Array, "L R H D"], list[LayerCache]]:
+    """Prefills the passage's next tokens densely, and returns each attention layer's queries.
 
-    @on_ranks(graphdef.mesh, (graphdef.specs, CACHE, WHOLE), (_HEADS, CACHE))
-    def rank(weights: tuple[Array, ...], caches: list[LayerCache], probes: Probes) -> tuple:
-        model, (tokens, positions, table) = graphdef.merge(weights).target, probes
-        segments = [Segment(Rows(positions, positions + 1, jnp.full_like(positions, -1), table))]
-        outputs, caches = model(tokens, segments, caches)
-        inputs = [model.embedding(tokens), *outputs[:-1]]
-        context = model.config.attention.context(segments)
-        found = [
-            block.mixer.queries(block.mixer_norm(x), cache, context)
-            for block, x, cache in zip(model.blocks, inputs, caches, strict=True)
-        ]
-        return [q.heads for q, _, _ in found], [cache for _, _, cache in found]
+    `bounds` holds the first token's position and the passage's length. The queries are those at
+    `positions`, and mean nothing for a position outside this chunk. They are taken during the
+    prefill because a recurrent layer cannot compute an earlier row again.
+    """
+    inputs = graphdef.specs, CACHE, WHOLE, WHOLE, WHOLE
 
-    return rank(weights, caches, probes)
+    @on_ranks(graphdef.mesh, inputs, (PartitionSpec(None, *BY_HEAD), CACHE))
+    def rank(
+        weights: tuple[Array, ...],
+        caches: list[LayerCache],
+        tokens: Array,
+        bounds: Array,
+        positions: Array,
+    ) -> tuple[Array, list[LayerCache]]:
+        model, (start, end) = graphdef.merge(weights).target, bounds
+        starts = start + jnp.arange(0, len(tokens), SPAN_ROWS)
+        table = jnp.tile(jnp.arange(limits.num_pages), (len(starts), 1))
+        seats = jnp.zeros_like(starts)
+        rows = Rows.of_spans(starts, jnp.full_like(starts, end), table, SPAN_ROWS, limits.page_size)
+        rows = rows._replace(states=StateEntries(seats, seats, seats))
+        outputs, caches = model(tokens, [Segment(rows)], caches)
+
+        block_inputs = [model.embedding(tokens), *outputs[:-1]]
+        in_chunk = jnp.clip(positions - start, 0, len(tokens) - 1)
+        unwritten = Rows(positions, positions + 1, jnp.full_like(positions, -1), table[:1])
+        context, found = model.config.attention.context([Segment(unwritten)]), []
+        for layer in model.config.attention_layers:
+            block = model.blocks[layer]
+            x = block.mixer_norm(block_inputs[layer][in_chunk])
+            queries, _, caches[layer] = block.mixer.queries(x, caches[layer], context)
+            found.append(queries.heads)
+        return jnp.stack(found), caches
+
+    return rank(weights, caches, tokens, bounds, positions)
 
 
 @functools.partial(jax.jit, static_argnames=("sparse", "mesh"), donate_argnames="coverage")
 def missed_attention(
-    q: Float[Array, "dp*R H D"],
+    q: Float[Array, "R H D"],
     key_pages: Float[Array, "pages P G D"],
-    probes: Probes,
-    coverage: Bool[Array, "dp*R L 2 N"],
+    positions: Int[Array, " R"],
+    coverage: Bool[Array, "R L 2 N"],
     layer: Int[Array, ""],
     *,
     sparse: SparseConfig,
     mesh: Mesh,
-) -> tuple[Bool[Array, "dp*R L 2 N"], Float[Array, "dp*R H L 2"], Float[Array, "dp*R H"]]:
+) -> tuple[Bool[Array, "R L 2 N"], Float[Array, "R H L 2"], Float[Array, "R H"]]:
     """Measures how much of one layer's attention lies outside the keys that other layers chose.
 
     `coverage` marks, for each row and layer, the positions in that layer's candidates (index 0 of
-    the third axis) and in its selection (index 1). Call this for the layers in order.
+    the third axis) and in its selection (index 1). Call this for the attention layers in order.
+    `layer` counts only those.
 
     Returns `coverage` with this layer's own choices as a source filled in, and then this layer's
     parts of `Misses.under` and `Misses.own`.
     """
 
-    @on_ranks(mesh, (_HEADS, CACHE, WHOLE, BY_REPLICA, WHOLE), BY_REPLICA)
-    def rank(q: Array, key_pages: Array, probes: Probes, coverage: Array, layer: Array) -> Any:
+    @on_ranks(mesh, (BY_HEAD, CACHE, WHOLE, WHOLE, WHOLE), WHOLE)
+    def rank(q: Array, pages: Array, positions: Array, coverage: Array, layer: Array) -> Any:
         (rows, heads, head_dim), ratio = q.shape, sparse.compress_ratio
-        lengths, pages = probes.positions + 1, key_pages[probes.page_table[0]]
+        lengths = positions + 1
         index_keys = pages.reshape(len(pages), -1, ratio, *pages.shape[2:]).mean(2)
         found = select_source(
             q, index_keys, jnp.full((rows, heads), head_dim**-0.5), jnp.arange(len(pages))[None],
@@ -99,31 +121,9 @@ def missed_attention(
         missed = jnp.einsum("rhn,rlkn->rhlk", held, (~coverage).astype(jnp.float32))
         return coverage, *gather_tp((missed, 1 - held.sum(2)), axis=1)
 
-    return rank(q, key_pages, probes, coverage, layer)
+    return rank(q, key_pages, positions, coverage, layer)
 
 
 def _mask(indices: Any, size: int) -> Bool[Array, "R size"]:
     empty, rows = jnp.zeros((len(indices), size), bool), jnp.arange(len(indices))[:, None]
     return empty.at[rows, indices].set(True, mode="drop", wrap_negative_indices=False)
-
-
-@functools.partial(jax.jit, static_argnames="graphdef")
-def compare(
-    weights: tuple[Array, ...],
-    dense: Float[Array, "R E"],
-    other: Float[Array, "R E"],
-    *,
-    graphdef: GraphDef,
-) -> tuple[Float[Array, " R"], Int[Array, " R"]]:
-    """Each row's KL(dense || other), and the greedy tokens of `other`.
-
-    `dense` and `other` are the last block's outputs in two runs, and `weights` are the LM head's.
-    """
-
-    @on_ranks(graphdef.mesh, (graphdef.specs, WHOLE, WHOLE), WHOLE)
-    def rank(weights: tuple[Array, ...], dense: Array, other: Array) -> tuple[Array, Array]:
-        lm_head = graphdef.merge(weights)
-        p, q = (jax.nn.log_softmax(lm_head.vocabulary.gather(lm_head(x))) for x in (dense, other))
-        return (jnp.exp(p) * (p - q)).sum(1), q.argmax(1)
-
-    return rank(weights, dense, other)

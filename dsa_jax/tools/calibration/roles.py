@@ -22,21 +22,24 @@ class Calibration(NamedTuple):
 
     plan: SparseConfig
     tokens: int
-    risks: Float[np.ndarray, "L L 2"]
+    attention_layers: list[int]
+    risks: Float[np.ndarray, "L L 2"]  # Among the attention layers.
     limit: float
     quality: Quality
     sources_only: Quality
     dense: Quality
 
     def __str__(self) -> str:
-        roles = self.plan.layer_roles(len(self.risks))
+        assert self.plan.roles is not None
+        layers = self.attention_layers
+        roles = [self.plan.roles[layer] for layer in layers]
         lines = [
             "Which earlier layers (across) would cover each layer (down) as its source:",
             "# even with their selection, + with their candidates, . not",
-            f"{'':13}{''.join(str(i % 10) for i in range(len(roles) - 1))}",
+            f"{'':13}{''.join(str(layer % 10) for layer in layers[:-1])}",
         ]
-        for layer, role in enumerate(roles):
-            marks = (".+#"[int(x)] for x in (self.risks[layer, :layer] <= self.limit).sum(1))
+        for i, (layer, role) in enumerate(zip(layers, roles, strict=True)):
+            marks = (".+#"[int(x)] for x in (self.risks[i, :i] <= self.limit).sum(1))
             lines.append(f"{layer:3} {role:9}{''.join(marks)}".rstrip())
         counts = ", ".join(f"{roles.count(role)} {role}" for role in dict.fromkeys(roles))
         lines += ["", f"{f'On {self.tokens:,} tokens':20}KL to dense  Facts retrieved"]
@@ -48,6 +51,8 @@ class Calibration(NamedTuple):
         for name, quality in trials.items():
             lines.append(f"{name:20}{quality.kl:<13.4f}{quality.retrieved} of {FACTS}")
         lines += ["", f"The plan: {counts}."]
+        if others := len(self.plan.roles) - len(layers):
+            lines.append(f"The other {others} layers have no keys to select.")
         if self.quality.retrieved < self.dense.retrieved:
             lines.append(
                 "Warning: these budgets lose facts that dense attention finds. Raise top_k."
@@ -95,22 +100,26 @@ def choose_roles(
 
 def choose_plan(trials: Trials, budgets: SparseConfig, tokens: int) -> Calibration:
     """Tries the plans that the risks suggest, cheapest first, until one keeps the quality."""
-    misses = trials.misses(budgets)
+    misses, layers = trials.misses(budgets), trials.model.attention_layers
     risks, diffuse = risks_of(misses), misses.own.mean((1, 2)) > _DIFFUSE
-    dense = [
-        role == "dense" or bool(x)
-        for role, x in zip(budgets.layer_roles(len(risks)), diffuse, strict=True)
-    ]
-    safe = dataclasses.replace(budgets, roles=choose_roles(risks, dense, -1))
+    defaults = trials.model.roles(budgets)
+    dense = [defaults[i] == "dense" or bool(x) for i, x in zip(layers, diffuse, strict=True)]
+
+    def plan_within(limit: float) -> SparseConfig:
+        chosen = dict(zip(layers, choose_roles(risks, dense, limit), strict=True))
+        roles = [chosen.get(layer, "dense") for layer in range(len(defaults))]
+        return dataclasses.replace(budgets, roles=roles)
+
+    safe = plan_within(-1)
     sources_only, exact = trials.quality(safe), trials.quality(None)
     tried = {safe}
     for limit in _LIMITS:
-        plan = dataclasses.replace(budgets, roles=choose_roles(risks, dense, limit))
+        plan = plan_within(limit)
         if plan in tried:
             continue
         tried.add(plan)
         quality = trials.quality(plan)
         retrieves = quality.retrieved >= min(exact.retrieved, sources_only.retrieved)
         if retrieves and quality.kl <= _KL_FACTOR * sources_only.kl + _KL_MARGIN:
-            return Calibration(plan, tokens, risks, limit, quality, sources_only, exact)
-    return Calibration(safe, tokens, risks, _LIMITS[-1], sources_only, sources_only, exact)
+            return Calibration(plan, tokens, layers, risks, limit, quality, sources_only, exact)
+    return Calibration(safe, tokens, layers, risks, _LIMITS[-1], sources_only, sources_only, exact)

@@ -31,14 +31,17 @@ def calibrate(
     chooses the others.
     """
     model, most = engine.config.model, engine.config.limits.max_model_len - 1
-    if len(model.attention_layers) < len(model.layers):
-        raise RefusalError("calibrate cannot probe a model with DeltaNet layers: use sparse=True")
     if not isinstance(text, str | None):
         raise RefusalError(f"text must be a string, not {type(text).__name__}")
     tokens = most if tokens is None else checks.integer("tokens", tokens, 1, most)
     if not isinstance(budgets, SparseConfig):
         budgets = budgets_for(tokens, budgets)
     budgets = dataclasses.replace(budgets, roles=None, calibrated_for=engine.loaded.fingerprint)
+    if engine.config.limits.has_state and "source" not in model.roles(budgets):
+        raise RefusalError(
+            "there are no roles to calibrate: DeltaNet layers have no keys to select, the first "
+            f"two attention layers stay dense, and this model has {len(model.attention_layers)}"
+        )
     passage = plant_facts(engine.processor.require_tokenizer("calibrate"), text, tokens)
     _check_length(budgets, min(len(passage.ids), tokens))
     hosts.require_same("text or budgets", repr((passage, budgets)).encode())

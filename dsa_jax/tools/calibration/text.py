@@ -8,6 +8,10 @@ import random
 import string
 from typing import NamedTuple
 
+import numpy as np
+from jaxtyping import Int
+
+from dsa_jax.models.sparse_config import TAIL_ROWS
 from dsa_jax.text.tokenizer import Tokenizer
 
 FACTS = 8
@@ -20,6 +24,19 @@ class Passage(NamedTuple):
     questions_start: int  # The position from which the facts are repeated, as questions.
     answers: list[list[int]]  # For each fact, the positions of its code in the question.
 
+    @property
+    def prompt_len(self) -> int:
+        """A prompt length at which the answers select row by row, as they would when generated."""
+        return min(self.questions_start + TAIL_ROWS, len(self.ids))
+
+    def count_retrieved(self, predicted: Int[np.ndarray, " rows"]) -> int:
+        """The facts whose whole code was predicted, given the greedy tokens of its last rows."""
+        first_row = len(self.ids) - len(predicted)
+        return sum(
+            all(predicted[position - 1 - first_row] == self.ids[position] for position in code)
+            for code in self.answers
+        )
+
 
 def default_text(characters: int, prose: bool = True) -> str:
     """Alternating pieces of Python's own standard library and language reference."""
@@ -30,14 +47,20 @@ def default_text(characters: int, prose: bool = True) -> str:
     return "".join(mixed)[:characters]
 
 
-def plant_facts(tokenizer: Tokenizer, text: str | None, tokens: int, seed: int = 0) -> Passage:
-    """A passage of at most `tokens`, with codes spread through it and repeated at its end."""
+def plant_facts(
+    tokenizer: Tokenizer, text: str | list[int] | None, tokens: int, seed: int = 0
+) -> Passage:
+    """A passage of at most `tokens`, with codes spread through it and repeated at its end.
+
+    `text` may be token ids. If `tokens` is too few for the codes, the passage holds only them.
+    """
     rng, facts = random.Random(seed), []
     for _ in range(FACTS):
         name, code = "".join(rng.choices(string.ascii_uppercase, k=4)), rng.randrange(10**5, 10**6)
         facts.append(tokenizer.encode(f"\nKEY_{name} = {code}\n", add_special_tokens=False))
     room = max(tokens - 2 * sum(map(len, facts)), 0)
-    ids = tokenizer.encode(default_text(8 * tokens) if text is None else text)[:room]
+    text = default_text(8 * tokens) if text is None else text
+    ids = (tokenizer.encode(text) if isinstance(text, str) else text)[:room]
     for i in reversed(range(FACTS)):
         at = (2 * i + 1) * len(ids) // (2 * FACTS + 4)
         ids[at:at] = facts[i]

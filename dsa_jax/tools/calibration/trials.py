@@ -6,29 +6,28 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
-from jaxtyping import Float
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Float, Int
 
 from dsa_jax.common.progress import Progress
-from dsa_jax.engine import executor
-from dsa_jax.engine.data_parallel import DataParallelScheduler
-from dsa_jax.engine.sequence import Sequence
-from dsa_jax.models.sparse_config import TAIL_ROWS, SparseConfig
+from dsa_jax.models.layers.cache import LayerCache
+from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.pallas_kernels.common.arrays import round_up
 from dsa_jax.runtime.device_memory import DeviceMemory
 from dsa_jax.runtime.footprint import footprint
+from dsa_jax.runtime.limits import SPAN_ROWS
 from dsa_jax.runtime.memory import SIZES, fit_memory
 from dsa_jax.runtime.runner import Runner
+from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.runtime.step_types import GraphDef
 from dsa_jax.runtime.steps import PROMPT_LOGPROB_CHUNK_ROWS
 from dsa_jax.runtime.weights import Models
-from dsa_jax.sampling_params import SamplingParams
 from dsa_jax.sharding import hosts
-from dsa_jax.sharding.mesh import BY_REPLICA, WHOLE
+from dsa_jax.sharding.mesh import CACHE, WHOLE
 from dsa_jax.tools.calibration import probes
 from dsa_jax.tools.calibration.text import Passage
+from dsa_jax.tools.predictions import MAX_COMPARED_ROWS, Hidden, compare_runs, last_hidden
 
-_COMPARED_ROWS = 2048
 _PROBES, _PROBES_AT_ONCE = 256, 32
 
 
@@ -40,6 +39,8 @@ class Quality(NamedTuple):
 class Misses(NamedTuple):
     """How much dense attention probability is lost, for each layer, probed row and head.
 
+    L counts only the attention layers.
+
     Attributes:
         under: The probability of keys that the layer would select itself, but that another layer's
             candidates (index 0 of the last axis) or selection (index 1) leave out.
@@ -50,21 +51,18 @@ class Misses(NamedTuple):
     own: Float[np.ndarray, "L rows H"]
 
 
-class _Prefilled(NamedTuple):
-    runner: Runner
-    pages: list[int]
-    hidden: Float[np.ndarray, "compared E"]  # The last block's output for the compared rows.
-
-
 class Trials:
     """Prefills one passage under different plans, each of which is a trial.
 
     A trial shares the given runner's weights, and allocates a cache just large enough for the
     passage.
+
+    Attributes:
+        model: The architecture that it runs.
     """
 
     def __init__(self, runner: Runner, progress: Progress, passage: Passage) -> None:
-        self._models = Models(runner.models.target, None)
+        self.model, self._models = runner.config.model, Models(runner.models.target, None)
         self._mesh, self._progress, self._passage = runner.mesh, progress, passage
         length = len(passage.ids)
         self._config = dataclasses.replace(runner.config, draft=None).with_limits(
@@ -72,59 +70,78 @@ class Trials:
             num_pages=runner.config.limits.pages_for(length),
             max_num_seqs=1,
             round_rows=1,
+            enable_prefix_caching=False,
+            num_snapshots=0,
         )
-        compared = min(round_up(length // 2, PROMPT_LOGPROB_CHUNK_ROWS), _COMPARED_ROWS)
-        self._first_compared = length - compared
-        self._dense_hidden: Float[np.ndarray, "compared E"] | None = None
+        self._rows = min(round_up(length // 2, PROMPT_LOGPROB_CHUNK_ROWS), MAX_COMPARED_ROWS)
+        self._dense_hidden: Hidden | None = None
 
-    def _prefill(self, plan: SparseConfig | None) -> _Prefilled:
-        config, ids = self._config.with_limits(sparse=plan), self._passage.ids
+    def _require_room(self, config: RunnerConfig) -> None:
         memory = DeviceMemory.of(self._mesh.local_devices)
         with_weights = memory.free + footprint(config).weights  # They are loaded already.
         fit_memory([config], [dataclasses.replace(memory, free=with_weights)], given=SIZES)
-        runner = Runner(self._models, config, self._mesh, self._progress)
 
-        sequence = Sequence(ids, SamplingParams(temperature=0, prompt_logprobs=0), len(ids) + 1)
-        # The answers select row by row, as they would when generated.
-        sequence.prompt_len = min(self._passage.questions_start + TAIL_ROWS, len(ids))
-        scheduler, parts = DataParallelScheduler(config.limits), []
-        scheduler.queue.append(sequence)
-        while step := scheduler.schedule():
-            launched = executor.launch(runner, step, scheduler.upcoming_steps)
-            [(work, rows)] = launched.prompt_rows
-            if work.end > self._first_compared and launched.hidden is not None:
-                parts.append(hosts.fetch(launched.hidden)[rows])
-        hidden = np.concatenate(parts)[self._first_compared - len(ids) :]
-        return _Prefilled(runner, sequence.pages, hidden)
+    def _runner(self, plan: SparseConfig | None) -> Runner:
+        config = self._config.with_limits(sparse=plan)
+        self._require_room(config)
+        return Runner(self._models, config, self._mesh, self._progress)
 
-    def _on_every_device(self, tree: Any) -> Any:
-        return hosts.place(tree, NamedSharding(self._mesh, WHOLE))
+    def _prefill(self, runner: Runner) -> Hidden:
+        return last_hidden(runner, self._passage.ids, self._rows, self._passage.prompt_len)
+
+    def _place(self, tree: Any, spec: PartitionSpec = WHOLE) -> Any:
+        return hosts.place(tree, NamedSharding(self._mesh, spec))
+
+    def _empty_caches(self) -> list[LayerCache]:
+        """For the probes, in which each `cp` rank works alone and so needs the whole cache."""
+        config = self._config.with_limits(mesh=self._config.mesh._replace(cp=1), sparse=None)
+        self._require_room(config)
+        replicas, sharding = config.mesh.dp, NamedSharding(self._mesh, CACHE)
+        shapes = config.cache_shapes(replicas * config.limits.num_pages, seats=replicas)
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=sharding), shapes)
+
+    def _probe(
+        self, positions: Int[np.ndarray, " R"]
+    ) -> tuple[Float[np.ndarray, "L R H D"], list[LayerCache]]:
+        """The dense model's queries at these positions, and caches that hold the passage."""
+        ids, limits, attention = self._passage.ids, self._config.limits, self.model.attention
+        graphdef, weights = GraphDef.split(self._models, self._mesh)
+        size = min(limits.max_num_batched_tokens, round_up(len(ids), SPAN_ROWS))
+        tokens = np.pad(np.array(ids, np.int32), (0, -len(ids) % size))
+        shape = len(self.model.attention_layers), len(positions)
+        queries = np.zeros((*shape, attention.num_heads, attention.head_dim), self._config.dtype)
+        caches = self._empty_caches()
+        for start in range(0, len(ids), size):
+            chunk = tokens[start : start + size], np.array([start, len(ids)], np.int32), positions
+            found, caches = probes.prefill_chunk(
+                weights, caches, *self._place(chunk), graphdef=graphdef, limits=limits
+            )
+            if (inside := (start <= positions) & (positions < start + size)).any():
+                queries[:, inside] = hosts.fetch(found)[:, inside]
+        return queries, caches
 
     def misses(self, sparse: SparseConfig) -> Misses:
         """Measures the rows that predict an answer, and others from the passage's last half."""
-        runner, pages, self._dense_hidden = self._prefill(None)
-        ids, layers = np.array(self._passage.ids, np.int32), len(runner.caches)
-        answers = np.concatenate(self._passage.answers) - 1
-        spread = np.linspace(len(ids) // 2, self._passage.questions_start, _PROBES - len(answers))
+        passage, limits, layers = self._passage, self._config.limits, self.model.attention_layers
+        answers = np.concatenate(passage.answers) - 1
+        spread = np.linspace(len(passage.ids) // 2, passage.questions_start, _PROBES - len(answers))
         probed = np.concatenate([answers, spread]).astype(np.int32)
-        graphdef, weights = GraphDef.split(self._models, self._mesh)
-        table, slots = np.array([pages], np.int32), len(pages) * self._config.limits.page_size
-        shape = self._config.mesh.dp * _PROBES_AT_ONCE, layers, 2, slots
-        coverage = jnp.zeros(shape, bool, device=NamedSharding(self._mesh, BY_REPLICA))
+        queries, caches = self._probe(probed)
+        shape = _PROBES_AT_ONCE, len(layers), 2, limits.num_pages * limits.page_size
+        coverage = jnp.zeros(shape, bool, device=NamedSharding(self._mesh, WHOLE))
 
-        under: list[list[np.ndarray]] = [[] for _ in range(layers)]
-        own: list[list[np.ndarray]] = [[] for _ in range(layers)]
-        for positions in probed.reshape(-1, _PROBES_AT_ONCE):
-            rows = self._on_every_device(probes.Probes._make([ids[positions], positions, table]))
-            queries, runner.caches = probes.queries(weights, runner.caches, rows, graphdef=graphdef)
-            for layer, (q, cache) in enumerate(zip(queries, runner.caches, strict=True)):
-                operands = q, cache.paged.keys, rows, coverage, np.int32(layer)
+        under: list[list[np.ndarray]] = [[] for _ in layers]
+        own: list[list[np.ndarray]] = [[] for _ in layers]
+        for rows in np.arange(_PROBES).reshape(-1, _PROBES_AT_ONCE):
+            positions = self._place(probed[rows])
+            for i, layer in enumerate(layers):
+                q = self._place(queries[i, rows], probes.BY_HEAD)
+                operands = q, caches[layer].paged.keys, positions, coverage, np.int32(i)
                 coverage, by_others, by_own = probes.missed_attention(
                     *operands, sparse=sparse, mesh=self._mesh
                 )
-                # The passage is in the first replica's pages.
-                under[layer].append(hosts.fetch(by_others)[:_PROBES_AT_ONCE])
-                own[layer].append(hosts.fetch(by_own)[:_PROBES_AT_ONCE])
+                under[i].append(hosts.fetch(by_others))
+                own[i].append(hosts.fetch(by_own))
         return Misses(*(np.stack(list(map(np.concatenate, parts))) for parts in (under, own)))
 
     def quality(self, plan: SparseConfig | None) -> Quality:
@@ -133,22 +150,9 @@ class Trials:
         The plan's `dense_below` is ignored, so that every row beyond `top_k` is sparse.
         """
         if self._dense_hidden is None:
-            self._dense_hidden = self._prefill(None).hidden
-        dense = hidden = self._dense_hidden
-        if plan is not None:
-            hidden = self._prefill(dataclasses.replace(plan, dense_below=0)).hidden
-        graphdef, weights = GraphDef.split(self._models.target.lm_head, self._mesh)
-        chunks = len(dense) // PROMPT_LOGPROB_CHUNK_ROWS
-        parts = [
-            probes.compare(weights, *self._on_every_device(pair), graphdef=graphdef)
-            for pair in zip(np.split(dense, chunks), np.split(hidden, chunks), strict=True)
-        ]
-        kl, predicted = map(np.concatenate, zip(*jax.device_get(parts), strict=True))
-        ids = self._passage.ids
-        retrieved = sum(
-            all(
-                predicted[position - 1 - self._first_compared] == ids[position] for position in code
-            )
-            for code in self._passage.answers
-        )
-        return Quality(float(kl.mean()), retrieved)
+            self._dense_hidden = self._prefill(self._runner(None))
+        runner = self._runner(plan and dataclasses.replace(plan, dense_below=0))
+        hidden = self._dense_hidden if plan is None else self._prefill(runner)
+        found = compare_runs(runner, self._dense_hidden, hidden)
+        retrieved = self._passage.count_retrieved(found.greedy_tokens[:, 1])
+        return Quality(float(found.kl.mean()), retrieved)
