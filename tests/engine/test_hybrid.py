@@ -194,7 +194,7 @@ def test_what_it_cannot_do_is_said(tmp_path):
     image = [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]
     for attempt, cause in (
         (lambda: llm.chat(image), "images"),
-        (llm.calibrate, "DeltaNet"),
+        (llm.calibrate, "no roles to calibrate.*this model has 1$"),
         (lambda: small_llm(HYBRID, mesh={"cp": 2}), "cp=2 cannot.*use tp or dp"),
         (lambda: small_llm(HYBRID, prefill_mesh={"cp": 2}), "cp=2 cannot"),
         (lambda: small_llm(HYBRID, mesh={"tp": 4}), "tp can be 1 or 2"),
