@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from dsa_jax.errors import RefusalError
@@ -93,6 +93,15 @@ def refusal_of(errors: "pydantic.ValidationError") -> RefusalError:
         return RefusalError(f"{name} is missing")
     rule = first["msg"].replace("Input should be", "must be")
     return RefusalError(f"{name} {rule}, not {first['input']!r}")
+
+
+@contextlib.contextmanager
+def naming(origin: object) -> Iterator[None]:
+    """Starts the message of any refusal inside it with `origin`, such as a file's name."""
+    try:
+        yield
+    except RefusalError as error:
+        raise RefusalError(f"{origin}: {error}") from None
 
 
 def one_of(choices: Iterable[object]) -> str:

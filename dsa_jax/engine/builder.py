@@ -59,7 +59,7 @@ def build_engine(settings: EngineConfig) -> Engine:
     enable_compile_cache()
     with running_on(meshes[0].local_devices[0], config.limits.num_pages):
         fingerprints = fingerprint(sources[0]), legacy_fingerprint(sources[0], config.model)
-        _check_plan(config, fingerprints)
+        check_plan(config, fingerprints)
         stores = []
         for own, mesh in zip(configs, meshes, strict=True):
             arrays = weights.load_arrays(own, sources, mesh, progress)
@@ -108,7 +108,8 @@ def _warn_of_idle_features(settings: EngineConfig, config: RunnerConfig) -> None
         warn("attention stays dense: the plan makes none of this model's attention layers sparse")
 
 
-def _check_plan(config: RunnerConfig, fingerprints: tuple[str, str]) -> None:
+def check_plan(config: RunnerConfig, fingerprints: tuple[str | None, str | None]) -> None:
+    """Refuses a plan that was calibrated for other weights than those with these fingerprints."""
     if config.sparse and config.sparse.calibrated_for not in (None, *fingerprints):
         raise RefusalError(
             f"the sparse plan was calibrated for another model ({config.sparse.calibrated_for}, "

@@ -75,11 +75,7 @@ class LLM:
             unsupported: vLLM's other keywords, such as `lora_request`. Each must be None.
         """
         _refuse_keywords("generate", unsupported)
-        given: Any = prompts.tolist() if isinstance(prompts, np.ndarray | jax.Array) else prompts
-        if isinstance(given, str | Mapping) or _is_list_of(given, numbers.Number):
-            given = [given]
-        if not isinstance(given, list | tuple):
-            raise RefusalError(f"prompts must be text or a list, not {type(prompts).__name__}")
+        given = prompt_list(prompts)
         params = self._one_each(sampling_params, len(given))
         results = offline.generate(self._engine, given, params, self._progress(use_tqdm))
         if errors := [x.error for result in results for x in result.outputs if x.error]:
@@ -225,6 +221,16 @@ class LLM:
         yield from offline.stream(self._engine, request)
         if request.error is not None:
             raise RuntimeError(request.error)
+
+
+def prompt_list(prompts: Prompt | Sequence[Prompt]) -> Sequence[Prompt]:
+    """One prompt or several, as a list. The prompts themselves are checked where they are used."""
+    given: Any = prompts.tolist() if isinstance(prompts, np.ndarray | jax.Array) else prompts
+    if isinstance(given, str | Mapping) or _is_list_of(given, numbers.Number):
+        given = [given]
+    if not isinstance(given, list | tuple):
+        raise RefusalError(f"prompts must be text or a list, not {type(prompts).__name__}")
+    return given
 
 
 def _is_list_of(value: Any, kind: Any) -> bool:
