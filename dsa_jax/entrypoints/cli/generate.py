@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import os
 import sys
 import time
 from collections.abc import Iterable
@@ -12,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dsa_jax.common.files import decode_text, read_text
 from dsa_jax.config import EngineConfig
 from dsa_jax.entrypoints.cli.flags import (
     MODEL,
@@ -23,6 +21,7 @@ from dsa_jax.entrypoints.cli.flags import (
     json_object,
     with_flag_groups,
 )
+from dsa_jax.entrypoints.cli.prompts import CHAT, PROMPT_FILE, read_prompts
 from dsa_jax.errors import RefusalError
 from dsa_jax.sampling_params import SamplingParams
 
@@ -35,10 +34,8 @@ def generate(
     *,
     prompts: Annotated[list[str] | None, typer.Argument(help="Text to complete.")] = None,
     model: Annotated[str, MODEL],
-    prompt_file: Annotated[
-        list[Path] | None, flag("A file that is one prompt, or - for stdin. Repeatable.")
-    ] = None,
-    chat: Annotated[bool, flag("Send each prompt as a user's message.", "--chat")] = False,
+    prompt_file: Annotated[list[Path] | None, PROMPT_FILE] = None,
+    chat: Annotated[bool, CHAT] = False,
     chat_template_kwargs: Annotated[str | None, flag("JSON for the chat template.")] = None,
     stream: Annotated[bool, flag("Print the text as it comes.", "--stream")] = False,
     as_json: Annotated[bool, flag("Print a JSON line for each prompt.", "--json")] = False,
@@ -49,12 +46,7 @@ def generate(
     """Complete prompts: first those given as arguments, then those in files."""
     params = _params(sampling)
     config = EngineConfig(model=model, **settings)
-    texts = [*(prompts or ()), *map(_read_prompt, prompt_file or ())]
-    if not texts or not all(texts):
-        raise RefusalError("the prompt is empty: give text as an argument, or use --prompt-file")
-    for text in prompts or ():
-        if config.sparse is True and text.endswith(".json") and os.path.isfile(text):
-            raise RefusalError(f"--sparse takes no value: use --sparse-plan {text}")
+    texts = read_prompts(prompts or [], prompt_file or [], config)
     if stream and (as_json or len(texts) > 1 or params.n > 1):
         raise RefusalError(
             "--stream prints one text: it takes one prompt, and neither --n nor --json"
@@ -108,12 +100,6 @@ def _draft_summary(engine: "Engine", seconds: float) -> str:
         f"{stats.tokens:,} tokens: {rounds}, {rate:,.1f} tokens/s "
         "(with prefill, without compilation)"
     )
-
-
-def _read_prompt(path: Path) -> str:
-    if str(path) == "-":
-        return decode_text(sys.stdin.buffer.read(), "standard input")
-    return read_text(path)
 
 
 def _write(pieces: Iterable[str], is_first_process: bool) -> None:
