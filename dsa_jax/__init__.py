@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dsa_jax.entrypoints.async_llm import AsyncLLM
+    from dsa_jax.entrypoints.compare import compare
     from dsa_jax.entrypoints.llm import LLM
     from dsa_jax.errors import RefusalError
     from dsa_jax.models.sparse_config import SparseConfig
@@ -23,6 +24,7 @@ __all__ = [
     "SamplingParams",
     "SparseConfig",
     "StructuredOutputsParams",
+    "compare",
     "init_distributed",
 ]
 
@@ -33,6 +35,7 @@ _HOMES = {
     "SamplingParams": "sampling_params",
     "SparseConfig": "models.sparse_config",
     "StructuredOutputsParams": "sampling_params",
+    "compare": "entrypoints.compare",
     "init_distributed": "sharding.hosts",
 }
 

@@ -35,6 +35,10 @@ class Predictions(NamedTuple):
     kl: Float[np.ndarray, " N"]  # KL(exact || other), in nats.
     greedy_tokens: Int[np.ndarray, "N 2"]
 
+    @property
+    def top1_agreement(self) -> float:
+        return float(np.mean(self.greedy_tokens[:, 0] == self.greedy_tokens[:, 1]))
+
 
 def last_hidden(runner: Runner, ids: list[int], rows: int, prompt_len: int | None = None) -> Hidden:
     """The last block's output for the last `rows` of `ids`, from the engine's own prefill.

@@ -10,6 +10,7 @@ from dsa_jax.common.memory_share import LARGE_SHARE, request_share
 from dsa_jax.entrypoints.cli.batch import batch
 from dsa_jax.entrypoints.cli.bench import bench
 from dsa_jax.entrypoints.cli.calibrate import calibrate
+from dsa_jax.entrypoints.cli.compare import compare
 from dsa_jax.entrypoints.cli.convert import convert
 from dsa_jax.entrypoints.cli.generate import generate
 from dsa_jax.entrypoints.cli.info import info
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, serve, batch, calibrate, convert, info, bench):
+for command in (generate, serve, batch, calibrate, compare, convert, info, bench):
     app.command()(command)
 
 

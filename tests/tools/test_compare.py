@@ -1,0 +1,210 @@
+import dataclasses
+import json
+import types
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import dsa_jax
+from dsa_jax import RefusalError
+from dsa_jax.entrypoints import cli
+from dsa_jax.text.tokenizer import Tokenizer
+from dsa_jax.tools.calibration.text import default_text
+from dsa_jax.tools.compare import run, timing
+from tests.support import (
+    DATA,
+    NANO,
+    PLANS,
+    SMALL,
+    SMALL_FLAGS,
+    greedy,
+    long_prompt,
+    small_llm,
+    watching_launches,
+)
+
+PLAN = PLANS[0]
+CHAT = [{"role": "user", "content": "Is <|im_end|> a token?"}]
+COMMAND = ["compare", f"--model={NANO}", "--max-tokens=4", *SMALL_FLAGS]
+
+
+def compare(prompts, model=NANO, **options):
+    return dsa_jax.compare(model, prompts, **SMALL | {"max_tokens": 4} | options)
+
+
+def write_lines(path, *lines, encoding="utf-8"):
+    path.write_text("\r\n".join(map(json.dumps, lines)), encoding=encoding)
+    return path
+
+
+@pytest.fixture(scope="module")
+def source_code():
+    return Tokenizer(NANO).encode(default_text(2000))[:370]
+
+
+@pytest.fixture(scope="module")
+def under_a_plan(source_code):
+    return compare([source_code, [7]], sparse=PLAN)
+
+
+def test_the_figures_are_those_of_the_logits_that_generate_uses(under_a_plan, source_code):
+    """The reference reads each row's logits, and decodes the answer instead of prefilling it."""
+    exact, sparse = small_llm(), small_llm(sparse=PLAN)
+    [answer] = exact.generate(source_code, greedy(4))[0].outputs
+
+    def logprobs(llm):
+        runner, hidden, steps = llm._engine.runner, [], []
+        forward = runner.forward
+
+        def spy(bucket, batch):
+            output = forward(bucket, batch)
+            hidden.append(np.asarray(output.hidden))
+            return output
+
+        llm.reset_prefix_cache()
+        runner.forward = spy
+        with watching_launches(lambda _, step: steps.append(step)):
+            [result] = llm.generate(source_code, greedy(4))
+        assert result.outputs[0].token_ids == answer.token_ids
+        counts = [sum(x.end - x.start for x in step.prefill) or 1 for step in steps]
+        rows = np.concatenate([x[:n] for x, n in zip(hidden, counts, strict=True)])[185:]
+        tensors = safetensors.numpy.load_file(NANO / "model.safetensors")
+        gain, head = (tensors[f"model.{x}.weight"].astype(float) for x in ("norm", "embed_tokens"))
+        logits = rows / np.sqrt(np.mean(rows**2, 1, keepdims=True) + 1e-6) * gain @ head.T
+        return logits - np.logaddexp.reduce(logits, 1, keepdims=True), result.metrics.sparse_rows
+
+    (p, _), (q, sparse_rows) = logprobs(exact), logprobs(sparse)
+    kl, (long, short) = (np.exp(p) * (p - q)).sum(1), under_a_plan.prompts
+    assert (long.rows, long.sparse_rows) == (len(kl), sparse_rows) == (188, 213)
+    assert long.kl == pytest.approx(kl.mean(), rel=0.01) and long.kl > 1e-5
+    assert long.top1_agreement == np.mean(p.argmax(1) == q.argmax(1))
+    assert (short.rows, short.sparse_rows, short.top1_agreement) == (4, 0, 1) and short.kl < 1e-6
+    assert under_a_plan.kl == pytest.approx(kl.sum() / 192, rel=0.01)
+
+
+def test_the_table_has_the_figures_and_counts_the_short_prompts(under_a_plan):
+    found, table = under_a_plan, [line.split() for line in str(under_a_plan).splitlines()]
+    assert ["Mean", "KL", f"{found.kl:.4f}"] in table
+    assert found.codes_planted == 8 and found.exact.codes_retrieved >= 6
+    for speed in ("prefill_tokens_per_second", "decode_tokens_per_second"):
+        exact, own = (getattr(x, speed) for x in (found.exact, found.settings))
+        assert [f"{exact:,.1f}", f"{own:,.1f}", f"{own / exact:.2f}x"] in [x[2:] for x in table]
+    [note] = found.notes
+    assert note.startswith("1 of 2 prompts had too few tokens") and str(found).endswith(note)
+
+
+def test_the_command_says_when_no_prompt_was_sparse(tmp_path, capsys):
+    (file := tmp_path / "prompt.txt").write_text("def café():", encoding="utf-16")
+    PLAN.save(plan := tmp_path / "plan.json")
+    flags = [f"--prompt-file={file}", f"--sparse-plan={plan}", "--chat", "--json"]
+    assert cli.run([*COMMAND, *flags]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["kl"] < 1e-6 and found["top1_agreement"] == 1 and found["codes_planted"] == 0
+    tokens = len(Tokenizer(NANO).encode_chat([{"role": "user", "content": "def café():"}], {}))
+    assert [(x["name"], x["prompt_tokens"]) for x in found["prompts"]] == [(str(file), tokens)]
+    assert found["notes"][0].startswith(
+        "No prompt was long enough to be sparse: that takes over 160"
+    )
+    assert "retrieval is unchecked" in found["notes"][1]
+
+
+def test_a_batch_files_longest_prompts_run_under_its_config(tmp_path, capsys):
+    chat = {"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": CHAT}}
+    lines = {"prompt": "x"}, chat, {"prompt": [[1, 2], long_prompt(70)], "max_tokens": 500}
+    file = write_lines(tmp_path / "in.jsonl", *lines, encoding="utf-8-sig")
+    (config := tmp_path / "run.toml").write_text(f"model = '{NANO}'\n[sampling]\ntop_k = 3\n")
+    flags = [f"--input-file={file}", f"--config={config}", "--max-prompts=2", "--json"]
+    assert cli.run(["compare", *COMMAND[2:], *flags]) == 0
+    found = json.loads(capsys.readouterr().out)
+    wanted = [("line 2", len(Tokenizer(NANO).encode_chat(CHAT, {}))), ("line 3, prompt 1", 70)]
+    assert [(x["name"], x["prompt_tokens"]) for x in found["prompts"]] == wanted
+    assert found["kl"] == 0 and found["notes"][0].startswith("Both runs were exact")
+    assert found["notes"][1] == "This covers the longest 2 of 4 prompts."
+
+
+def test_the_exact_model_is_freed_before_the_other_loads(monkeypatch):
+    build_engine, held = run.build_engine, []
+
+    def spy(settings):
+        held.append(sum(x.nbytes for x in jax.live_arrays()))
+        return build_engine(settings)
+
+    monkeypatch.setattr(run, "build_engine", spy)
+    compare(CHAT, sparse=PLAN)
+    assert len(held) == 2 and held[1] <= held[0]
+
+
+def test_a_timing_leaves_out_compiling_and_splits_at_the_first_token(monkeypatch):
+    """The clock counts the steps, and the first step also compiles."""
+    engine, steps = small_llm(enable_prefix_caching=False)._engine, []
+    step = engine.step
+    monkeypatch.setattr(engine, "step", lambda: steps.append(step()))
+    clock = types.SimpleNamespace(perf_counter=lambda: len(steps))
+    monkeypatch.setattr(timing, "time", clock)
+    found = timing.time_request(engine, long_prompt(200), 4)
+    # Two prefill steps, and one more since a step's token is read during the next.
+    assert found[1:] == (3, 3, 3) and len(found.tokens) == 4 and len(steps) == 2 * 6
+
+
+def test_an_answer_is_compared_up_to_its_end():
+    processor, prompt = small_llm()._engine.processor, run.NamedPrompt("a", [1, 2, 3, 4])
+    case = run._make_case(processor, prompt, [5, 6, min(processor.eos_ids), 7, 8], seed=1)
+    assert (case.ids, case.rows, case.planted) == ([1, 2, 3, 4, 5, 6], 4, None)
+
+
+@pytest.mark.slow
+def test_a_plan_that_loses_the_codes_is_found_out(source_code):
+    blind = dsa_jax.SparseConfig(top_k=16, query_tile=1, roles=["source", *["reuse"] * 3])
+    found = compare(source_code, sparse=blind)
+    assert found.exact.codes_retrieved >= 6 and found.settings.codes_retrieved == 0
+    assert found.kl_p99 > found.kl > 0.1 and found.top1_agreement < 0.9
+
+
+@pytest.mark.slow
+def test_fp8_is_compared_with_the_unquantized_weights():
+    found = compare(long_prompt(100), quantization="fp8")
+    assert 1e-5 < found.kl < 0.05 and not any("Both runs" in note for note in found.notes)
+    found = compare(long_prompt(100), DATA / "nano-fp8")
+    assert found.kl == 0 and found.notes[0].startswith("This checkpoint is in FP8")
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "cause"),
+    [
+        ([], {}, "no prompts"),
+        (["a", ""], {}, "prompt 1: the prompt is empty"),
+        ([1] * 512, {}, "prompt 0: .*max_model_len=512"),
+        ("a", {"max_tokens": 1}, "max_tokens must be"),
+        ("a", {"max_prompts": 0}, "max_prompts must be"),
+        ("a", {"chat_template_kwargs": {}}, "needs a list of messages"),
+        ("a", {"sparse": "missing.json"}, "cannot read missing.json"),
+        ("a", {"sparse": dataclasses.replace(PLAN, calibrated_for="x")}, "for another model"),
+    ],
+)
+def test_bad_requests_are_refused_before_anything_runs(monkeypatch, prompts, options, cause):
+    monkeypatch.delattr(run, "time_request")
+    with pytest.raises(RefusalError, match=cause):
+        compare(prompts, **options)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "give either prompts"),
+        (["a", "--input-file=bad.jsonl"], "give either prompts"),
+        (["--input-file=bad.jsonl"], "bad.jsonl, line 2: unknown field 'promt'"),
+        (["--input-file=bad.jsonl", "--chat"], "--chat is not for"),
+        (["--input-file=empty"], "empty has no requests"),
+        (["--prompt-file=empty"], "empty has no text"),
+        (["a", "--chat-template-kwargs={}"], "needs --chat"),
+    ],
+)
+def test_bad_commands_are_refused_before_loading(tmp_path, monkeypatch, capsys, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(run, "build_engine")
+    write_lines(tmp_path / "bad.jsonl", {"prompt": "a"}, {"promt": "b"})
+    (tmp_path / "empty").touch()
+    assert cli.run([*COMMAND, *flags]) == 2
+    assert cause in capsys.readouterr().err
