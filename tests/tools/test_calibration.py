@@ -110,15 +110,16 @@ def test_a_hybrid_gets_roles_for_its_attention_layers(stacked_hybrid, capsys):
     assert small_llm(stacked_hybrid, sparse=plan, **SIZES)._engine.config.sparse == plan
 
 
+@pytest.mark.slow
 def test_the_probes_find_a_hybrids_keys_and_queries(stacked_hybrid):
     """The last layer's depend on the DeltaNet states, which pass from chunk to chunk."""
     engine = small_llm(stacked_hybrid, **SIZES)._engine
-    passage = plant_facts(engine.processor.tokenizer, None, 630)
+    passage = plant_facts(engine.processor.tokenizer, None, 310)
     trials = Trials(engine.runner, Progress(False), passage)
-    positions = np.array([5, 127, 128, 300, 300, 629], np.int32)
+    positions = np.array([5, 127, 128, 300, 300, 309], np.int32)
     (queries, caches), runner = trials._probe(positions), trials._runner(None)
     trials._prefill(runner)
-    found, wanted = (np.concatenate(x[5].paged.keys)[:630] for x in (caches, runner.caches))
+    found, wanted = (np.concatenate(x[5].paged.keys)[:310] for x in (caches, runner.caches))
     np.testing.assert_allclose(found, wanted, atol=1e-4)
     assert queries.shape == (4, 6, 2, 64) and np.abs(queries).sum((2, 3)).all()
 

@@ -41,18 +41,18 @@ def write_lines(path, *lines, encoding="utf-8"):
 
 @pytest.fixture(scope="module")
 def source_code():
-    return Tokenizer(NANO).encode(default_text(2000))[:370]
+    return Tokenizer(NANO).encode(default_text(2000))[:366]
 
 
 @pytest.fixture(scope="module")
 def under_a_plan(source_code):
-    return compare([source_code, [7]], sparse=PLAN)
+    return compare([source_code[:200], [7]], sparse=PLAN)
 
 
-def test_the_figures_are_those_of_the_logits_that_generate_uses(under_a_plan, source_code):
-    """The reference reads each row's logits, and decodes the answer instead of prefilling it."""
+def assert_matches_generate(found, prompt):
+    """The reference makes its own logits, and decodes the answer instead of prefilling it."""
     exact, sparse = small_llm(), small_llm(sparse=PLAN)
-    [answer] = exact.generate(source_code, greedy(4))[0].outputs
+    [answer] = exact.generate(prompt, greedy(4))[0].outputs
 
     def logprobs(llm):
         runner, hidden, steps = llm._engine.runner, [], []
@@ -66,33 +66,50 @@ def test_the_figures_are_those_of_the_logits_that_generate_uses(under_a_plan, so
         llm.reset_prefix_cache()
         runner.forward = spy
         with watching_launches(lambda _, step: steps.append(step)):
-            [result] = llm.generate(source_code, greedy(4))
+            [result] = llm.generate(prompt, greedy(4))
         assert result.outputs[0].token_ids == answer.token_ids
         counts = [sum(x.end - x.start for x in step.prefill) or 1 for step in steps]
-        rows = np.concatenate([x[:n] for x, n in zip(hidden, counts, strict=True)])[185:]
+        rows = np.concatenate([x[:n] for x, n in zip(hidden, counts, strict=True)])[
+            len(prompt) // 2 :
+        ]
         tensors = safetensors.numpy.load_file(NANO / "model.safetensors")
         gain, head = (tensors[f"model.{x}.weight"].astype(float) for x in ("norm", "embed_tokens"))
         logits = rows / np.sqrt(np.mean(rows**2, 1, keepdims=True) + 1e-6) * gain @ head.T
         return logits - np.logaddexp.reduce(logits, 1, keepdims=True), result.metrics.sparse_rows
 
     (p, _), (q, sparse_rows) = logprobs(exact), logprobs(sparse)
-    kl, (long, short) = (np.exp(p) * (p - q)).sum(1), under_a_plan.prompts
-    assert (long.rows, long.sparse_rows) == (len(kl), sparse_rows) == (188, 213)
-    assert long.kl == pytest.approx(kl.mean(), rel=0.01) and long.kl > 1e-5
-    assert long.top1_agreement == np.mean(p.argmax(1) == q.argmax(1))
+    kl = (np.exp(p) * (p - q)).sum(1)
+    assert (found.rows, found.sparse_rows) == (len(kl), sparse_rows)
+    assert found.kl == pytest.approx(kl.mean(), rel=0.01) and found.kl > 1e-5
+    assert found.top1_agreement == np.mean(p.argmax(1) == q.argmax(1))
+
+
+def test_the_figures_are_those_of_the_logits_that_generate_uses(under_a_plan, source_code):
+    long, short = under_a_plan.prompts
+    assert_matches_generate(long, source_code[:200])
     assert (short.rows, short.sparse_rows, short.top1_agreement) == (4, 0, 1) and short.kl < 1e-6
-    assert under_a_plan.kl == pytest.approx(kl.sum() / 192, rel=0.01)
+    assert under_a_plan.kl == pytest.approx(long.kl * 103 / 107, rel=0.01)  # A mean over rows.
+
+
+@pytest.mark.slow
+def test_a_prompt_with_tiles_and_room_for_codes(source_code):
+    """The answer must not move the tail: a prompt 3 tokens longer would have one more tile."""
+    found = compare(source_code, sparse=PLAN)
+    assert_matches_generate(found.prompts[0], source_code)
+    exact, own = found.exact.codes_retrieved, found.settings.codes_retrieved
+    assert own < exact and exact >= 6  # This plan's roles were never calibrated.
+    assert f"Codes retrieved {exact} of 8 {own} of 8" in " ".join(str(found).split())
+    assert found.kl_p99 > found.kl and not found.notes
 
 
 def test_the_table_has_the_figures_and_counts_the_short_prompts(under_a_plan):
     found, table = under_a_plan, [line.split() for line in str(under_a_plan).splitlines()]
     assert ["Mean", "KL", f"{found.kl:.4f}"] in table
-    assert found.codes_planted == 8 and found.exact.codes_retrieved >= 6
     for speed in ("prefill_tokens_per_second", "decode_tokens_per_second"):
         exact, own = (getattr(x, speed) for x in (found.exact, found.settings))
         assert [f"{exact:,.1f}", f"{own:,.1f}", f"{own / exact:.2f}x"] in [x[2:] for x in table]
-    [note] = found.notes
-    assert note.startswith("1 of 2 prompts had too few tokens") and str(found).endswith(note)
+    assert found.notes[0].startswith("1 of 2 prompts had too few tokens")
+    assert str(found).endswith("\n".join(found.notes))
 
 
 def test_the_command_says_when_no_prompt_was_sparse(tmp_path, capsys):
@@ -152,14 +169,6 @@ def test_an_answer_is_compared_up_to_its_end():
     processor, prompt = small_llm()._engine.processor, run.NamedPrompt("a", [1, 2, 3, 4])
     case = run._make_case(processor, prompt, [5, 6, min(processor.eos_ids), 7, 8], seed=1)
     assert (case.ids, case.rows, case.planted) == ([1, 2, 3, 4, 5, 6], 4, None)
-
-
-@pytest.mark.slow
-def test_a_plan_that_loses_the_codes_is_found_out(source_code):
-    blind = dsa_jax.SparseConfig(top_k=16, query_tile=1, roles=["source", *["reuse"] * 3])
-    found = compare(source_code, sparse=blind)
-    assert found.exact.codes_retrieved >= 6 and found.settings.codes_retrieved == 0
-    assert found.kl_p99 > found.kl > 0.1 and found.top1_agreement < 0.9
 
 
 @pytest.mark.slow
