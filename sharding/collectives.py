@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Shaped
@@ -33,15 +34,34 @@ def gather_tp[T](tree: T, axis: int) -> T:
     return _gather(tree, TP, axis)
 
 
-def gather_cp[T](tree: T) -> T:
-    """Joins the rows of all `cp` ranks, which are the rows of one replica."""
-    return _gather(tree, CP, 0)
+def gather_cp[T](tree: T, axis: int = 0) -> T:
+    """Joins the rows of all `cp` ranks, which are the rows of one replica, or another axis."""
+    return _gather(tree, CP, axis)
 
 
 def own_rows[T](tree: T) -> T:
     """Picks this rank's rows out of what `gather_cp` returned."""
     ranks, rank = lax.axis_size(CP), lax.axis_index(CP)
     return jax.tree.map(lambda x: x.reshape(ranks, -1, *x.shape[1:])[rank], tree)
+
+
+def own_heads(x: Shaped[Array, "..."], count: int, axis: int) -> Shaped[Array, "..."]:
+    """This `cp` rank's `count` entries along `axis`. If they run out, ranks start over."""
+    return lax.dynamic_slice_in_dim(x, lax.axis_index(CP) * count % x.shape[axis], count, axis)
+
+
+def rows_to_heads(x: Shaped[Array, "R shares N"]) -> Shaped[Array, "cp*R N"]:
+    """Trades this `cp` rank's rows of all heads for all ranks' rows of its own share of the heads.
+
+    Rank c gets the share `c % shares`, as in `own_heads`.
+    """
+    for_each_rank = jnp.tile(x, (1, lax.axis_size(CP) // x.shape[1], 1))
+    return lax.all_to_all(for_each_rank, CP, split_axis=1, concat_axis=0, tiled=True)[:, 0]
+
+
+def heads_to_rows(x: Shaped[Array, "cp*R N"], shares: int) -> Shaped[Array, "R shares N"]:
+    """The inverse of `rows_to_heads`."""
+    return lax.all_to_all(x[:, None], CP, split_axis=0, concat_axis=1, tiled=True)[:, :shares]
 
 
 def gather_rows[T](tree: T) -> T:

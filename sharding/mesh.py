@@ -18,6 +18,7 @@ WHOLE = PartitionSpec()  # Every device holds a full copy.
 BY_REPLICA = PartitionSpec(DP)  # Each `dp` replica has its own part, such as its seats.
 BY_RANK = PartitionSpec(ROW_AXES)  # Each (dp, cp) pair has its own part, such as its rows.
 CACHE = PartitionSpec(DP, None, TP)  # For `[entries, slots, heads, ...]`.
+STATE = PartitionSpec(DP, None, (TP, CP))  # The same, where `cp` ranks share out the heads too.
 LOGITS = PartitionSpec(ROW_AXES, TP)  # For `[rows, vocabulary]`.
 
 

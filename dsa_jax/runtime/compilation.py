@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dsa_jax.common.progress import Progress
+from dsa_jax.models.layers.cache import cache_specs
 from dsa_jax.pallas_kernels.common.dispatch import requested
 from dsa_jax.runtime import sampler_step, steps
 from dsa_jax.runtime.compile_queue import CompileQueue
@@ -22,7 +23,7 @@ from dsa_jax.runtime.weights import Models
 from dsa_jax.sampling.masks import Masks
 from dsa_jax.sampling.settings import PACKED_WORDS
 from dsa_jax.sharding import hosts
-from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, CACHE, LOGITS, WHOLE
+from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, LOGITS, WHOLE
 
 # What a sampler does besides drawing. Each level includes the one before it.
 type SamplerExtras = Literal["none", "penalties and logprobs", "masks"]
@@ -87,7 +88,11 @@ class Programs:
         replicas, limits = config.mesh.dp, config.limits
         seats = replicas * limits.max_num_seqs
         caches = config.cache_shapes(replicas * limits.num_pages, replicas * limits.state_entries)
-        self.cache_shapes = jax.tree.map(lambda x: self._array(CACHE, x.dtype, *x.shape), caches)
+        self.cache_shapes = jax.tree.map(
+            lambda spec, x: self._array(spec, x.dtype, *x.shape),
+            jax.tree.broadcast(cache_specs(len(caches)), caches),
+            caches,
+        )
         self.seat_shapes = Seats._make([self._array(BY_REPLICA, jnp.int32, seats)] * 2)
         self.count_shape = self._array(BY_REPLICA, jnp.int32, seats, config.model.vocab_size)
 

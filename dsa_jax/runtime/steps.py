@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.models.layers.cache import LayerCache
-from dsa_jax.models.layers.rows import Rows, StateEntries
+from dsa_jax.models.layers.cache import LayerCache, cache_specs
+from dsa_jax.models.layers.rows import JoinedRows, Rows, StateEntries
 from dsa_jax.models.layers.segments import Segment, overlay
 from dsa_jax.runtime.step_types import (
     Batch,
@@ -21,7 +21,7 @@ from dsa_jax.runtime.step_types import (
 )
 from dsa_jax.sampling.logprobs import TopLogprobs, top_logprobs
 from dsa_jax.sharding.collectives import gather_cp, gather_rows, on_ranks
-from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, CACHE, LOGITS, WHOLE
+from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, CP, LOGITS, WHOLE
 
 # Logits over the whole vocabulary exist for this many rows at a time.
 PROMPT_LOGPROB_CHUNK_ROWS = 128
@@ -48,11 +48,12 @@ def forward(
     """
     segment_specs = SegmentOutput._make([WHOLE, LOGITS, BY_RANK, BY_RANK])
     output_specs = ForwardOutput._make([[segment_specs] * len(bucket.segments), BY_RANK])
+    joins_rows = graphdef.mesh.shape[CP] > 1 and any(x.state is not None for x in caches)
 
     @on_ranks(
         graphdef.mesh,
-        (graphdef.specs, CACHE, BY_REPLICA, BY_RANK),
-        (CACHE, BY_REPLICA, output_specs),
+        (graphdef.specs, cache_specs(len(caches)), BY_REPLICA, BY_RANK),
+        (cache_specs(len(caches)), BY_REPLICA, output_specs),
     )
     def rank(
         weights: tuple[Array, ...], caches: list[LayerCache], seats: Seats, packed: Array
@@ -69,7 +70,10 @@ def forward(
                 )
                 own = own.at[:, 1:].set(proposals[:, : shape.span_rows - 1])
             verifying = draft is not None and shape is bucket.decode
-            segments.append(Segment(rows, sparsity=shape.sparsity, verifying=verifying))
+            joined = JoinedRows.of(rows) if joins_rows else None
+            segments.append(
+                Segment(rows, sparsity=shape.sparsity, verifying=verifying, joined=joined)
+            )
             tokens.append(own)
 
         layers, caches = model(overlay(segments, [x.ravel() for x in tokens]), segments, caches)

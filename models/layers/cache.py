@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from dsa_jax.models.sparse_config import SparseConfig
+from dsa_jax.sharding.mesh import CACHE, STATE
 
 
 class LayerCache(NamedTuple):
@@ -18,11 +19,18 @@ class LayerCache(NamedTuple):
         paged: Kept for each token. An entry is a page. It can have fewer slots than the page has
             tokens, and then neighbouring tokens share one.
         state: Kept for each running sequence. An entry is a seat, or a snapshot that the prefix
-            cache keeps. `Rows.states` says which entries a step reads and writes.
+            cache keeps. `Rows.states` says which entries a step reads and writes. `cp` cuts each
+            `tp` rank's heads again, into equal shares. With fewer shares than `cp` ranks, the
+            array repeats them in turn, so that it still has a part for each rank.
     """
 
     paged: Any = None
     state: Any = None
+
+
+def cache_specs(layers: int) -> list[LayerCache]:
+    """How the caches of this many layers are split over the mesh."""
+    return [LayerCache(paged=CACHE, state=STATE)] * layers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +44,7 @@ class CacheSizes:
     round_rows: int  # A sequence's rows in a decode step: 1, or a draft's block.
     tp: int
     sparse: SparseConfig | None
+    cp: int = 1
 
 
 def total_bytes(tree: Any) -> int:

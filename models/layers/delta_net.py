@@ -3,9 +3,14 @@
 Verifying a draft leaves the recurrent memory as it was, and stores the rows' updates beside it. The
 next step knows from its position how many rows were accepted, and folds only those in. So nothing
 ever has to be undone.
+
+Rows depend on each other and heads do not. So between the two projections, `cp` ranks trade their
+share of the rows for a share of the key heads, and each keeps the state of only those heads.
 """
 
 import dataclasses
+import itertools
+import math
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -17,13 +22,14 @@ from jaxtyping import Array, Bool, Float, Int
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.norm import NormSpec, RMSNorm
-from dsa_jax.models.layers.rows import Rows
+from dsa_jax.models.layers.rows import JoinedRows, Rows
 from dsa_jax.models.layers.segments import Context, Segment, overlay
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.sparse_config import Role
 from dsa_jax.pallas_kernels import delta_rule
 from dsa_jax.pallas_kernels.common.arrays import PRECISION, pad_axis
-from dsa_jax.sharding.mesh import MeshShape
+from dsa_jax.sharding.collectives import heads_to_rows, own_heads, rows_to_heads
+from dsa_jax.sharding.mesh import CP, MeshShape
 from dsa_jax.sharding.parameters import Tensor
 
 _GATES = {"silu": jax.nn.silu, "sigmoid": jax.nn.sigmoid}
@@ -33,7 +39,7 @@ class DeltaState(NamedTuple):
     """H is value heads and G key heads. K and V are their sizes, and T is a draft's block."""
 
     memory: Float[Array, "seats 1 H K V"]
-    length: Int[Array, "seats 1 tp"]  # The positions that the memory has taken in.
+    length: Int[Array, "seats 1 tp*cp"]  # The positions that the memory has taken in.
     conv_inputs: Float[Array, "seats rows G C"]  # From just before the next position.
     # With a draft: the rows of the last verification, which are not in the memory yet.
     keys: Float[Array, "seats 1 H T K"] | None = None
@@ -56,15 +62,18 @@ class DeltaNetSpec:
         return DeltaNet(weights / "linear_attn", self)
 
     def cache_shapes(self, sizes: CacheSizes, role: Role) -> LayerCache:
+        repeats = self._repeats(sizes.cp, sizes.tp)
+        key_heads, value_heads = repeats * self.num_key_heads, repeats * self.num_value_heads
+
         def per_head(*shape: int) -> Any:
-            return jax.ShapeDtypeStruct((sizes.seats, 1, self.num_value_heads, *shape), jnp.float32)
+            return jax.ShapeDtypeStruct((sizes.seats, 1, value_heads, *shape), jnp.float32)
 
         pending = sizes.round_rows if sizes.round_rows > 1 else 0
         channels = 2 * self.key_dim + self.num_value_heads // self.num_key_heads * self.value_dim
-        conv_shape = sizes.seats, self.conv_width - 1 + pending, self.num_key_heads, channels
+        conv_shape = sizes.seats, self.conv_width - 1 + pending, key_heads, channels
         shapes: list[Any] = [
             per_head(self.key_dim, self.value_dim),
-            jax.ShapeDtypeStruct((sizes.seats, 1, sizes.tp), jnp.int32),
+            jax.ShapeDtypeStruct((sizes.seats, 1, sizes.tp * sizes.cp), jnp.int32),
             jax.ShapeDtypeStruct(conv_shape, sizes.dtype),
         ]
         if pending:
@@ -73,13 +82,22 @@ class DeltaNetSpec:
         return LayerCache(state=DeltaState(*shapes))
 
     def mesh_obstacle(self, mesh: MeshShape) -> str | None:
-        if mesh.cp > 1:
-            return "DeltaNet rows, which depend on each other"
         return f"{self.num_key_heads} DeltaNet key heads" if self.num_key_heads % mesh.tp else None
 
     def workspace_per_row(self, mesh: MeshShape, itemsize: int) -> int:
         # A chunk's operands are float32 in any dtype.
-        return 6 * 4 * self.num_value_heads * (self.key_dim + self.value_dim) // mesh.tp
+        operands = 6 * 4 * self.num_value_heads * (self.key_dim + self.value_dim)
+        projected = 2 * (self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim)
+        traded = 2 * projected * itemsize if mesh.cp > 1 else 0  # As it is sent, and as it arrives.
+        return (operands + traded) * self._repeats(mesh.cp, mesh.tp) // mesh.tp
+
+    def cp_shares(self, cp: int, tp: int) -> int:
+        """Into how many equal shares `cp` ranks cut the key heads of a `tp` rank."""
+        return math.gcd(self.num_key_heads // tp, cp)
+
+    def _repeats(self, cp: int, tp: int) -> int:
+        """How many `cp` ranks compute each share."""
+        return cp // self.cp_shares(cp, tp)
 
 
 class _Spans(NamedTuple):
@@ -95,7 +113,7 @@ class _Spans(NamedTuple):
     continues: Bool[Array, " S"]  # It follows the span before it, in the same prompt.
 
     @staticmethod
-    def of(rows: Rows) -> "_Spans":
+    def of(rows: Rows | JoinedRows) -> "_Spans":
         assert rows.states is not None
         seats, reads, writes = rows.states
         real = rows.lengths.reshape(len(seats), -1) > 0
@@ -106,10 +124,16 @@ class _Spans(NamedTuple):
         return _Spans(seats, reads, writes, starts, real, counts, fresh, continues)
 
 
+class _HeadWeights(NamedTuple):
+    """The weights between the two projections, for the heads that a rank computes."""
+
+    conv: Float[Array, "G*C 1 width"]
+    decay: Float[Array, " 2*H"]
+
+
 class DeltaNet(nnx.Module):
     def __init__(self, weights: Weights, spec: DeltaNetSpec) -> None:
-        self.spec = spec
-        self.local_key_heads = spec.num_key_heads // weights.tp
+        self.spec, self.tp = spec, weights.tp
         hidden, heads = spec.hidden_size, spec.num_value_heads
         keys, values = spec.num_key_heads * spec.key_dim, heads * spec.value_dim
 
@@ -139,28 +163,60 @@ class DeltaNet(nnx.Module):
     ) -> tuple[Float[Array, "R E"], LayerCache, Context]:
         projected, state, outputs = self.inputs(x), cache.state, []
         for segment in context.segments:
-            out, state = self._mix(segment.take(projected), state, segment)
+            mix = self._mix_own_rows if segment.joined is None else self._mix_own_heads
+            out, state = mix(segment.take(projected), state, segment)
             outputs.append(out)
         out = pad_axis(overlay(context.segments, outputs), 0, len(x))
         return self.output(out), LayerCache(state=state), context
 
-    def _mix(
+    def _mix_own_rows(
         self, projected: Float[Array, "R N"], state: DeltaState, segment: Segment
     ) -> tuple[Float[Array, "R H*V"], DeltaState]:
-        """All that lies between the two projections, for one segment."""
-        spans, dtype = _Spans.of(segment.rows), projected.dtype
-        shape, heads = spans.real.shape, state.memory.shape[2]
+        weights = _HeadWeights(self.conv[...], self.decay[...])
+        return self._mix(projected, state, _Spans.of(segment.rows), weights, segment.verifying)
+
+    def _mix_own_heads(
+        self, projected: Float[Array, "R N"], state: DeltaState, segment: Segment
+    ) -> tuple[Float[Array, "R H*V"], DeltaState]:
+        """Computes all `cp` ranks' rows for a share of the heads, and returns its own rows."""
+        spec, joined = self.spec, segment.joined
+        assert joined is not None
+        shares = spec.cp_shares(lax.axis_size(CP), self.tp)
+        keys, heads = spec.num_key_heads // self.tp * spec.key_dim, spec.num_value_heads // self.tp
+        qkv = [keys, keys, heads * spec.value_dim]
+
+        def own(weight: Array, widths: list[int]) -> Array:
+            return own_heads(_by_share(weight.T, widths, shares), 1, axis=-2).squeeze(-2).T
+
+        weights = _HeadWeights(own(self.conv[...], qkv), own(self.decay[...], [heads, heads]))
+        projected = _by_share(projected, [*qkv, heads * spec.value_dim, heads, heads], shares)
+        projected = joined.sort(rows_to_heads(projected))
+        out, state = self._mix(projected, state, _Spans.of(joined), weights, segment.verifying)
+        out = heads_to_rows(joined.unsort(out), shares)
+        return out.reshape(len(out), -1), state
+
+    def _mix(
+        self,
+        projected: Float[Array, "R N"],
+        state: DeltaState,
+        spans: _Spans,
+        weights: _HeadWeights,
+        verifying: bool,
+    ) -> tuple[Float[Array, "R H*V"], DeltaState]:
+        """All that lies between the two projections, for one segment and the state's heads."""
+        shape, dtype = spans.real.shape, projected.dtype
+        heads, key_heads = state.memory.shape[2], state.conv_inputs.shape[2]
         projected = projected.reshape(*shape, -1)
-        qkv, z, b, a = jnp.split(projected, [len(self.conv[...]), -2 * heads, -heads], axis=2)
+        qkv, z, b, a = jnp.split(projected, [len(weights.conv), -2 * heads, -heads], axis=2)
 
         accepted = jnp.zeros_like(spans.starts)
-        if segment.verifying:
+        if verifying:
             accepted = jnp.where(spans.fresh, 0, spans.starts - state.length[spans.seats, 0, 0])
-        window = self._conv_window(self._by_key_head(qkv), state, spans, accepted)
-        inputs = self._rule_inputs(window, b, a, spans.real)
+        window = self._conv_window(self._by_key_head(qkv, key_heads), state, spans, accepted)
+        inputs = self._rule_inputs(window, b, a, spans.real, weights)
 
         precision = PRECISION if dtype == jnp.float32 else None
-        if segment.verifying:
+        if verifying:
             out, changes = _verify(state, spans.seats, accepted, inputs, precision)
             changes |= {"length": spans.starts[:, None, None]}
             changes["conv_inputs"] = pad_axis(window, 1, state.conv_inputs.shape[1])
@@ -180,11 +236,10 @@ class DeltaNet(nnx.Module):
         out = (self.norm(out.swapaxes(1, 2)) * gate).astype(dtype).reshape(spans.real.size, -1)
         return out, _store(state, spans, changes)
 
-    def _by_key_head(self, x: Float[Array, "*B G*C"]) -> Float[Array, "*B G C"]:
+    def _by_key_head(self, x: Float[Array, "*B G*C"], heads: int) -> Float[Array, "*B G C"]:
         """Groups channels as a key head's q, k and values, which is the same on every mesh."""
-        heads, keys = self.local_key_heads, self.local_key_heads * self.spec.key_dim
-        parts = jnp.split(x, [keys, 2 * keys], axis=-1)
-        return jnp.concatenate([part.reshape(*x.shape[:-1], heads, -1) for part in parts], -1)
+        keys = heads * self.spec.key_dim
+        return _by_share(x, [keys, keys, x.shape[-1] - 2 * keys], heads)
 
     def _conv_window(
         self,
@@ -208,20 +263,30 @@ class DeltaNet(nnx.Module):
         b: Float[Array, "S T H"],
         a: Float[Array, "S T H"],
         real: Bool[Array, "S T"],
+        weights: _HeadWeights,
     ) -> delta_rule.Inputs:
         """The operands of the delta rule, as `[S, H, T, ...]`."""
         (spans, span_rows, heads), key_dim = b.shape, self.spec.key_dim
-        taps = self._by_key_head(self.conv[...][:, 0].T)
+        key_heads = window.shape[2]
+        taps = self._by_key_head(weights.conv[:, 0].T, key_heads)
         qkv = jax.nn.silu(sum(tap * window[:, i : i + span_rows] for i, tap in enumerate(taps)))
         q, k, v = jnp.split(qkv, [key_dim, 2 * key_dim], axis=3)
         q, k = (x * lax.rsqrt(jnp.square(x).sum(3, keepdims=True) + 1e-6) for x in (q, k))
-        q, k = (x.repeat(heads // self.local_key_heads, axis=2) for x in (q * key_dim**-0.5, k))
+        q, k = (x.repeat(heads // key_heads, axis=2) for x in (q * key_dim**-0.5, k))
         v = v.reshape(spans, span_rows, heads, -1)
-        a_log, dt_bias = jnp.split(self.decay[...], 2)
+        a_log, dt_bias = jnp.split(weights.decay, 2)
         # With both at 0, a row of padding changes nothing.
         beta = jnp.where(real[..., None], jax.nn.sigmoid(b.astype(jnp.float32)), 0)
         decay = jnp.where(real[..., None], -jnp.exp(a_log) * jax.nn.softplus(a + dt_bias), 0)
         return delta_rule.Inputs._make(x.swapaxes(1, 2) for x in (q, k, v, beta, decay))
+
+
+def _by_share(
+    x: Float[Array, "*B N"], widths: list[int], shares: int
+) -> Float[Array, "*B shares n"]:
+    """Cuts each of the fused parts of these widths into equal shares, and joins each share's."""
+    parts = jnp.split(x, list(itertools.accumulate(widths[:-1])), axis=-1)
+    return jnp.concatenate([part.reshape(*x.shape[:-1], shares, -1) for part in parts], -1)
 
 
 def _slice_each(

@@ -2,11 +2,15 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Int, Shaped
 
 from dsa_jax.pallas_kernels.attention.shared_prefix import SharedPrefixes
 from dsa_jax.pallas_kernels.common.arrays import pad_axis, round_up
+from dsa_jax.sharding.collectives import gather_cp
+from dsa_jax.sharding.mesh import CP
 
 
 class StateEntries(NamedTuple):
@@ -49,6 +53,42 @@ class Rows(NamedTuple):
         slots = jnp.where(real, pages * page_size + positions % page_size, -1)
         lengths = jnp.where(real, positions + 1, 0)
         return Rows(positions.ravel(), lengths.ravel(), slots.ravel(), page_table)
+
+
+class JoinedRows(NamedTuple):
+    """The N spans that all `cp` ranks have of a segment, in the order that one device would have.
+
+    A recurrence needs that: a sequence's spans follow one another, and a snapshot is read before a
+    later sequence of the step overwrites it.
+    """
+
+    order: Int[Array, " N"]  # Each span's index in what `gather_cp` returns.
+    places: Int[Array, " N"]  # The inverse of `order`.
+    positions: Int[Array, " N*T"]
+    lengths: Int[Array, " N*T"]
+    states: StateEntries
+
+    @staticmethod
+    def of(rows: Rows) -> "JoinedRows":
+        assert rows.states is not None
+        spans, cp = len(rows.states.seats), lax.axis_size(CP)
+        positions, lengths = (x.reshape(spans, -1) for x in (rows.positions, rows.lengths))
+        positions, lengths, states = gather_cp((positions, lengths, rows.states))
+        # In both layouts, a sequence has the places that dealing spans out in turn would give it.
+        turns = jnp.arange(spans * cp).reshape(spans, cp).T.ravel()
+        used = lengths[:, 0] > 0
+        same_sequence = (states.seats[:, None] == states.seats) & used[:, None] & used
+        first_turns = jnp.where(same_sequence, turns, len(turns)).min(1)  # Padding goes last.
+        order = jnp.lexsort((positions[:, 0], first_turns))
+        positions, lengths, states = jax.tree.map(lambda x: x[order], (positions, lengths, states))
+        return JoinedRows(order, jnp.argsort(order), positions.ravel(), lengths.ravel(), states)
+
+    def sort(self, x: Shaped[Array, "N*T C"]) -> Shaped[Array, "N*T C"]:
+        """Puts rows that come rank after rank into this order."""
+        return x.reshape(len(self.order), -1)[self.order].reshape(x.shape)
+
+    def unsort(self, x: Shaped[Array, "N*T C"]) -> Shaped[Array, "N*T C"]:
+        return x.reshape(len(self.order), -1)[self.places].reshape(x.shape)
 
 
 def pad_for_matmuls(x: Shaped[Array, "R ..."]) -> Shaped[Array, "padded ..."]:

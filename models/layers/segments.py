@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
-from dsa_jax.models.layers.rows import Rows
+from dsa_jax.models.layers.rows import JoinedRows, Rows
 from dsa_jax.models.layers.sparse_attention import Selected, Sparsity
 from dsa_jax.pallas_kernels.heads import Angles
 from dsa_jax.sharding.collectives import gather_cp
@@ -26,12 +26,14 @@ class Segment:
     Attributes:
         selected: The keys that the sparse layers so far have chosen for them.
         verifying: They are a draft's round, of which the next step may keep only the first few.
+        joined: For layers with a state, if there are several `cp` ranks: the rows of them all.
     """
 
     rows: Rows
     selected: Selected = Selected()  # noqa: RUF009
     sparsity: Sparsity | None = dataclasses.field(default=None, metadata={"static": True})
     verifying: bool = dataclasses.field(default=False, metadata={"static": True})
+    joined: JoinedRows | None = None
 
     def take[T](self, tree: T) -> T:
         """Its rows of arrays that have all of the step's rows."""

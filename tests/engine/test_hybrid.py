@@ -47,6 +47,15 @@ def test_expected_tokens_alone_and_batched_chunked_and_preempted(devices, mesh):
     assert preemptions(llm) > 0 or "dp" in mesh
 
 
+def test_cp_ranks_share_out_the_heads_and_resume_from_snapshots(devices):
+    devices(2)
+    llm = small_llm(HYBRID, mesh={"cp": 2}, max_num_batched_tokens=64, cp_layout="zigzag")
+    first, again = (assert_reproduces(llm, CASES, 8) for _ in range(2))
+    assert first[-1].num_cached_tokens < again[-1].num_cached_tokens
+    memory = llm._engine.runner.caches[0].state.memory
+    assert [shard.data.shape[2] for shard in memory.addressable_shards] == [2, 2]
+
+
 def assert_as_if_alone(llm, prompts):
     """Returns how many tokens of each prompt were cached."""
     params, wanted = greedy(6, logprobs=0), []
@@ -108,14 +117,14 @@ def test_sampled_rounds_roll_back_to_what_the_sampler_accepted():
 
 
 @pytest.mark.slow
-def test_the_state_moves_in_a_handoff(devices):
-    devices(4)
-    options = {
-        "prefill_mesh": {"tp": 2},
-        "mesh": {"dp": 2},
-        "prefill_page_size": 64,
-        "num_pages": 64,
-    }
+@pytest.mark.parametrize(
+    ("prefill", "decode"),
+    [({"tp": 2}, {"dp": 2}), ({"cp": 4}, {"cp": 2})],  # At cp=4, ranks repeat the two key heads.
+    ids=str,
+)
+def test_the_state_moves_in_a_handoff(devices, prefill, decode):
+    devices(math.prod(prefill.values()) + math.prod(decode.values()))
+    options = {"prefill_mesh": prefill, "mesh": decode, "prefill_page_size": 64, "num_pages": 64}
     results = assert_reproduces(small_llm(HYBRID, draft=DRAFT, **options), CASES)
     wanted = [[r["accepted"] for r in case["rounds"]["domino/pool=0"]] for case in CASES]
     assert [result.metrics.accepted for result in results] == wanted
@@ -133,8 +142,8 @@ def test_its_attention_layer_can_be_sparse(devices):
     )
     change = np.abs(prompt_logprobs(sparse[0]) - prompt_logprobs(dense))
     assert change[:160].max() < 1e-4 and change[176:].max() > 1e-2 and change.mean() < 0.1
-    devices(2)
-    llm = small_llm(HYBRID, **options, draft=DRAFT, mesh={"tp": 2})
+    devices(4)
+    llm = small_llm(HYBRID, **options, draft=DRAFT, mesh={"cp": 2, "tp": 2})
     assert_same(llm.generate(prompt, params), sparse)
     [again] = llm.generate(prompt, greedy(20))
     assert again.num_cached_tokens == 256  # Its tail starts at 272.
@@ -195,8 +204,6 @@ def test_what_it_cannot_do_is_said(tmp_path):
     for attempt, cause in (
         (lambda: llm.chat(image), "images"),
         (llm.calibrate, "no roles to calibrate.*this model has 1$"),
-        (lambda: small_llm(HYBRID, mesh={"cp": 2}), "cp=2 cannot.*use tp or dp"),
-        (lambda: small_llm(HYBRID, prefill_mesh={"cp": 2}), "cp=2 cannot"),
         (lambda: small_llm(HYBRID, mesh={"tp": 4}), "tp can be 1 or 2"),
         (lambda: LLM(changed_config(HYBRID, tmp_path, model_type="qwen3_next")), "qwen3_next"),
     ):

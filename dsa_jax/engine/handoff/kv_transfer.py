@@ -15,13 +15,14 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
 from dsa_jax.engine.handoff.plan import TransferPlan
-from dsa_jax.models.layers.cache import LayerCache
+from dsa_jax.models.layers.cache import LayerCache, cache_specs
 from dsa_jax.pallas_kernels.heads import put_slots
 from dsa_jax.runtime.limits import TRANSFER_CHUNK_TOKENS
 from dsa_jax.runtime.runner import Runner
+from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.runtime.step_types import Seats
-from dsa_jax.sharding.collectives import on_ranks
-from dsa_jax.sharding.mesh import BY_REPLICA, CACHE, WHOLE
+from dsa_jax.sharding.collectives import gather_cp, on_ranks, own_heads
+from dsa_jax.sharding.mesh import BY_REPLICA, CACHE, TP, WHOLE
 from dsa_jax.sharding.transfer import Replica, move_heads
 
 type Field = Literal["paged", "state"]
@@ -32,7 +33,9 @@ class _Layout(NamedTuple):
 
     field: Field
     groups: tuple[tuple[int, ...], ...]  # The arrays of one shape, which are stacked into one.
-    target_heads: tuple[int, ...]  # For each group.
+    # For each group, the heads that it has on its way, where `cp` neither cuts nor repeats them.
+    source_heads: tuple[int, ...]
+    target_heads: tuple[int, ...]
 
 
 class KVTransfer:
@@ -42,11 +45,12 @@ class KVTransfer:
 
     def _layout(self, field: Field) -> _Layout:
         groups = collections.defaultdict(list)
-        sides = (_arrays(x.programs.cache_shapes, field) for x in (self._source, self._target))
+        sides = (_arrays(_shapes_without_cp(x.config), field) for x in (self._source, self._target))
         for i, (source, target) in enumerate(zip(*sides, strict=True)):
             groups[source.shape, source.dtype, target.shape].append(i)
-        heads = tuple(target_shape[2] for _, _, target_shape in groups)
-        return _Layout(field, tuple(map(tuple, groups.values())), heads)
+        source_heads = tuple(shape[2] for shape, _, _ in groups)
+        target_heads = tuple(shape[2] for _, _, shape in groups)
+        return _Layout(field, tuple(map(tuple, groups.values())), source_heads, target_heads)
 
     def run(self, plan: TransferPlan, last_token: int) -> None:
         """Copies every layer's cache, and sets the target's seat to decode from `last_token`."""
@@ -100,6 +104,10 @@ class KVTransfer:
         )
 
 
+def _shapes_without_cp(config: RunnerConfig) -> list[LayerCache]:
+    return config.with_limits(mesh=config.mesh._replace(cp=1)).cache_shapes(pages=1, seats=1)
+
+
 def _arrays(caches: list[LayerCache], field: Field) -> list[Array]:
     return jax.tree.leaves([getattr(cache, field) for cache in caches])
 
@@ -125,13 +133,17 @@ def _gather(
     page_size: int,
     mesh: Mesh,
 ) -> list[Array]:
-    @on_ranks(mesh, (CACHE, WHOLE), CACHE)
+    @on_ranks(mesh, (cache_specs(len(caches)), WHOLE), CACHE)
     def rank(caches: list[LayerCache], places: Array) -> list[Array]:
         taken = [
             x.reshape(-1, *x.shape[2:])[_slots_in(x, places, layout.field, page_size)]
             for x in _arrays(caches, layout.field)
         ]
-        return [jnp.stack([taken[i] for i in group]) for group in layout.groups]
+        stacks = [jnp.stack([taken[i] for i in group]) for group in layout.groups]
+        if layout.field == "paged":
+            return stacks
+        pairs = zip(gather_cp(stacks, axis=2), layout.source_heads, strict=True)
+        return [x[:, :, : heads // mesh.shape[TP]] for x, heads in pairs]
 
     return rank(caches, places)
 
@@ -150,7 +162,9 @@ def _scatter(
     page_size: int,
     mesh: Mesh,
 ) -> tuple[list[LayerCache], Seats]:
-    @on_ranks(mesh, (CACHE, BY_REPLICA, CACHE, BY_REPLICA, BY_REPLICA), (CACHE, BY_REPLICA))
+    specs = cache_specs(len(caches))
+
+    @on_ranks(mesh, (specs, BY_REPLICA, CACHE, BY_REPLICA, BY_REPLICA), (specs, BY_REPLICA))
     def rank(
         caches: list[LayerCache], seats: Seats, chunk: list, places: Array, seat: Array
     ) -> tuple:
@@ -158,7 +172,8 @@ def _scatter(
         for group, stacked in zip(layout.groups, chunk, strict=True):
             for i, rows in zip(group, stacked, strict=True):
                 slots = _slots_in(arrays[i], places[0], layout.field, page_size)
-                arrays[i] = put_slots(arrays[i], slots, rows)
+                own = own_heads(rows, arrays[i].shape[2], axis=1)  # Of pages, that is all of them.
+                arrays[i] = put_slots(arrays[i], slots, own)
         pairs = zip(caches, jax.tree.unflatten(structure, arrays), strict=True)
         index, length, last_token = seat[0]
         seats = Seats(
