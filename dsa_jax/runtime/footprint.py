@@ -33,7 +33,7 @@ class Footprint:
 
 
 def footprint(config: RunnerConfig) -> Footprint:
-    limits, tp, itemsize = config.limits, config.mesh.tp, config.dtype.itemsize
+    limits, (_, cp, tp), itemsize = config.limits, config.mesh, config.dtype.itemsize
     sizes = [parameter.local_bytes for part in parameters(config) for parameter in part]
     weights = sum(sizes)
     if config.draft and (domino := config.draft.config.domino):
@@ -42,15 +42,15 @@ def footprint(config: RunnerConfig) -> Footprint:
 
     page = total_bytes(config.cache_shapes(pages=1, seats=0)) // tp
     seat_caches = config.cache_shapes(pages=0, seats=1)
-    state = total_bytes(seat_caches) // tp
+    state = total_bytes(seat_caches) // (tp * cp)
     workspace = _activations(config) + _logits(config)
     # To compile a step, XLA times each matmul on a copy of its weight. Where no kernel multiplies
     # by an FP8 matrix, a step widens it.
     workspace += max(sizes + [_WORD * math.prod(x.local_shape) for x in fp8_parameters(config)])
     # A decode step gathers, updates and scatters one layer's states at a time.
-    workspace += 3 * limits.max_num_seqs * max(map(total_bytes, seat_caches)) // tp
+    workspace += 3 * limits.max_num_seqs * max(map(total_bytes, seat_caches)) // (tp * cp)
     if config.has_handoff:  # A chunk, as it is packed, moved and joined.
-        workspace += 3 * (page * TRANSFER_CHUNK_TOKENS // limits.page_size + state)
+        workspace += 3 * (page * TRANSFER_CHUNK_TOKENS // limits.page_size + cp * state)
     return Footprint(weights, page, workspace, state * limits.state_entries)
 
 

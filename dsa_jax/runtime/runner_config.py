@@ -101,9 +101,9 @@ class RunnerConfig:
 
     def cache_shapes(self, pages: int, seats: int) -> list[LayerCache]:
         """The caches of the target's layers, and then of the draft's."""
-        limits = self.limits
+        limits, (_, cp, tp) = self.limits, self.mesh
         sizes = CacheSizes(
-            self.dtype, pages, limits.page_size, seats, limits.round_rows, self.mesh.tp, self.sparse
+            self.dtype, pages, limits.page_size, seats, limits.round_rows, tp, self.sparse, cp
         )
         shapes = self.model.cache_shapes(sizes)
         if self.draft:
