@@ -6,19 +6,24 @@ Every process runs the same host code on the same requests, and so launches the 
 import hashlib
 import ipaddress
 import os
+import secrets
+import socket
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src.distributed import global_state
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Shaped
 
 from dsa_jax.common.warn import warn
 from dsa_jax.errors import RefusalError
+from dsa_jax.sharding import watch
 
 HEARTBEAT_SECONDS = 30  # After this much silence a process counts as dead, and the others end.
+_WATCH_ENTRY = "dsa-jax/watch"  # In the coordinator's store: where process 0 listens, and a key.
 
 
 def init_distributed(
@@ -48,10 +53,49 @@ def init_distributed(
             cure = " Start under SLURM or Open MPI, or give the coordinator, the number of "
             cure += "processes and this one's id."
         raise RefusalError(f"cannot join the other processes: {error}{cure}") from None
+    if global_state.num_processes > 1:
+        _start_watch()
     if joined() and jax.default_backend() == "cpu" and jax.config.jax_compilation_cache_dir:
         # With a filled cache, the first step hangs in its collectives.
         warn("the compile cache is off: several CPU processes cannot use it")
         jax.config.update("jax_enable_compilation_cache", False)
+
+
+def _start_watch() -> None:
+    """Process 0 listens where its coordinator does, on a free port, until all have connected."""
+    store, process = global_state.client, global_state.process_id
+    address = global_state.coordinator_address
+    assert store is not None and address is not None
+    if process == 0:
+        bound = _bind_address(address) or os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", ":0")
+        listener, key = _listen_on(_host(bound)), secrets.token_hex(16)
+        own = watch.Watch(process, key, jax.distributed.is_initialized)
+        own.lead(listener, others=global_state.num_processes - 1)
+        store.key_value_set(_WATCH_ENTRY, f"{listener.getsockname()[1]} {key}")
+        return
+    port, key = store.blocking_key_value_get(_WATCH_ENTRY, 1000 * HEARTBEAT_SECONDS).split()
+    try:
+        link = socket.create_connection((_host(address), int(port)), HEARTBEAT_SECONDS)
+    except OSError as error:
+        warn(
+            f"cannot reach port {port} of process 0 ({error}), so if a process fails, the others "
+            "may wait 5 minutes for it"
+        )
+    else:
+        watch.Watch(process, key, jax.distributed.is_initialized).follow(link)
+
+
+def _host(address: str) -> str:
+    return address.rpartition(":")[0].strip("[]")
+
+
+def _listen_on(host: str) -> socket.socket:
+    """An empty host is every interface."""
+    both = host in ("", "::") and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    return socket.create_server(
+        (host, 0), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN
+    )
 
 
 def _bind_address(coordinator: Any) -> str | None:
@@ -77,6 +121,7 @@ def from_all(value: int) -> list[int]:
     """Gathers one value below 2^64 from each process, in the order of their ids."""
     if not joined():
         return [value]
+    watch.count_joint_call()
     halves = multihost_utils.process_allgather(np.array(divmod(value, 2**32), np.uint32))
     return [high << 32 | low for high, low in halves.tolist()]
 

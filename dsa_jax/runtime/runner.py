@@ -18,7 +18,7 @@ from dsa_jax.runtime.steps import PROMPT_LOGPROB_CHUNK_ROWS
 from dsa_jax.runtime.weights import Models
 from dsa_jax.sampling.logprobs import TopLogprobs
 from dsa_jax.sampling.masks import Masks
-from dsa_jax.sharding import hosts
+from dsa_jax.sharding import hosts, watch
 from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, WHOLE
 
 
@@ -71,6 +71,7 @@ class Runner:
         self._allocate()
 
     def forward(self, bucket: Bucket, batch: Int[np.ndarray, "ranks N"]) -> ForwardOutput:
+        watch.count_joint_call()
         # No copy to the host starts here: one that ends during Python's shutdown aborts it.
         self.caches, self.seats, output = self._program(bucket)(
             self._weights, self.caches, self.seats, self._place(batch, BY_RANK)
