@@ -8,6 +8,7 @@ import asyncio
 import atexit
 import collections
 import contextlib
+import functools
 import itertools
 import logging
 import operator
@@ -22,13 +23,14 @@ from dsa_jax.engine.request import Request
 from dsa_jax.engine.sequence import NO_SEAT
 from dsa_jax.outputs import RequestOutput
 from dsa_jax.sampling_params import SamplingParams
-from dsa_jax.sharding import hosts
+from dsa_jax.sharding import hosts, watch
 
 logger = logging.getLogger(__name__)
 
 # The callers share the GIL with the engine, and each result that they handle delays its next step.
 # Past this rate, growing results take turns, and each brings several tokens.
 UPDATES_PER_SECOND = 4000
+_BUG_STATUS = 70  # With several processes, all exit with it when the engine dies.
 
 
 class EngineError(RuntimeError):
@@ -130,8 +132,9 @@ class EngineThread:
             if self._leader:
                 self._leader.dismiss()
         except Exception as error:
-            logger.exception("the engine has died")
             self.stop_reason = f"the engine has died: {error!r}"
+            show = functools.partial(logger.error, "the engine has died", exc_info=error)
+            watch.report_failure(self.stop_reason, _BUG_STATUS, show)
         finally:
             self.stop_reason = self.stop_reason or "the engine has died"
             self._fail({job for job, _ in self._places.values()}, self.stop_reason)

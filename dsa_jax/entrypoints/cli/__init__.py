@@ -16,9 +16,11 @@ from dsa_jax.entrypoints.cli.generate import generate
 from dsa_jax.entrypoints.cli.info import info
 from dsa_jax.entrypoints.cli.serve import serve
 from dsa_jax.errors import RefusalError
+from dsa_jax.sharding.watch import report_failure
 
 # Exit statuses. 1 means that the run ended, and that some of its requests failed.
 _MISTAKE, _BUG, _INTERRUPTED, _CLOSED_PIPE = 2, 70, 130, 141
+_SILENT_ENDS = {_INTERRUPTED: "it was interrupted", _CLOSED_PIPE: "its output was closed"}
 
 app = typer.Typer(
     help="Qwen3 inference in JAX, with sparse attention on Pallas kernels.",
@@ -40,18 +42,26 @@ def main() -> None:
 def run(arguments: list[str]) -> int:
     """Runs a command line, and returns its exit status."""
     try:
-        return app(arguments or ["--help"], prog_name="dsa-jax", standalone_mode=False) or 0
+        status = app(arguments or ["--help"], prog_name="dsa-jax", standalone_mode=False) or 0
     except (KeyboardInterrupt, typer.Abort):
-        return _INTERRUPTED
+        status = _INTERRUPTED
     except BrokenPipeError:
-        return _CLOSED_PIPE
+        status = _CLOSED_PIPE
     except RefusalError as error:
-        message = str(error)
+        return _refuse(str(error))
     except Exception as error:
-        if not hasattr(error, "format_message"):  # Typer's usage errors have no public class.
-            traceback.print_exc()
-            print("dsa-jax: this is a bug, and no mistake of yours", file=sys.stderr)
-            return _BUG
-        message = error.format_message()
-    print("dsa-jax: error:", " ".join(message.splitlines()), file=sys.stderr)
-    return _MISTAKE
+        if hasattr(error, "format_message"):  # Typer's usage errors have no public class.
+            return _refuse(error.format_message())
+        text = f"{traceback.format_exc()}dsa-jax: this is a bug, and no mistake of yours\n"
+        return _fail(_BUG, repr(error), text)
+    return _fail(status, _SILENT_ENDS[status]) if status in _SILENT_ENDS else status
+
+
+def _refuse(message: str) -> int:
+    return _fail(_MISTAKE, message, f"dsa-jax: error: {' '.join(message.splitlines())}\n")
+
+
+def _fail(status: int, reason: str, text: str = "") -> int:
+    """Prints `text`. Any other processes of the job end too, and print `reason`."""
+    report_failure(reason, status, lambda: sys.stderr.write(text))
+    return status
