@@ -63,17 +63,15 @@ def init_distributed(
 
 def _start_watch() -> None:
     """Process 0 listens where its coordinator does, on a free port, until all have connected."""
-    store, process = global_state.client, global_state.process_id
-    address = global_state.coordinator_address
-    assert store is not None and address is not None
+    process, address = global_state.process_id, str(global_state.coordinator_address)
     if process == 0:
         bound = _bind_address(address) or os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", ":0")
         listener, key = _listen_on(_host(bound)), secrets.token_hex(16)
         own = watch.Watch(process, key, jax.distributed.is_initialized)
         own.lead(listener, others=global_state.num_processes - 1)
-        store.key_value_set(_WATCH_ENTRY, f"{listener.getsockname()[1]} {key}")
+        store().key_value_set(_WATCH_ENTRY, f"{listener.getsockname()[1]} {key}")
         return
-    port, key = store.blocking_key_value_get(_WATCH_ENTRY, 1000 * HEARTBEAT_SECONDS).split()
+    port, key = store().blocking_key_value_get(_WATCH_ENTRY, 1000 * HEARTBEAT_SECONDS).split()
     try:
         link = socket.create_connection((_host(address), int(port)), HEARTBEAT_SECONDS)
     except OSError as error:
@@ -117,6 +115,22 @@ def joined() -> bool:
     return jax.distributed.is_initialized() and jax.process_count() > 1
 
 
+def store() -> Any:
+    """The coordinator's store of keys and values. JAX has no public name for it."""
+    return global_state.client
+
+
+def own_host() -> str:
+    """This host's address on the way to the coordinator, and so loopback if that is on loopback."""
+    host = _host(str(global_state.coordinator_address))
+    found = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
+    family, kind, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # It sends nothing, and only picks the route.
+        own = probe.getsockname()[0]
+    return f"[{own}]" if ":" in own else own
+
+
 def from_all(value: int) -> list[int]:
     """Gathers one value below 2^64 from each process, in the order of their ids."""
     if not joined():
@@ -131,7 +145,7 @@ def from_first(data: bytes) -> bytes:
     if not joined():
         return data
     size = from_all(len(data))[0]
-    # Each shape is compiled, and a server broadcasts many times a second.
+    # Each shape is compiled, so there are only a few.
     own = np.frombuffer(data[:size].ljust(max(1 << size.bit_length(), 4096)), np.uint8)
     return multihost_utils.process_allgather(own)[0, :size].tobytes()
 
@@ -170,8 +184,8 @@ def place[T](tree: T, sharding: NamedSharding) -> T:
     )
 
 
-def fetch(x: Shaped[Array, "..."]) -> Shaped[np.ndarray, "..."]:
-    """Copies all of a sharded array to the host of every process."""
-    if x.is_fully_addressable:
+def fetch(x: Shaped[Array | np.ndarray, "..."]) -> Shaped[np.ndarray, "..."]:
+    """Copies all of a sharded array to the host of every process that holds a part of it."""
+    if isinstance(x, np.ndarray) or x.is_fully_addressable:
         return np.asarray(x)
     return multihost_utils.process_allgather(x, tiled=True)

@@ -64,17 +64,9 @@ def build_mesh(shape: MeshShape) -> Mesh:
     """A mesh of JAX's default device, or of the first few devices of each process."""
     if obstacle := mesh_obstacle(shape):
         raise RefusalError(obstacle)
-    devices, processes = [default_device()], jax.process_count()
-    if shape.size > 1:
-        found = jax.devices(devices[0].platform)
-        by_process = [[d for d in found if d.process_index == p] for p in range(processes)]
-        if min(map(len, by_process)) < shape.size // processes:
-            raise RefusalError(
-                f"the mesh {shape} needs {shape.size // processes} devices in each process, "
-                f"and they have {list(map(len, by_process))}"
-            )
-        devices = [d for own in by_process for d in own[: shape.size // processes]]
-    return _arrange(devices, shape)
+    if shape.size == 1:
+        return _arrange([default_device()], shape)
+    return _arrange(_from_each_process(shape.size, f"the mesh {shape} needs"), shape)
 
 
 def build_meshes(decode: MeshShape, prefill: MeshShape | None = None) -> list[Mesh]:
@@ -82,9 +74,7 @@ def build_meshes(decode: MeshShape, prefill: MeshShape | None = None) -> list[Me
     if prefill is None:
         return [build_mesh(decode)]
     if jax.process_count() > 1:
-        raise RefusalError(
-            "prefill_mesh needs all devices in one process: give each host its own run"
-        )
+        return _split_processes(decode, prefill)
     first = build_mesh(decode)
     found = jax.devices(default_device().platform)
     spare = [device for device in found if device not in first.local_devices]
@@ -94,6 +84,36 @@ def build_meshes(decode: MeshShape, prefill: MeshShape | None = None) -> list[Me
             f"devices, and JAX finds {len(found)}: their sizes must add up to no more"
         )
     return [first, _arrange(spare[: prefill.size], prefill)]
+
+
+def processes_of(mesh: Mesh) -> list[int]:
+    """The ids of the processes that have its devices."""
+    return sorted({device.process_index for device in mesh.devices.flat})
+
+
+def _split_processes(decode: MeshShape, prefill: MeshShape) -> list[Mesh]:
+    """The first processes decode, and the others prefill."""
+    total, processes = decode.size + prefill.size, jax.process_count()
+    need = f"the mesh {decode} and the prefill_mesh {prefill} need"
+    if total % processes or decode.size % (total // processes):
+        raise RefusalError(
+            f"{need} {decode.size} and {prefill.size} devices, which {processes} processes cannot "
+            "give: each must give the same number, and to only one of the meshes"
+        )
+    devices = _from_each_process(total, need)
+    return [_arrange(devices[: decode.size], decode), _arrange(devices[decode.size :], prefill)]
+
+
+def _from_each_process(total: int, who_needs: str) -> list[jax.Device]:
+    """The first few devices of each process, in the order of their ids."""
+    found, processes = jax.devices(default_device().platform), jax.process_count()
+    by_process = [[d for d in found if d.process_index == p] for p in range(processes)]
+    if min(map(len, by_process)) < total // processes:
+        raise RefusalError(
+            f"{who_needs} {total // processes} devices in each process, "
+            f"and they have {list(map(len, by_process))}"
+        )
+    return [device for own in by_process for device in own[: total // processes]]
 
 
 def _arrange(devices: list[jax.Device], shape: MeshShape) -> Mesh:

@@ -5,7 +5,6 @@ broadcasts its changes, all take a fixed number of steps, and that repeats.
 """
 
 import itertools
-import pickle
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -13,11 +12,11 @@ from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.request import Request
 from dsa_jax.sampling.settings import Stream
 from dsa_jax.sampling_params import SamplingParams
-from dsa_jax.sharding import hosts
+from dsa_jax.sharding import messages
 
-# A broadcast waits for the device, which costs the host its lead of one step.
+# A broadcast costs the hosts a round trip to the coordinator.
 STEPS_PER_BROADCAST = 4
-# Followers wait inside a collective, which times out unless an idle leader speaks now and then.
+# An idle leader speaks now and then, or the coordinator would pile up the followers' retries.
 IDLE_SECONDS = 1.0
 
 
@@ -50,20 +49,19 @@ class Leader:
             streams = [sequence.stream for sequence in request.sequences]
             new[number] = _NewRequest(request.prompt_token_ids, request.params, streams)
         gone = [self._numbers.pop(request) for request in aborted if request in self._numbers]
-        hosts.from_first(pickle.dumps(_Changes(new, gone)))
+        messages.send(_Changes(new, gone), sender=0)
 
     def dismiss(self) -> None:
         """Makes `follow` return in the other processes."""
-        hosts.from_first(b"")
+        messages.send(None, sender=0)
 
 
 def follow(engine: Engine) -> None:
     """Repeats the steps of process 0 until it dismisses this process."""
     engine.interleaves = True  # As `EngineThread` has it in process 0.
     requests: dict[int, Request] = {}
-    # Only process 0 of this same job writes these pickles, from values that it has checked.
-    while message := hosts.from_first(b""):
-        changes: _Changes = pickle.loads(message)
+    # Not a collective, for which decoding would have to wait behind a prefill mesh's step.
+    while (changes := messages.send(None, sender=0)) is not None:
         for number, new in changes.added.items():
             request = engine.processor.make_request(new.prompt_token_ids, new.params, clip=True)
             for sequence, stream in zip(request.sequences, new.streams, strict=True):

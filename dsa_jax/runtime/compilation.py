@@ -83,6 +83,8 @@ class Programs:
         )
         # Several processes share their autotuning, and so must compile in one order.
         self.queue = CompileQueue(self._prepare, threads=1 if hosts.joined() else None)
+        # Those of a handoff do not share it, and a mesh's ranks must not pick different kernels.
+        self._may_autotune = not (config.has_handoff and mesh.is_multi_process)
         self._autotuning, self._store = threading.Lock(), ProgramStore.open(config, mesh)
 
         replicas, limits = config.mesh.dp, config.limits
@@ -138,7 +140,7 @@ class Programs:
             return self.trace(key).lower()
 
     def _compile(self, key: ProgramKey, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        if is_autotuned(key):
+        if is_autotuned(key) and self._may_autotune:
             with self._autotuning:  # The workspace has room for one copy of a weight.
                 program = lowered.compile()
         else:

@@ -74,7 +74,7 @@ class Runner:
         watch.count_joint_call()
         # No copy to the host starts here: one that ends during Python's shutdown aborts it.
         self.caches, self.seats, output = self._program(bucket)(
-            self._weights, self.caches, self.seats, self._place(batch, BY_RANK)
+            self._weights, self.caches, self.seats, self.place(batch, BY_RANK)
         )
         return output
 
@@ -93,7 +93,7 @@ class Runner:
             output.lengths,
             output.emitted.proposals,
             output.emit_seats,
-            *self._place((settings, masks), BY_RANK),
+            *self.place((settings, masks), BY_RANK),
         )
         return emitted
 
@@ -101,7 +101,7 @@ class Runner:
         seats = np.full(self.config.mesh.dp, self.config.limits.max_num_seqs, np.int32)
         seats[replica] = seat
         self.counts = self._program("set_counts")(
-            self.counts, self._place(seats, BY_REPLICA), self._place(counts, WHOLE)
+            self.counts, self.place(seats, BY_REPLICA), self.place(counts, WHOLE)
         )
 
     def prompt_logprobs(
@@ -113,13 +113,18 @@ class Runner:
         rows = np.pad(hidden, ((0, padding), (0, 0))).reshape(-1, chunk, hidden.shape[1])
         tokens = np.array(next_tokens + [0] * padding, np.int32).reshape(-1, chunk)
         program, weights = self._program("prompt_logprobs"), self._head_weights
-        parts = [program(weights, *self._place(x, WHOLE)) for x in zip(rows, tokens, strict=True)]
-        return jax.tree.map(lambda *xs: np.concatenate(xs), *jax.device_get(parts))
+        parts = [program(weights, *self.place(x, WHOLE)) for x in zip(rows, tokens, strict=True)]
+        return jax.tree.map(lambda *xs: np.concatenate(xs), *self.to_host(parts))
+
+    def to_host[T](self, tree: T) -> T:
+        """Waits for results of which each device has a full copy."""
+        return jax.device_get(tree)
 
     def _program(self, key: ProgramKey) -> Any:
         if key not in self.programs.compiled:
             self.programs.compile([key])
         return self.programs.compiled[key]
 
-    def _place(self, tree: Any, spec: PartitionSpec) -> Any:
+    def place(self, tree: Any, spec: PartitionSpec) -> Any:
+        """Turns NumPy arrays into arguments of a program on this mesh."""
         return hosts.place(tree, NamedSharding(self.mesh, spec))

@@ -4,8 +4,6 @@ import dataclasses
 import functools
 import itertools
 
-import jax
-
 from dsa_jax.engine import executor
 from dsa_jax.engine.data_parallel import DataParallelScheduler
 from dsa_jax.engine.engine import Engine
@@ -13,6 +11,7 @@ from dsa_jax.engine.executor import Launched
 from dsa_jax.engine.handoff.kv_transfer import KVTransfer
 from dsa_jax.engine.handoff.plan import Endpoint, TransferPlan
 from dsa_jax.engine.sequence import Sequence
+from dsa_jax.engine.step import Step
 from dsa_jax.runtime.runner import Runner
 
 
@@ -53,19 +52,25 @@ class SplitEngine(Engine):
 
     def _launch_and_read(self) -> None:
         # While there is decoding to do, the host never waits for a prefill step.
-        if self._prefilling is not None and (self._launched is None or self._prefilling.is_ready()):
+        if self._prefilling is not None and (self._launched is None or self._can_read_prefill()):
             done, self._prefilling = self._prefilling, None
             self._read(done)
         # Only between prefill steps, or decoding would wait behind one for its transfer.
         can_prefill = self._prefilling is None and not self._cache_is_lost and self._hand_over_all()
         if can_prefill and (step := self.intake.schedule()):
-            upcoming = self.intake.upcoming_steps
-            self._prefilling = executor.launch(self.prefill_runner, step, upcoming)
+            self._launch_prefill(step)
         super()._launch_and_read()
         for replica in self.scheduler.replicas:
             # These were preempted, and their last step has been read. They are prefilled again.
             self.intake.queue.extendleft(reversed(replica.waiting))
             replica.waiting.clear()
+
+    def _launch_prefill(self, step: Step) -> None:
+        self._prefilling = executor.launch(self.prefill_runner, step, self.intake.upcoming_steps)
+
+    def _can_read_prefill(self) -> bool:
+        """It is asked once for each decoding step."""
+        return self._prefilling is not None and self._prefilling.is_ready()
 
     def _hand_over_all(self) -> bool:
         """Moves each prefilled sequence. False if one could not move, so that prefill must wait."""
@@ -98,8 +103,7 @@ class SplitEngine(Engine):
             self._updated[self._live[sequence]] = None
             target.release(seat, pages)
             self._remove([sequence])
-            buffers = jax.tree.leaves((self.runner.caches, self.runner.seats))
-            if any(buffer.is_deleted() for buffer in buffers):  # The failed program consumed them.
+            if self.transfer.has_consumed_cache():
                 self._restart()
             return
         self.intake.remove({sequence})

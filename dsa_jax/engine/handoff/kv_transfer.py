@@ -22,6 +22,7 @@ from dsa_jax.runtime.runner import Runner
 from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.runtime.step_types import Seats
 from dsa_jax.sharding.collectives import gather_cp, on_ranks, own_heads
+from dsa_jax.sharding.links import open_link
 from dsa_jax.sharding.mesh import BY_REPLICA, CACHE, TP, WHOLE
 from dsa_jax.sharding.transfer import Replica, move_heads
 
@@ -40,7 +41,7 @@ class _Layout(NamedTuple):
 
 class KVTransfer:
     def __init__(self, source: Runner, target: Runner) -> None:
-        self._source, self._target = source, target
+        self._source, self._target, self._link = source, target, open_link()
         self._paged, self._state = self._layout("paged"), self._layout("state")
 
     def _layout(self, field: Field) -> _Layout:
@@ -79,29 +80,41 @@ class KVTransfer:
     ) -> None:
         """`places` are the source's and the target's slots, or for a state their seats."""
         source, target = self._source, self._target
-        gathered = _gather(
-            source.caches,
-            places[0],
-            layout=layout,
-            page_size=plan.source.limits.page_size,
-            mesh=source.mesh,
-        )
+        with self._link.stage():
+            gather = _gather if source.mesh.local_devices else _gather.eval_shape
+            gathered = gather(
+                source.caches,
+                source.place(places[0], WHOLE),
+                layout=layout,
+                page_size=plan.source.limits.page_size,
+                mesh=source.mesh,
+            )
         ends = Replica(source.mesh, plan.source.replica), Replica(target.mesh, plan.target.replica)
-        pairs = zip(gathered, layout.target_heads, strict=True)
-        chunk = [move_heads(x, *ends, heads) for x, heads in pairs]
-        jax.block_until_ready(chunk)  # A failed move must show before the cache is consumed.
+        with self._link.stage():
+            pairs = zip(gathered, layout.target_heads, strict=True)
+            chunk = [move_heads(x, *ends, heads) for x, heads in pairs]
+            jax.block_until_ready(chunk)  # A failed move must show before the cache is consumed.
         target_places = np.full((len(seat), places.shape[1]), -1, np.int32)
         target_places[plan.target.replica] = places[1]
-        target.caches, target.seats = _scatter(
-            target.caches,
-            target.seats,
-            chunk,
-            target_places,
-            seat,
-            layout=layout,
-            page_size=plan.target.limits.page_size,
-            mesh=target.mesh,
+        with self._link.stage():
+            if target.mesh.local_devices:
+                target.caches, target.seats = _scatter(
+                    target.caches,
+                    target.seats,
+                    chunk,
+                    *target.place((target_places, seat), BY_REPLICA),
+                    layout=layout,
+                    page_size=plan.target.limits.page_size,
+                    mesh=target.mesh,
+                )
+
+    def has_consumed_cache(self) -> bool:
+        """After a failure: whether it took the target's whole cache with it."""
+        target = self._target
+        buffers = (
+            jax.tree.leaves((target.caches, target.seats)) if target.mesh.local_devices else []
         )
+        return self._link.in_any_process(any(buffer.is_deleted() for buffer in buffers))
 
 
 def _shapes_without_cp(config: RunnerConfig) -> list[LayerCache]:
