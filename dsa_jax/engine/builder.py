@@ -10,6 +10,7 @@ from dsa_jax.common.warn import warn
 from dsa_jax.config import EngineConfig
 from dsa_jax.engine.engine import Engine, Loaded
 from dsa_jax.engine.handoff.engine import SplitEngine
+from dsa_jax.engine.handoff.processes import ProcessSplitEngine
 from dsa_jax.engine.processor import Processor
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.loading.fingerprint import fingerprint, legacy_fingerprint
@@ -20,9 +21,11 @@ from dsa_jax.runtime.device_memory import DeviceMemory, running_on
 from dsa_jax.runtime.memory import describe_shrinking, fit_memory
 from dsa_jax.runtime.runner import Runner
 from dsa_jax.runtime.runner_config import RunnerConfig, resolve
+from dsa_jax.runtime.split_runners import RemoteRunner, SendingRunner, require_separate_autotuning
 from dsa_jax.runtime.weight_store import WeightStore
 from dsa_jax.sampling.generation_config import read_sampling_defaults
 from dsa_jax.sharding import hosts
+from dsa_jax.sharding.links import open_link
 from dsa_jax.sharding.mesh import build_meshes
 from dsa_jax.text.reasoning_parser import THINK_START
 from dsa_jax.text.tokenizer import Tokenizer
@@ -36,8 +39,15 @@ def build_engine(settings: EngineConfig) -> Engine:
         check_backends(config)
     meshes = build_meshes(*(config.mesh for config in wanted))
     hosts.require_same("settings", repr(wanted).encode())
+    local_devices = [device for mesh in meshes for device in mesh.local_devices]
+    splits_processes = len(meshes) > 1 and hosts.joined()
+    if splits_processes:
+        require_separate_autotuning(local_devices[0])
+        open_link()
+    # A mesh of other processes is measured with this one's: the least that any process has counts.
     memories = [
-        DeviceMemory.of(mesh.local_devices, settings.gpu_memory_utilization) for mesh in meshes
+        DeviceMemory.of(mesh.local_devices or local_devices, settings.gpu_memory_utilization)
+        for mesh in meshes
     ]
     fit_memory(wanted, memories, settings.given)  # Refuses before the weights are downloaded.
     folder = wanted[0].location.folder
@@ -57,14 +67,19 @@ def build_engine(settings: EngineConfig) -> Engine:
     weights.check_sources(config, sources)
 
     enable_compile_cache()
-    with running_on(meshes[0].local_devices[0], config.limits.num_pages):
+    with running_on(local_devices[0], config.limits.num_pages):
         fingerprints = fingerprint(sources[0]), legacy_fingerprint(sources[0], config.model)
         check_plan(config, fingerprints)
-        stores = []
+        runners, stores = list[Runner](), []
+        runner_class = SendingRunner if splits_processes else Runner
         for own, mesh in zip(configs, meshes, strict=True):
+            if not mesh.local_devices:
+                runners.append(RemoteRunner(own, mesh))
+                continue
             arrays = weights.load_arrays(own, sources, mesh, progress)
-            runner = Runner(weights.build_models(own, arrays, mesh), own, mesh, progress)
-            stores.append(WeightStore(runner, arrays))
+            models = weights.build_models(own, arrays, mesh)
+            runners.append(runner_class(models, own, mesh, progress))
+            stores.append(WeightStore(runners[-1], arrays))
     loaded = Loaded(*fingerprints, seconds=time.perf_counter() - start)
     processor = Processor(
         config.model,
@@ -74,8 +89,9 @@ def build_engine(settings: EngineConfig) -> Engine:
         reasoning_parser=_reasoning_parser(settings, tokenizer),
         default_sampling=defaults,
     )
-    engine_class = SplitEngine if config.has_handoff else Engine
-    return engine_class(settings, stores, processor, loaded, progress)
+    split_class = ProcessSplitEngine if splits_processes else SplitEngine
+    engine_class = split_class if config.has_handoff else Engine
+    return engine_class(settings, runners, stores, processor, loaded, progress)
 
 
 def _reasoning_parser(settings: EngineConfig, tokenizer: Tokenizer | None) -> str | None:

@@ -45,7 +45,8 @@ class Engine:
         config: The settings as they were resolved for the mesh that decodes.
         processor: Makes requests.
         lock: Hold it to read a request that has not finished.
-        stores: The weights of each mesh.
+        stores: The weights of each mesh that has devices in this process.
+        device: The first of those devices.
         cache_is_asleep: The caches have been freed, until `rollouts.wake_up`.
         missing_tensors: The names of those that an update must give before anything can run.
         interleaves: No stream waits long for a prefill. Steps over a long context get fewer rows,
@@ -55,6 +56,7 @@ class Engine:
     def __init__(
         self,
         settings: EngineConfig,
+        runners: list[Runner],
         stores: list[WeightStore],
         processor: Processor,
         loaded: Loaded,
@@ -62,7 +64,8 @@ class Engine:
     ) -> None:
         self.settings, self.processor = settings, processor
         self.loaded, self.progress = loaded, progress
-        self.stores, self.runners = stores, [store.runner for store in stores]
+        self.stores, self.runners = stores, runners
+        self.device = stores[0].runner.mesh.local_devices[0]
         self.runner, self.config = self.runners[0], self.runners[0].config
         self.cache_is_asleep, self.missing_tensors = False, set[str]()
         self.lock = threading.RLock()
@@ -167,7 +170,7 @@ class Engine:
 
     def on_device(self) -> contextlib.AbstractContextManager[None]:
         """The context for all work on the engine's devices."""
-        return running_on(self.runner.mesh.local_devices[0], self.config.limits.num_pages)
+        return running_on(self.device, self.config.limits.num_pages)
 
     def _attach_weights(self) -> None:
         self.require_ready()

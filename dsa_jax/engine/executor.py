@@ -94,7 +94,8 @@ def _launch_sampler(runner: Runner, segment: LaunchedSegment) -> LaunchedSegment
         proposals = {}
         if sampler.rows > 1 and any(state.reads_output for state in states.values()):
             # This waits for the forward pass, which makes the proposals.
-            proposals = dict(enumerate(np.asarray(output.emitted.proposals).tolist()))
+            on_host = runner.to_host(output.emitted.proposals)
+            proposals = dict(enumerate(np.asarray(on_host).tolist()))
         masks = Masks.build(states, proposals, size, sampler.rows, vocab_size)
     emitted = runner.sample(sampler, output, settings, masks)
     return LaunchedSegment(segment.placement, emitted)

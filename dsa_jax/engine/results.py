@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Container
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -47,7 +46,7 @@ class ResultReader:
                 self._read_prompt_logprobs(work, hidden[rows], launched.runner)
         sequences = []
         for placement, on_device, _ in launched.segments:
-            emitted = jax.device_get(on_device)
+            emitted = launched.runner.to_host(on_device)
             own = self._read_tokens(emitted, placement, live)
             if emitted.proposals is not None:
                 round_sizes.count([s.accepted[-1] for s in own], emitted.tokens.shape[1])

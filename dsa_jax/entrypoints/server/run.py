@@ -67,7 +67,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 def warm_up(engine: Engine) -> None:
     """Does now what the first requests would otherwise wait for."""
-    if engine.runner.mesh.local_devices[0].platform != "cpu":
+    if engine.device.platform != "cpu":
         engine.compile_all()
     # These start the process that renders templates, and index the vocabulary for grammars.
     # A model that is refused either still serves the requests that do not need it.
