@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import random
+import types
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from dsa_jax.engine.executor import Launched
 from dsa_jax.engine.handoff import kv_transfer
 from dsa_jax.engine.handoff.plan import Endpoint, TransferPlan, pages_to_transfer, token_slots
 from dsa_jax.runtime.limits import Limits
+from dsa_jax.runtime.split_runners import require_separate_autotuning
 from dsa_jax.sharding.mesh import CACHE, MeshShape, build_meshes
 from dsa_jax.sharding.transfer import Replica, move_heads
 from tests.support import (
@@ -287,6 +289,22 @@ def test_a_stream_raises_when_its_handoff_fails(devices, monkeypatch):
     with pytest.raises(RuntimeError, match=r"handoff.*division by zero"):
         list(llm.stream("a", greedy()))
     assert_idle(llm)
+
+
+@pytest.mark.parametrize(("decode", "prefill"), [(1, 2), (1, 3), (3, 1)])
+def test_a_process_serves_only_one_of_the_meshes(monkeypatch, decode, prefill):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    with pytest.raises(RefusalError, match=f"{decode} and {prefill} devices, which 2 processes"):
+        build_meshes(MeshShape(dp=decode), MeshShape(dp=prefill))
+
+
+def test_gpus_in_several_processes_must_not_share_autotuning(monkeypatch):
+    gpu = types.SimpleNamespace(platform="gpu")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_shard_autotuning=false")
+    require_separate_autotuning(gpu)
+    monkeypatch.delenv("XLA_FLAGS")
+    with pytest.raises(RefusalError, match="add --xla_gpu_shard_autotuning=false to XLA_FLAGS"):
+        require_separate_autotuning(gpu)
 
 
 @pytest.mark.parametrize(

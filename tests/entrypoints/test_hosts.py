@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from dsa_jax import RefusalError, init_distributed
@@ -13,7 +14,16 @@ from dsa_jax.entrypoints import cli
 from dsa_jax.sharding import hosts
 from dsa_jax.text.tokenizer import Tokenizer
 from tests.entrypoints.server.process import eventually
-from tests.support import NANO, SMALL_FLAGS, environment_with, expected
+from tests.support import (
+    NANO,
+    SMALL_FLAGS,
+    environment_with,
+    expected,
+    greedy,
+    prompt_logprobs,
+    small_llm,
+    token_ids,
+)
 
 CASES = expected("nano")[:3]
 LIMIT_SECONDS = 2 * hosts.HEARTBEAT_SECONDS  # As the docs state it.
@@ -149,8 +159,8 @@ def test_a_batch_that_is_killed_on_either_side_answers_each_line_once(start, tmp
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     output.touch()
     command = ["-m", "dsa_jax", "batch", "-i", str(tmp_path / "in.jsonl"), "-o", str(output)]
-    # One seat and greedy tokens need only two programs.
-    command += [f"--model={NANO}", *SMALL_FLAGS, "--max-num-seqs=1", "--mesh=dp=2"]
+    # Process 0 decodes and process 1 prefills. With one seat, each needs only one program.
+    command += [f"--model={NANO}", *SMALL_FLAGS, "--max-num-seqs=1", "--prefill-mesh=tp=1"]
     command += ["--temperature=0", "--max-tokens=12", "--ignore-eos", "--num-processes=2"]
 
     def launch():
@@ -177,6 +187,94 @@ def test_a_batch_that_is_killed_on_either_side_answers_each_line_once(start, tmp
     found = [(row["custom_id"], row["response"]["body"]["choices"][0]["text"]) for row in rows]
     texts = [Tokenizer(NANO).decode(case["greedy_ids"][:12]) for case in CASES]
     assert sorted(found) == [(f"{i:02}", texts[i % 2]) for i in range(len(lines))]
+
+
+def results_of(start, count, script):
+    """What each of `count` processes with one device passes to `result`. All must agree."""
+    start, address = start
+    opening = f"""
+import json, sys, dsa_jax
+dsa_jax.init_distributed({address!r}, {count}, int(sys.argv[1]))
+import jax
+from tests.support import *
+result = lambda *values: print("RESULT", json.dumps(values), flush=True)
+"""
+    processes = [
+        start("-c", opening + script, str(i), JAX_NUM_CPU_DEVICES="1") for i in range(count)
+    ]
+    outputs = [process.communicate(timeout=600)[0].splitlines() for process in processes]
+    assert all(p.returncode == 0 for p in processes), [p.errors.read_text() for p in processes]
+    found = [[x.removeprefix("RESULT") for x in own if x.startswith("RESULT")] for own in outputs]
+    assert found == found[:1] * count
+    return list(map(json.loads, found[0]))
+
+
+TWO_SIDES = """
+from dsa_jax.engine.handoff import kv_transfer, processes
+from dsa_jax.sharding import hosts
+cases, llm = expected("nano"), small_llm(prefill_mesh={}, prefill_page_size=64)
+result(len(llm._engine.stores), token_ids(assert_reproduces(llm, cases, 8)))
+
+# Prefill's process alone fails, and only in its first handoff.
+def fail_once(*arguments, gather=kv_transfer._gather, **keywords):
+    kv_transfer._gather = gather
+    raise OSError("the link is down")
+
+if jax.process_index() == 1:
+    kv_transfer._gather = fail_once
+failed, next_one = llm.generate([x["prompt"] for x in cases[:2]], greedy(8, prompt_logprobs=0))
+assert_idle(llm)
+result(failed.outputs[0].error, token_ids([next_one]), prompt_logprobs(next_one).tolist())
+
+def tokens_during_a_prefill(engine=llm._engine):
+    # Prefill's process stands still until the other has decoded 20 tokens.
+    first, second = (engine.processor.make_request([1] * n, greedy(40)) for n in (8, 15))
+    engine.add_request(first)
+    while len(first.sequences[0].token_ids) < 10:
+        engine.step()
+    engine.add_request(second)
+    key, start = f"go {engine.interleaves}", len(first.sequences[0].token_ids)
+    if jax.process_index() == 1:
+        hosts.store().blocking_key_value_get(key, 60_000)
+    while len(second.sequences[0].token_ids) == 15:
+        engine.step()
+        if (count := len(first.sequences[0].token_ids) - start) == 20 and not jax.process_index():
+            hosts.store().key_value_set(key, "")
+    engine.abort(first, second)
+    return count
+
+processes.ROWS_PER_DECODE_STEP = 0.5
+offline, llm._engine.interleaves = tokens_during_a_prefill(), True
+processes.ROWS_PER_DECODE_STEP = 200  # A server does not count steps.
+result(offline, tokens_during_a_prefill())
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_hand_over_without_holding_up_decoding_and_survive_a_failure(start):
+    (stores, tokens), (error, next_tokens, logprobs), waits = results_of(start, 2, TWO_SIDES)
+    # Offline: the step that launches the prefill, and then two for each of its 15 rows.
+    assert waits[0] == 31 and waits[1] >= 20
+    assert stores == 1 and tokens == [case["greedy_ids"][:8] for case in expected("nano")]
+    assert "handoff" in error and "in process 1: the link is down" in error
+    [wanted] = small_llm().generate(CASES[1]["prompt"], greedy(8, prompt_logprobs=0))
+    assert next_tokens == token_ids([wanted])
+    np.testing.assert_allclose(logprobs, prompt_logprobs(wanted), atol=1e-4, rtol=0)
+
+
+FOUR_PROCESSES = """
+sides = {"prefill_mesh": {"cp": 2}, "mesh": {"tp": 2}, "prefill_page_size": 64}
+llm = small_llm(DATA / "hybrid", draft=DATA / "hybrid-domino", max_num_seqs=1, **sides)
+result(*(x.metrics.accepted for x in assert_reproduces(llm, expected("hybrid")[:2])))
+"""
+
+
+@pytest.mark.slow
+def test_four_processes_hand_over_a_drafted_hybrid_and_reshard_it(start):
+    rounds = [case["rounds"]["domino/pool=0"] for case in expected("hybrid")[:2]]
+    assert results_of(start, 4, FOUR_PROCESSES) == [
+        [[x["accepted"] for x in own] for own in rounds]
+    ]
 
 
 @pytest.mark.slow
