@@ -1,9 +1,7 @@
 """Copies arrays from one device to another, within a process or between two."""
 
 import contextlib
-import datetime
 import functools
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,8 +12,6 @@ from jaxtyping import Array, Shaped
 
 from dsa_jax.pallas_kernels.common.dispatch import default_device
 from dsa_jax.sharding import hosts, messages
-
-_TIMEOUT = datetime.timedelta(seconds=60)  # After this, a copy that only one end began is dropped.
 
 
 class Piece(NamedTuple):
@@ -29,9 +25,12 @@ class Piece(NamedTuple):
 class Link:
     """Between the devices of one process."""
 
-    def copy(self, piece: Piece) -> Shaped[Array, "..."] | None:
-        """Starts a copy, within a `stage`. Only the receiver's process gets the result."""
-        return jax.device_put(piece.data, piece.receiver)
+    def offer(self, pieces: list[Piece]) -> None:
+        """The senders' half of a copy. Call it in the stage just before that of `receive`."""
+
+    def receive(self, pieces: list[Piece]) -> list[Shaped[Array, "..."]]:
+        """Those of the offered pieces that go to this process, on their new devices."""
+        return [jax.device_put(piece.data, piece.receiver) for piece in pieces]
 
     def stage(self) -> contextlib.AbstractContextManager[None]:
         """Work that fails in every process if it fails in one."""
@@ -53,24 +52,26 @@ class _ProcessLink(Link):
         self._server = transfer.start_transfer_server(default_device().client, address, [address])
         addresses = messages.exchange(self._server.address())
         self._connect = functools.cache(lambda process: self._server.connect(addresses[process]))
-        self._stages, self._copies = itertools.count(), itertools.count()
+        self._stages = 0
 
-    def copy(self, piece: Piece) -> Shaped[Array, "..."] | None:
-        (data, sender, receiver), number = piece, next(self._copies)
-        deadline = datetime.datetime.now() + _TIMEOUT
-        if sender.process_index == jax.process_index():
-            self._server.await_pull(number, data, timeout=deadline)
-        if receiver.process_index != jax.process_index():
-            return None
-        shape = jax.ShapeDtypeStruct(
-            data.shape, data.dtype, sharding=SingleDeviceSharding(receiver)
-        )
-        return self._connect(sender.process_index).pull(number, shape, timeout=deadline)
+    def offer(self, pieces: list[Piece]) -> None:
+        for i, (data, sender, _) in enumerate(pieces):
+            if sender.process_index == jax.process_index():
+                self._server.await_pull(self._stages << 32 | i, data)
+
+    def receive(self, pieces: list[Piece]) -> list[Shaped[Array, "..."]]:
+        # It comes a stage later, since a pull of something that was never offered does not end.
+        arrays, offered = [], self._stages - 1
+        for i, (data, sender, receiver) in enumerate(pieces):
+            if receiver.process_index == jax.process_index():
+                sharding = SingleDeviceSharding(receiver)
+                shape = jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=sharding)
+                arrays.append(self._connect(sender.process_index).pull(offered << 32 | i, shape))
+        return jax.block_until_ready(arrays)
 
     @contextlib.contextmanager
     def stage(self) -> Iterator[None]:
-        # Numbered afresh, since a failure leaves the processes at different copies.
-        self._copies, own = itertools.count(next(self._stages) << 24), None
+        self._stages, own = self._stages + 1, None
         try:
             yield
         except Exception as error:

@@ -4,6 +4,7 @@
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -33,36 +34,43 @@ def move_heads(
 
     Every process calls it. Where `x` is in other processes, its shape and dtype stand for it.
     """
-    shards_of_x = x.addressable_shards if source.mesh.local_devices else []
-    data_on = {shard.device: shard.data for shard in shards_of_x}
-    senders = source.mesh.devices[source.number]  # [cp, tp]
-    dp, _, tp = target.mesh.devices.shape
-    layers, slots, heads_per_sender, *rest = NamedSharding(source.mesh, CACHE).shard_shape(x.shape)
-    heads_per_receiver = heads // tp
-
-    def cut(sender: jax.Device, local_heads: list[int]) -> Any:
-        if sender not in data_on:
-            return jax.ShapeDtypeStruct((layers, slots, len(local_heads), *rest), x.dtype)
-        if local_heads == list(range(heads_per_sender)):
-            return data_on[sender]
-        return data_on[sender][:, :, np.array(local_heads)]
-
-    shards = []
-    for (replica, cp_rank, tp_rank), device in np.ndenumerate(target.mesh.devices):
-        is_local = device.process_index == jax.process_index()
-        if replica != target.number:
-            shape = layers, slots, heads_per_receiver, *rest
-            shards += [jnp.zeros(shape, x.dtype, device=device)] if is_local else []
-            continue
-        own_heads = range(tp_rank * heads_per_receiver, (tp_rank + 1) * heads_per_receiver)
-        source_heads = (head * x.shape[2] // heads for head in own_heads)
-        pieces: list[Any] = []
-        for rank, group in itertools.groupby(source_heads, lambda h: h // heads_per_sender):
-            sender = senders[cp_rank % len(senders), rank]
-            data = cut(sender, [head % heads_per_sender for head in group])
-            pieces.append(open_link().copy(Piece(data, sender, device)))
-        if is_local:
-            shards.append(pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces, axis=2))
+    link, (dp, _, tp) = open_link(), target.mesh.devices.shape
+    layers, slots, _, *rest = NamedSharding(source.mesh, CACHE).shard_shape(x.shape)
+    with link.stage():
+        pieces = list(_cut(x, source, target, heads))
+        link.offer(pieces)
+    with link.stage():
+        arrived, shards = link.receive(pieces), []
+        for device in target.mesh.local_devices:
+            if own := [array for array in arrived if array.devices() == {device}]:
+                shards.append(own[0] if len(own) == 1 else jnp.concatenate(own, axis=2))
+            else:
+                shards.append(
+                    jnp.zeros((layers, slots, heads // tp, *rest), x.dtype, device=device)
+                )
     return jax.make_array_from_single_device_arrays(
         (dp * layers, slots, heads, *rest), NamedSharding(target.mesh, CACHE), shards, dtype=x.dtype
     )
+
+
+def _cut(
+    x: Shaped[Array, "dp*L T G ..."], source: Replica, target: Replica, heads: int
+) -> Iterator[Piece]:
+    """What each of the target's devices needs from each of the source's, in the order of heads."""
+    shards = x.addressable_shards if source.mesh.local_devices else []
+    data_on = {shard.device: shard.data for shard in shards}
+    senders, receivers = (end.mesh.devices[end.number] for end in (source, target))  # [cp, tp]
+    layers, slots, heads_per_sender, *rest = NamedSharding(source.mesh, CACHE).shard_shape(x.shape)
+    heads_per_receiver = heads // receivers.shape[1]
+    for (cp_rank, tp_rank), receiver in np.ndenumerate(receivers):
+        own_heads = range(tp_rank * heads_per_receiver, (tp_rank + 1) * heads_per_receiver)
+        source_heads = (head * x.shape[2] // heads for head in own_heads)
+        for rank, group in itertools.groupby(source_heads, lambda h: h // heads_per_sender):
+            sender = senders[cp_rank % len(senders), rank]
+            local_heads = [head % heads_per_sender for head in group]
+            data: Any = data_on.get(sender)
+            if data is None:
+                data = jax.ShapeDtypeStruct((layers, slots, len(local_heads), *rest), x.dtype)
+            elif local_heads != list(range(heads_per_sender)):
+                data = data[:, :, np.array(local_heads)]
+            yield Piece(data, sender, receiver)

@@ -210,18 +210,19 @@ result = lambda *values: print("RESULT", json.dumps(values), flush=True)
 
 
 TWO_SIDES = """
-from dsa_jax.engine.handoff import kv_transfer, processes
+from dsa_jax.engine.handoff import processes
 from dsa_jax.sharding import hosts
+from dsa_jax.sharding.links import open_link
 cases, llm = expected("nano"), small_llm(prefill_mesh={}, prefill_page_size=64)
 result(len(llm._engine.stores), token_ids(assert_reproduces(llm, cases, 8)))
 
 # Prefill's process alone fails, and only in its first handoff.
-def fail_once(*arguments, gather=kv_transfer._gather, **keywords):
-    kv_transfer._gather = gather
+def fail_once(pieces):
+    del open_link().offer
     raise OSError("the link is down")
 
 if jax.process_index() == 1:
-    kv_transfer._gather = fail_once
+    open_link().offer = fail_once
 failed, next_one = llm.generate([x["prompt"] for x in cases[:2]], greedy(8, prompt_logprobs=0))
 assert_idle(llm)
 result(failed.outputs[0].error, token_ids([next_one]), prompt_logprobs(next_one).tolist())

@@ -90,9 +90,9 @@ class KVTransfer:
                 mesh=source.mesh,
             )
         ends = Replica(source.mesh, plan.source.replica), Replica(target.mesh, plan.target.replica)
+        pairs = zip(gathered, layout.target_heads, strict=True)
+        chunk = [move_heads(x, *ends, heads) for x, heads in pairs]
         with self._link.stage():
-            pairs = zip(gathered, layout.target_heads, strict=True)
-            chunk = [move_heads(x, *ends, heads) for x, heads in pairs]
             jax.block_until_ready(chunk)  # A failed move must show before the cache is consumed.
         target_places = np.full((len(seat), places.shape[1]), -1, np.int32)
         target_places[plan.target.replica] = places[1]
