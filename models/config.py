@@ -2,12 +2,13 @@
 
 import dataclasses
 
+from dsa_jax.errors import RefusalError
 from dsa_jax.models.layers.attention import AttentionSpec
 from dsa_jax.models.layers.block import LayerSpec, PartSpec
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
 from dsa_jax.models.layers.experts import ExpertsSpec
 from dsa_jax.models.layers.fp8_format import Fp8Format
-from dsa_jax.models.layers.norm import NormSpec
+from dsa_jax.models.layers.residual import ResidualSpec
 from dsa_jax.models.sparse_config import Role, SparseConfig
 from dsa_jax.sharding.mesh import MeshShape
 
@@ -41,7 +42,7 @@ class ModelConfig:
     layers: tuple[LayerSpec, ...]
     hidden_size: int
     vocab_size: int
-    norm: NormSpec  # Of the residual stream.
+    residual: ResidualSpec
     tie_embeddings: bool
     max_positions: int
     eos_ids: tuple[int, ...]
@@ -55,9 +56,8 @@ class ModelConfig:
 
     @property
     def attention(self) -> AttentionSpec:
-        """The spec that all attention layers share. Every model has at least one."""
-        [spec] = {x.mixer for x in self.layers if isinstance(x.mixer, AttentionSpec)}
-        return spec
+        """The first attention layer's spec. Every model has one, and the others have its sizes."""
+        return next(x.mixer for x in self.layers if isinstance(x.mixer, AttentionSpec))
 
     @property
     def parts(self) -> list[PartSpec]:
@@ -76,7 +76,16 @@ class ModelConfig:
         """Each layer's role under a sparse plan, or without one."""
         if sparse is None:
             return tuple("dense" for _ in self.layers)
+        self.refuse_if_indexed()
         return sparse.layer_roles(len(self.layers), self.attention_layers)
+
+    def refuse_if_indexed(self) -> None:
+        """Refuses to plan sparse attention for a model that has its own."""
+        if self.attention.indexer:
+            raise RefusalError(
+                f"{self.model_type} takes no sparse plan and no calibration: it was trained with "
+                "an indexer, which always selects its keys"
+            )
 
     def cache_shapes(self, sizes: CacheSizes) -> list[LayerCache]:
         roles = self.roles(sizes.sparse)

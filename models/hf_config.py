@@ -11,9 +11,10 @@ from dsa_jax.models.hf_quantization import read_fp8_format
 from dsa_jax.models.hf_rope import read_rope
 from dsa_jax.models.layers.attention import AttentionSpec
 from dsa_jax.models.layers.block import LayerSpec
-from dsa_jax.models.layers.experts import MAX_EXPERTS, ExpertsSpec
+from dsa_jax.models.layers.experts import MAX_EXPERTS, ExpertsSpec, SharedExpert
 from dsa_jax.models.layers.mlp import MlpSpec
 from dsa_jax.models.layers.norm import NormSpec
+from dsa_jax.models.layers.residual import PreNormSpec
 
 FULL_ATTENTION = "full_attention"
 # Far beyond any model. They keep a damaged config from starting hours of work.
@@ -33,6 +34,17 @@ class HFConfig:
     def with_defaults(self, **defaults: Any) -> "HFConfig":
         return HFConfig(defaults | self.values, self.rope_scaling)
 
+    def text_config(self) -> "HFConfig":
+        """The config of the language model, in a checkpoint that also has a vision tower."""
+        outer, text = self.values, self.values.get("text_config")
+        if not isinstance(text, dict):
+            raise RefusalError(f"model_type {outer['model_type']!r} needs a text_config")
+        values = {"eos_token_id": outer.get("eos_token_id"), **text}
+        values["model_type"] = f"{outer['model_type']}_text"
+        shared = "tie_word_embeddings", "quantization_config", "architectures"
+        values |= {key: outer[key] for key in shared if key in outer}
+        return HFConfig(values, self.rope_scaling)
+
     def size(self, key: str, default: int | None = None, most: int = _MAX_SIZE) -> int:
         """A positive integer, which is required unless it has a default."""
         if key not in self.values and default is None:
@@ -51,16 +63,19 @@ class HFConfig:
             raise RefusalError(f"{key}={value!r} is not supported, only {only}")
         return value
 
-    def layer_types(self, *supported: str) -> list[str]:
-        """The type of each layer. Without `layer_types`, all are the first supported one."""
+    def flag(self, key: str, default: bool) -> bool:
+        return checks.flag(key, self.values.get(key, default))
+
+    def layer_types(self, *supported: str, key: str = "layer_types") -> list[str]:
+        """The type of each layer. Without the key, all are the first supported one."""
         count = self.count("num_hidden_layers")
-        types = self.values.get("layer_types", [supported[0]] * count)
+        types = self.values.get(key, [supported[0]] * count)
         if not isinstance(types, list) or any(kind not in supported for kind in types):
-            raise RefusalError(f"layer_types must all be among {list(supported)}, not {types!r}")
+            raise RefusalError(f"{key} must all be among {list(supported)}, not {types!r}")
         if len(supported) == 1:  # Tools that prune layers often leave the list as it was.
             return [supported[0]] * count
         if len(types) != count:
-            raise RefusalError(f"layer_types must have {count} entries, not {len(types)}")
+            raise RefusalError(f"{key} must have {count} entries, not {len(types)}")
         return types
 
     def norm(self) -> NormSpec:
@@ -72,8 +87,9 @@ class HFConfig:
         self.choice("mlp_bias", False)
         return MlpSpec(self.size("hidden_size"), self.size(size_key))
 
-    def experts(self, normalize: bool, shared: MlpSpec | None = None) -> ExpertsSpec:
-        key = "num_experts"
+    def experts(
+        self, normalize: bool, shared: SharedExpert | None = None, key: str = "num_experts"
+    ) -> ExpertsSpec:
         if key not in self.values and "num_local_experts" in self.values:
             key = "num_local_experts"  # As transformers 5 saves it.
         experts = self.size(key, most=MAX_EXPERTS)
@@ -103,9 +119,12 @@ class HFConfig:
         return AttentionSpec(hidden, heads, kv_heads, head_dim, rope, qk_norm, output_gate)
 
     def model(
-        self, layers: Sequence[LayerSpec], norm: NormSpec, tensor_names: TensorNames | None = None
+        self,
+        layers: Sequence[LayerSpec],
+        norm: NormSpec,
+        tensor_names: TensorNames | None = None,
     ) -> ModelConfig:
-        """A language model with these layers."""
+        """A language model with these layers, and `norm` before each of their halves."""
         self._refuse_other_heads()
         tensor_names = tensor_names or TensorNames()
         config = ModelConfig(
@@ -113,10 +132,8 @@ class HFConfig:
             layers=tuple(layers),
             hidden_size=self.size("hidden_size"),
             vocab_size=self.size("vocab_size"),
-            norm=norm,
-            tie_embeddings=checks.flag(
-                "tie_word_embeddings", self.values.get("tie_word_embeddings", False)
-            ),
+            residual=PreNormSpec(self.size("hidden_size"), norm),
+            tie_embeddings=self.flag("tie_word_embeddings", False),
             max_positions=self.size("max_position_embeddings"),
             eos_ids=self.eos_ids(),
             fp8=read_fp8_format(self.values, tensor_names),

@@ -1,5 +1,6 @@
 """Reads RoPE's settings, as transformers 4 or 5 writes them."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from dsa_jax.models.layers.rope import Rope
 
 _ORIGINAL = "original_max_position_embeddings"
 _YARN_KEYS = "factor", _ORIGINAL, "beta_fast", "beta_slow", "attention_factor"
+_MSCALE_KEYS = "mscale", "mscale_all_dim"
 
 
 def read_rope(
@@ -19,6 +21,29 @@ def read_rope(
     allow_partial: bool,
 ) -> Rope:
     """`override` replaces the config's scaling. It keeps the theta, unless it names one."""
+    return _rope(*_settings(config, override), max_positions, allow_partial)
+
+
+def read_rope_with_mscale(
+    config: Mapping[str, Any], override: Mapping[str, Any] | None, max_positions: int
+) -> tuple[Rope, float]:
+    """As `read_rope`, for DeepSeek's YaRN, which also gives a factor on all of the logits."""
+    theta, share, settings = _settings(config, override)
+    own, on_all = (checks.number(key, settings.pop(key, 0), 0) for key in _MSCALE_KEYS)
+    rope = _rope(theta, share, dict(settings), max_positions, allow_partial=False)
+
+    def magnitude(mscale: float) -> float:
+        return 0.1 * mscale * math.log(rope.factor) + 1
+
+    if own and on_all and "attention_factor" not in settings:
+        rope = dataclasses.replace(rope, attention_factor=magnitude(own) / magnitude(on_all))
+    return rope, magnitude(on_all) ** 2
+
+
+def _settings(
+    config: Mapping[str, Any], override: Mapping[str, Any] | None
+) -> tuple[Any, Any, dict[str, Any]]:
+    """The theta, the share of channels that rotate, and the other settings. All unchecked."""
     theta = config.get("rope_theta", 10000.0)
     share = config.get("partial_rotary_factor", 1)
     settings: dict[str, Any] = {}
@@ -33,6 +58,12 @@ def read_rope(
             settings = {str(key): x for key, x in value.items() if x is not None}
             theta = settings.pop("rope_theta", theta)
             share = settings.pop("partial_rotary_factor", share)
+    return theta, share, settings
+
+
+def _rope(
+    theta: Any, share: Any, settings: dict[str, Any], max_positions: int, allow_partial: bool
+) -> Rope:
     theta = checks.number("rope_theta", theta, 1, above=True)
     share = checks.number("partial_rotary_factor", share, 0, 1, above=True)
     if share < 1 and not allow_partial:

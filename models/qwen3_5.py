@@ -16,24 +16,8 @@ _TENSOR_NAMES = TensorNames(
 )
 
 
-def read_multimodal_config(config: HFConfig) -> ModelConfig:
-    return read_config(text_config(config))
-
-
 def read_config(config: HFConfig) -> ModelConfig:
     return hybrid_model(config, config.mlp())
-
-
-def text_config(config: HFConfig) -> HFConfig:
-    """The config of the language model, in a checkpoint that also has a vision tower."""
-    outer, text = config.values, config.values.get("text_config")
-    if not isinstance(text, dict):
-        raise RefusalError(f"model_type {outer['model_type']!r} needs a text_config")
-    values = {"eos_token_id": outer.get("eos_token_id"), **text}
-    values["model_type"] = f"{outer['model_type']}_text"
-    shared = "tie_word_embeddings", "quantization_config", "architectures"
-    values |= {key: outer[key] for key in shared if key in outer}
-    return HFConfig(values, config.rope_scaling)
 
 
 def hybrid_model(config: HFConfig, feed_forward: FeedForwardSpec) -> ModelConfig:

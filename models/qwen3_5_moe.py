@@ -3,13 +3,15 @@
 from dsa_jax.models import qwen3_5
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.hf_config import HFConfig
-
-
-def read_multimodal_config(config: HFConfig) -> ModelConfig:
-    return read_config(qwen3_5.text_config(config))
+from dsa_jax.models.layers.experts import ExpertsSpec, SharedExpert
 
 
 def read_config(config: HFConfig) -> ModelConfig:
-    shared = config.mlp("shared_expert_intermediate_size")
     # This family always normalizes, and has no key that says so.
-    return qwen3_5.hybrid_model(config, config.experts(normalize=True, shared=shared))
+    return qwen3_5.hybrid_model(config, experts(config, normalize=True))
+
+
+def experts(config: HFConfig, normalize: bool) -> ExpertsSpec:
+    mlp = config.mlp("shared_expert_intermediate_size")
+    shared = SharedExpert("shared_expert", mlp, is_gated=True)
+    return config.experts(normalize, shared)

@@ -8,12 +8,10 @@ from dsa_jax.models.layers.block import LayerSpec
 
 
 def read_config(config: HFConfig) -> ModelConfig:
-    config = config.with_defaults(
-        max_position_embeddings=32768, norm_topk_prob=False, mlp_only_layers=[]
-    )
+    config = config.with_defaults(max_position_embeddings=32768, mlp_only_layers=[])
     norm, step = config.norm(), config.count("decoder_sparse_step", 1)
     attention = config.attention(qk_norm=norm)
-    experts = config.experts(checks.flag("norm_topk_prob", config.values["norm_topk_prob"]))
+    experts = config.experts(config.flag("norm_topk_prob", False))
     listed = config.values["mlp_only_layers"]
     if not isinstance(listed, list):
         raise RefusalError(f"mlp_only_layers must be a list of layers, not {listed!r}")

@@ -10,18 +10,29 @@ from dsa_jax.common import checks
 from dsa_jax.common.files import read_json
 from dsa_jax.common.warn import warn
 from dsa_jax.errors import RefusalError
-from dsa_jax.models import llama, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe
+from dsa_jax.models import deepseek_v32, llama, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe, qwen4
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.hf_config import HFConfig
 
-FAMILIES: dict[str, Callable[[HFConfig], ModelConfig]] = {
+type Family = Callable[[HFConfig], ModelConfig]
+
+
+def _multimodal(name: str, read: Family) -> dict[str, Family]:
+    """A family whose checkpoints can have a vision tower, or the language model alone."""
+    return {name: lambda config: read(config.text_config()), f"{name}_text": read}
+
+
+FAMILIES: dict[str, Family] = {
+    "deepseek_v32": deepseek_v32.read_config,
+    "glm_moe_dsa": deepseek_v32.read_glm_config,
     "llama": llama.read_config,
     "qwen3": qwen3.read_config,
     "qwen3_moe": qwen3_moe.read_config,
-    "qwen3_5": qwen3_5.read_multimodal_config,
-    "qwen3_5_text": qwen3_5.read_config,
-    "qwen3_5_moe": qwen3_5_moe.read_multimodal_config,
-    "qwen3_5_moe_text": qwen3_5_moe.read_config,
+    **_multimodal("qwen3_5", qwen3_5.read_config),
+    **_multimodal("qwen3_5_moe", qwen3_5_moe.read_config),
+    **_multimodal("qwen4", qwen4.read_config),
+    **_multimodal("qwen4_moe", qwen4.read_moe_config),
+    **_multimodal("qwen4_exp", qwen4.read_moe_config),
 }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -17,26 +18,27 @@ from dsa_jax.models.layers.weights import Weights
 def build_blocks(weights: Weights, config: ModelConfig) -> nnx.List:
     """The blocks under the scope `layers`."""
     return nnx.List(
-        Block(weights / "layers" / i, spec, config.hidden_size, config.norm)
-        for i, spec in enumerate(config.layers)
+        Block(weights / "layers" / i, spec, config.residual) for i, spec in enumerate(config.layers)
     )
 
 
 class Transformer(nnx.Module):
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        self.config = config
+        self.config, residual = config, config.residual
         self.embedding = Embedding(weights, config.vocab_size, config.hidden_size)
-        self.lm_head = LMHead(weights, self.embedding, config.norm, config.tie_embeddings)
+        self.lm_head = LMHead(weights, self.embedding, residual.head_norm, config.tie_embeddings)
         self.blocks = build_blocks(weights / "model", config)
+        self.merger = residual.merger(weights / "model")
 
     def __call__(
         self, tokens: Int[Array, " R"], segments: Sequence[Segment], caches: list[LayerCache]
     ) -> tuple[list[Float[Array, "R E"]], list[LayerCache]]:
         """The one forward pass, for prefill, decoding and a draft's verification.
 
-        Returns every block's output, since a draft reads several, and the written caches.
+        Returns every block's output, since a draft reads several, and the written caches. The last
+        output is the LM head's input.
         """
-        x = self.embedding(pad_for_matmuls(tokens))
+        x = jnp.tile(self.embedding(pad_for_matmuls(tokens)), self.config.residual.streams)
         context = self.config.attention.context(segments)
         sparse = next((s.sparsity.config for s in segments if s.sparsity is not None), None)
         outputs, written = [], []
@@ -44,4 +46,6 @@ class Transformer(nnx.Module):
             x, cache, context = block(x, cache, context, role)
             outputs.append(x[: len(tokens)])
             written.append(cache)
+        if self.merger is not None:
+            outputs[-1] = self.merger(x)[: len(tokens)]
         return outputs, written

@@ -24,6 +24,8 @@ def _obstacles(config: RunnerConfig | None) -> dict[str, str | None]:
     for body in config.bodies.values():
         if obstacle := dispatch.head_obstacle(config.dtype, body.attention.head_dim):
             obstacles |= dict.fromkeys(_ON_HEADS, obstacle)
+    if indexer := config.model.attention.indexer:
+        obstacles["scoring"] = scoring_obstacle(config.dtype, indexer.num_heads, indexer.head_dim)
     if config.sparse:
         spec, dtype, tp = config.model.attention, index_dtype(config.dtype), config.mesh.tp
         obstacles["scoring"] = scoring_obstacle(dtype, spec.num_heads // tp, spec.head_dim)

@@ -59,12 +59,13 @@ def _activations(config: RunnerConfig) -> int:
     limits, model, itemsize = config.limits, config.model, config.dtype.itemsize
     rows = max(limits.max_num_batched_tokens, limits.max_num_seqs * limits.round_rows)
     per_row = sum(part.workspace_per_row(config.mesh, itemsize) for part in model.parts)
+    per_row += model.residual.workspace_per_row(itemsize)
     if config.draft:
         per_row += 2 * len(config.draft.config.target_layers) * model.hidden_size * itemsize
-    if config.sparse is None:
-        return rows * per_row
-    per_row += _WORD * (4 * config.sparse.top_k + 2 * config.sparse.candidate_blocks)
-    scores = 4 * min(MEMORY_BUDGET, _WORD * rows * limits.max_model_len)
+    if config.sparse:
+        per_row += _WORD * (4 * config.sparse.top_k + 2 * config.sparse.candidate_blocks)
+    selects = config.sparse or model.attention.indexer
+    scores = 4 * min(MEMORY_BUDGET, _WORD * rows * limits.max_model_len) if selects else 0
     return rows * per_row + scores
 
 

@@ -76,7 +76,9 @@ def _read(values: dict[str, Any], target: ModelConfig) -> DraftConfig:
             "target_layer_ids is missing or empty: give a DFlash or Domino checkpoint"
         )
     body = registry.read_config(HFConfig({k: x for k, x in values.items() if k not in _DRAFT_KEYS}))
-    if len(body.attention_layers) < len(body.layers):
+    if target.attention.indexer:
+        raise RefusalError(f"drafts are not supported for a {target.model_type} model")
+    if len(body.attention_layers) < len(body.layers) or body.attention.indexer:
         raise RefusalError(f"model_type {body.model_type!r} is not supported for a draft")
     for key, wanted in (
         ("hidden_size", target.hidden_size),

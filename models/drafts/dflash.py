@@ -27,7 +27,7 @@ class Draft(nnx.Module):
         body, hidden = config.body, config.body.hidden_size
         fc = weights.tensor("fc", hidden, len(config.target_layers) * hidden)
         self.context = Linear(weights, fc, axes=("embed", None))
-        self.context_norm = RMSNorm(weights, "hidden_norm", hidden, body.norm)
+        self.context_norm = RMSNorm(weights, "hidden_norm", hidden, body.residual.norm)
         # A second copy, so that one matmul makes the context's keys and values for all layers.
         kv = (
             body.attention.projection(weights / "layers" / i / "self_attn", name)
@@ -36,7 +36,7 @@ class Draft(nnx.Module):
         )
         self.context_kv = Linear(weights, *kv, axes=("heads", "embed"))
         self.blocks = build_blocks(weights, body)
-        self.norm = RMSNorm(weights, "norm", hidden, body.norm)
+        self.norm = RMSNorm(weights, "norm", hidden, body.residual.norm)
         if config.domino:
             self.domino = Domino(weights, body, config.domino, project_vocabulary)
 

@@ -10,12 +10,14 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from dsa_jax.models.layers.block import Mixer
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
+from dsa_jax.models.layers.indexer import IndexerSpec
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.norm import NormSpec
 from dsa_jax.models.layers.rope import Rope
 from dsa_jax.models.layers.segments import Context, Segment, overlay
-from dsa_jax.models.layers.sparse_attention import attend
+from dsa_jax.models.layers.sparse_attention import Selected, attend, attend_to_latest
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.sparse_config import Role
 from dsa_jax.pallas_kernels.common.arrays import FP8, pad_axis
@@ -46,9 +48,10 @@ class AttentionSpec:
     rope: Rope
     qk_norm: NormSpec | None = None  # Of each query and key head, before RoPE.
     output_gate: bool = False  # `q_proj` also yields a sigmoid gate for each head's output.
+    indexer: IndexerSpec | None = None  # Trained with the model, to select what a row attends to.
 
-    def build(self, weights: Weights) -> "Attention":
-        return Attention(weights / "self_attn", self)
+    def build(self, weights: Weights) -> Mixer:
+        return (IndexedAttention if self.indexer else Attention)(weights / "self_attn", self)
 
     def context(self, segments: Sequence[Segment]) -> Context:
         return Context.of(segments, lambda positions: self.rope.angles(positions, self.head_dim))
@@ -71,7 +74,8 @@ class AttentionSpec:
                 index_scales = jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
             elif ratio > 1:  # Keys that are neither paired nor narrowed are their own index keys.
                 index_keys = jax.ShapeDtypeStruct(shape, sizes.dtype)
-        return LayerCache(paged=KVCache._make([vectors, vectors, index_keys, index_scales]))
+        kv = KVCache._make([vectors, vectors, index_keys, index_scales])
+        return LayerCache(paged=(kv, self.indexer.cache_shapes(sizes)) if self.indexer else kv)
 
     def mesh_obstacle(self, mesh: MeshShape) -> str | None:
         # With too few KV heads, ranks repeat them.
@@ -83,7 +87,8 @@ class AttentionSpec:
     def workspace_per_row(self, mesh: MeshShape, itemsize: int) -> int:
         own = 8 * max(self.hidden_size, self.num_heads * self.head_dim)
         gathered_over_cp = 2 * mesh.cp * self.num_kv_heads * self.head_dim
-        return (own + gathered_over_cp) * itemsize
+        selecting = self.indexer.workspace_per_row(mesh) if self.indexer else 0
+        return (own + gathered_over_cp) * itemsize + selecting
 
 
 class Attention(nnx.Module):
@@ -102,8 +107,7 @@ class Attention(nnx.Module):
         queries, gates, cache = self.queries(x, cache, context)
         outputs, segments = [], []
         for segment in context.segments:
-            own, rows = segment.take(queries), segment.rows
-            out, selected = attend(own, cache.paged, rows, segment.selected, role, segment.sparsity)
+            out, selected = self._attend(segment.take(queries), cache.paged, segment, role)
             outputs.append(out)
             segments.append(dataclasses.replace(segment, selected=selected))
         context = context._replace(segments=tuple(segments))
@@ -143,6 +147,11 @@ class Attention(nnx.Module):
         )
         return LayerCache(written)
 
+    def _attend(
+        self, queries: Queries, cache: KVCache, segment: Segment, role: Role
+    ) -> tuple[Float[Array, "R H D"], Selected]:
+        return attend(queries, cache, segment.rows, segment.selected, role, segment.sparsity)
+
     def _qk_norm(self) -> tuple[Float[Array, " 2*D"] | None, float]:
         """The queries' and then the keys' gains, in RoPE's order of channels, and their epsilon."""
         norm = self.spec.qk_norm
@@ -150,3 +159,26 @@ class Attention(nnx.Module):
             return None, 0.0
         gains = norm.gain(self.qk_norm_weights[...])
         return self.spec.rope.arrange(gains.reshape(2, -1)).ravel(), norm.eps
+
+
+class IndexedAttention(Attention):
+    """Attends to what its own indexer selects. Its pages are a `KVCache` and the indexer's."""
+
+    def __init__(self, weights: Weights, spec: AttentionSpec) -> None:
+        super().__init__(weights, spec)
+        assert spec.indexer is not None
+        self.indexer = spec.indexer.build(weights / "indexer")
+
+    def __call__(
+        self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
+    ) -> tuple[Float[Array, "R E"], LayerCache, Context]:
+        kv, index = cache.paged
+        index, context = self.indexer(x, x, index, context)
+        out, cache, context = super().__call__(x, LayerCache(kv), context, role)
+        return out, LayerCache((cache.paged, index)), context
+
+    def _attend(
+        self, queries: Queries, cache: KVCache, segment: Segment, role: Role
+    ) -> tuple[Float[Array, "R H D"], Selected]:
+        out = attend_to_latest(queries.heads, cache.keys, cache.values, segment.selected)
+        return out, segment.selected

@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float
 
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
-from dsa_jax.models.layers.norm import NormSpec, RMSNorm
+from dsa_jax.models.layers.residual import ResidualSpec
 from dsa_jax.models.layers.segments import Context, overlay
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.sparse_config import Role
@@ -60,12 +60,11 @@ class LayerSpec:
 
 
 class Block(nnx.Module):
-    """A pre-norm residual block."""
+    """A mixer and then a feed-forward, each of which reads the residual and adds to it."""
 
-    def __init__(self, weights: Weights, spec: LayerSpec, hidden_size: int, norm: NormSpec) -> None:
-        self.mixer_norm = RMSNorm(weights, "input_layernorm", hidden_size, norm)
+    def __init__(self, weights: Weights, spec: LayerSpec, residual: ResidualSpec) -> None:
+        self.mixer_connection, self.feed_forward_connection = residual.connections(weights)
         self.mixer = spec.mixer.build(weights)
-        self.feed_forward_norm = RMSNorm(weights, "post_attention_layernorm", hidden_size, norm)
         self.feed_forward = spec.feed_forward.build(weights)
 
     # Jitted, so that blocks of one kind and role are traced and lowered only once.
@@ -73,7 +72,8 @@ class Block(nnx.Module):
     def __call__(
         self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
     ) -> tuple[Float[Array, "R E"], LayerCache, Context]:
-        mixed, cache, context = self.mixer(self.mixer_norm(x), cache, context, role)
-        x += mixed
+        mixed, cache, context = self.mixer(self.mixer_connection(x), cache, context, role)
+        x = self.mixer_connection.add(x, mixed)
         real = overlay(context.segments, [own.rows.lengths > 0 for own in context.segments])
-        return x + self.feed_forward(self.feed_forward_norm(x), real), cache, context
+        out = self.feed_forward(self.feed_forward_connection(x), real)
+        return self.feed_forward_connection.add(x, out), cache, context

@@ -23,12 +23,14 @@ class Embedding(nnx.Module):
 
 
 class LMHead(nnx.Module):
-    """The final norm, and the projection to this rank's share of the logits."""
+    """Any final norm, and the projection to this rank's share of the logits."""
 
-    def __init__(self, weights: Weights, embedding: Embedding, norm: NormSpec, tied: bool) -> None:
+    def __init__(
+        self, weights: Weights, embedding: Embedding, norm: NormSpec | None, tied: bool
+    ) -> None:
         self.vocabulary = embedding.vocabulary
         hidden_size = embedding.table.matrix.shape[1]
-        self.norm = RMSNorm(weights, "model.norm", hidden_size, norm)
+        self.norm = RMSNorm(weights, "model.norm", hidden_size, norm) if norm else None
         if tied:
             self.projection = nnx.clone(embedding.table)  # It shares the array.
         else:
@@ -36,6 +38,7 @@ class LMHead(nnx.Module):
             self.projection = Linear(weights, head, axes=("vocab", "embed"))
 
     def __call__(self, x: Float[Array, "R E"]) -> Float[Array, "R V/tp"]:
-        logits = self.projection(self.norm(pad_for_matmuls(x)), jnp.float32)
+        padded = pad_for_matmuls(x)
+        logits = self.projection(padded if self.norm is None else self.norm(padded), jnp.float32)
         # Without the barrier, XLA would move the slice before the matmul and undo the padding.
         return lax.optimization_barrier(logits)[: len(x)]

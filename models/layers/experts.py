@@ -22,8 +22,18 @@ from dsa_jax.pallas_kernels.common.arrays import pad_axis
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
 from dsa_jax.sharding.collectives import sum_tp
 from dsa_jax.sharding.mesh import TP, MeshShape
+from dsa_jax.sharding.parameters import Tensor
 
 MAX_EXPERTS = 1 << 10  # Choosing compares each pair of them.
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedExpert:
+    """An MLP that every row runs beside its own experts."""
+
+    name: str  # Of its tensors.
+    mlp: MlpSpec
+    is_gated: bool  # A sigmoid of the row multiplies its result.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,14 +42,15 @@ class ExpertsSpec:
 
     Attributes:
         normalize: The weights of a row's experts are divided by their sum.
-        shared: An MLP that every row runs as well, times a sigmoid gate.
+        groups: With them the router's weights are sigmoids, and without them a softmax.
     """
 
     expert: MlpSpec
     num_experts: int
     top_k: int
     normalize: bool
-    shared: MlpSpec | None = None
+    shared: SharedExpert | None = None
+    groups: routing.Groups | None = None
 
     def build(self, weights: Weights) -> "Experts":
         return Experts(weights / "mlp", self)
@@ -51,12 +62,12 @@ class ExpertsSpec:
     def mesh_obstacle(self, mesh: MeshShape) -> str | None:
         if not self.keeps_experts_whole(mesh.tp) and self.expert.mesh_obstacle(mesh):
             return f"{self.num_experts} experts of {self.expert.intermediate_size}"
-        return self.shared.mesh_obstacle(mesh) if self.shared else None
+        return self.shared.mlp.mesh_obstacle(mesh) if self.shared else None
 
     def workspace_per_row(self, mesh: MeshShape, itemsize: int) -> int:
         cuts = 1 if self.keeps_experts_whole(mesh.tp) else mesh.tp
         pair = (self.expert.hidden_size + 2 * self.expert.intermediate_size // cuts) * itemsize
-        shared = self.shared.workspace_per_row(mesh, itemsize) if self.shared else 0
+        shared = self.shared.mlp.workspace_per_row(mesh, itemsize) if self.shared else 0
         return 3 * self.top_k * pair + shared  # Padding to whole tiles can triple the pairs.
 
 
@@ -68,6 +79,9 @@ class Experts(nnx.Module):
 
         router = weights.tensor("gate", spec.num_experts, hidden, quantizable=False)
         self.router = Linear(weights, router, axes=(None, "embed"))
+        if spec.groups:
+            bias = Tensor(f"{weights.prefix}gate.e_score_correction_bias", (spec.num_experts,))
+            self.bias = weights.elementwise(bias)
         tensors = [spec.expert.tensors(weights / "experts" / i) for i in range(spec.num_experts)]
         self.gate_up = weights.stack(
             *((gate, up) for gate, up, _ in tensors),
@@ -77,15 +91,13 @@ class Experts(nnx.Module):
             *((down,) for *_, down in tensors), axes=("experts",) if is_whole else ("embed", "mlp")
         )
         if spec.shared:
-            self.shared = Mlp(weights / "shared_expert", spec.shared)
+            self.shared = Mlp(weights / spec.shared.name, spec.shared.mlp)
+        if spec.shared and spec.shared.is_gated:
             shared_gate = weights.tensor("shared_expert_gate", 1, hidden, quantizable=False)
             self.shared_gate = Linear(weights, shared_gate, axes=(None, "embed"))
 
     def __call__(self, x: Float[Array, "R E"], real: Bool[Array, " rows"]) -> Float[Array, "R E"]:
-        spec, logits = self.spec, self.router(x, jnp.float32)
-        # Without the barrier, XLA would move the slice before the matmul and undo the padding.
-        logits = lax.optimization_barrier(logits)[: len(real)]
-        experts, weights = routing.choose(logits, spec.top_k, spec.normalize)
+        spec, (experts, weights) = self.spec, self._choose(x, len(real))
         first_own = lax.axis_index(TP) * self.own_experts % spec.num_experts
         tile_rows = routing.tile_rows_for(experts.size, spec.num_experts)
         tiles = routing.Tiles.of(experts - first_own, real, self.own_experts, tile_rows)
@@ -94,8 +106,17 @@ class Experts(nnx.Module):
         results = self._project(hidden, self.down.get_value(), tiles.experts)
         out = pad_axis(tiles.combine(results, weights), 0, len(x))
         if spec.shared:
-            out += jax.nn.sigmoid(self.shared_gate(x, jnp.float32)) * self.shared.partial(x)
+            gate = jax.nn.sigmoid(self.shared_gate(x, jnp.float32)) if spec.shared.is_gated else 1
+            out += gate * self.shared.partial(x)
         return sum_tp(out.astype(x.dtype))
+
+    def _choose(self, x: Float[Array, "R E"], rows: int) -> routing.Choices:
+        # Without the barrier, XLA would move the slice before the matmul and undo the padding.
+        spec, logits = self.spec, lax.optimization_barrier(self.router(x, jnp.float32))[:rows]
+        if spec.groups is None:
+            return routing.choose(logits, spec.top_k, spec.normalize)
+        bias = self.bias[...]
+        return routing.choose_in_groups(logits, bias, spec.top_k, spec.normalize, spec.groups)
 
     def _project(
         self,

@@ -20,11 +20,16 @@ class NormSpec:
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, weights: Weights, name: str, width: int, spec: NormSpec) -> None:
-        self.spec = spec
+    """Each of `groups` equal runs of the channels is normalized by itself."""
+
+    def __init__(
+        self, weights: Weights, name: str, width: int, spec: NormSpec, groups: int = 1
+    ) -> None:
+        self.spec, self.groups = spec, groups
         self.weight = weights.elementwise(weights.tensor(name, width))
 
     def __call__(self, x: Float[Array, "*B D"]) -> Float[Array, "*B D"]:
-        wide = x.astype(jnp.float32)
+        shape = x.shape if self.groups == 1 else (*x.shape[:-1], self.groups, -1)
+        wide = x.astype(jnp.float32).reshape(shape)
         scale = lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.spec.eps)
-        return (wide * scale * self.spec.gain(self.weight[...])).astype(x.dtype)
+        return ((wide * scale).reshape(x.shape) * self.spec.gain(self.weight[...])).astype(x.dtype)

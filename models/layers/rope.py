@@ -56,6 +56,23 @@ class Rope:
         angles = positions[:, None, None] * jnp.asarray(frequencies, jnp.float32)
         return jnp.cos(angles) * gains, jnp.sin(angles) * gains
 
+    def rotate(
+        self,
+        x: Float[Array, "R H D"],
+        positions: Int[Array, " R"],
+        width: int,
+        adjacent: bool = False,
+    ) -> Float[Array, "R H D"]:
+        """Rotates the first `width` channels, in float32, for heads that no kernel prepares.
+
+        Channel i is paired with i + width / 2, or if `adjacent` 2i with 2i + 1. Either way the
+        result has them in the first order, which changes no product of a query and a key.
+        """
+        turning, still = jnp.split(x.astype(jnp.float32), [width], axis=-1)
+        a, b = (turning[..., ::2], turning[..., 1::2]) if adjacent else jnp.split(turning, 2, -1)
+        cos, sin = dataclasses.replace(self, rotary_share=1.0).angles(positions, width)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, still], axis=-1)
+
     def arrange(self, x: Float[Array, "*B D"]) -> Float[Array, "*B D"]:
         """Puts channels that rotate together D/2 apart, where the kernels expect them.
 

@@ -4,6 +4,7 @@ Everything is a comparison or a sum with a fixed order. So XLA fuses it into a f
 rerun gives the same bits. There is room for every pair, however the rows choose.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -24,15 +25,53 @@ class Choices(NamedTuple):
     weights: Float[Array, "R k"]
 
 
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """DeepSeek's routing: experts lie in `count` equal runs, of which a row uses the best `kept`.
+
+    Attributes:
+        scale: Multiplies the weights.
+    """
+
+    count: int
+    kept: int
+    scale: float
+
+
 def choose(logits: Float[Array, "R E"], k: int, normalize: bool) -> Choices:
     """The top k of a softmax. Ties go to the lower id, and even NaN gives k distinct ids."""
-    keys, ids = ordered_keys(logits), jnp.arange(logits.shape[1])
-    own, other = keys[:, :, None], keys[:, None, :]
-    places = ((other > own) | ((other == own) & (ids < ids[:, None]))).sum(2)
-    is_chosen = places[:, None, :] == jnp.arange(k)[:, None]
-    experts = jnp.where(is_chosen, ids, 0).sum(2)
-    weights = jnp.where(is_chosen, jax.nn.softmax(logits)[:, None, :], 0).sum(2)
-    return Choices(experts, weights / weights.sum(1, keepdims=True) if normalize else weights)
+    return _take_best(logits, jax.nn.softmax(logits), k, normalize)
+
+
+def choose_in_groups(
+    logits: Float[Array, "R E"], bias: Float[Array, " E"], k: int, normalize: bool, groups: Groups
+) -> Choices:
+    """The weights are sigmoids. `bias` steers the choice, and plays no part in them."""
+    weights = jax.nn.sigmoid(logits)
+    scores = (weights + bias).reshape(len(logits), groups.count, -1)
+    group_scores = jnp.where(_places(scores) < 2, scores, 0).sum(2)
+    scores = jnp.where((_places(group_scores) < groups.kept)[:, :, None], scores, -jnp.inf)
+    experts, weights = _take_best(scores.reshape(logits.shape), weights, k, normalize)
+    return Choices(experts, weights * groups.scale)
+
+
+def _places(scores: Float[Array, "*B N"]) -> Int[Array, "*B N"]:
+    """Each score's place in descending order, from 0."""
+    keys, ids = ordered_keys(scores), jnp.arange(scores.shape[-1])
+    own, other = keys[..., :, None], keys[..., None, :]
+    return ((other > own) | ((other == own) & (ids < ids[:, None]))).sum(-1)
+
+
+def _take_best(
+    scores: Float[Array, "R E"], weights: Float[Array, "R E"], k: int, normalize: bool
+) -> Choices:
+    is_chosen = _places(scores)[:, None, :] == jnp.arange(k)[:, None]
+    experts = jnp.where(is_chosen, jnp.arange(scores.shape[1]), 0).sum(2)
+    weights = jnp.where(is_chosen, weights[:, None, :], 0).sum(2)
+    # Sigmoids can all underflow.
+    return Choices(
+        experts, weights / (weights.sum(1, keepdims=True) + 1e-20) if normalize else weights
+    )
 
 
 class Tiles(NamedTuple):

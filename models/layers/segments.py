@@ -56,6 +56,7 @@ class Context(NamedTuple):
 
     segments: tuple[Segment, ...]
     slots: Int[Array, " cp*R"]
+    positions: Int[Array, " cp*R"]
     angles: Angles  # RoPE's, for the same rows.
 
     @staticmethod
@@ -63,4 +64,5 @@ class Context(NamedTuple):
         """`angles` finds RoPE's angles from positions."""
         slots = overlay(segments, [segment.rows.slots for segment in segments])
         positions = overlay(segments, [segment.rows.positions for segment in segments])
-        return Context(tuple(segments), gather_cp(slots), angles(gather_cp(positions)))
+        slots, positions = gather_cp((slots, positions))
+        return Context(tuple(segments), slots, positions, angles(positions))

@@ -58,13 +58,23 @@ def attend(
     if role != "reuse":
         lengths = rows.lengths - dense_lengths if mode == "mixed" else rows.lengths
         selected = _select_for_rows(queries, cache, table, lengths, selected, role, sparse)
-    # A list of slots is a page table whose pages hold one key.
-    keys, values = (x.reshape(-1, 1, *x.shape[2:]) for x in pages)
-    out = paged_attention(q, keys, values, *selected.latest)
+    out = attend_to_latest(q, *pages, selected)
     if mode == "mixed":
         first_pages = table[:, : cdiv(sparse.dense_length, cache.keys.shape[1])]
         out += paged_attention(q, *pages, first_pages, dense_lengths)
     return out, selected
+
+
+def attend_to_latest(
+    q: Float[Array, "R H D"],
+    key_pages: Float[Array, "pages P G D"],
+    value_pages: Float[Array, "pages P G D"],
+    selected: Selected,
+) -> Float[Array, "R H D"]:
+    """Attends each row to the slots that were last selected for it."""
+    # A list of slots is a page table whose pages hold one key.
+    keys, values = (x.reshape(-1, 1, *x.shape[2:]) for x in (key_pages, value_pages))
+    return paged_attention(q, keys, values, *selected.latest)
 
 
 def selection_rules(sparse: SparseConfig) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from dsa_jax import RefusalError
 from dsa_jax.models.layers import experts, routing
-from dsa_jax.models.layers.experts import ExpertsSpec
+from dsa_jax.models.layers.experts import ExpertsSpec, SharedExpert
 from dsa_jax.models.layers.fp8_format import Fp8Format
 from dsa_jax.models.layers.mlp import MlpSpec
 from dsa_jax.models.layers.weights import Weights, declared_parameters
@@ -125,7 +125,8 @@ class Layer:
 
 
 def spec_of(count, width):
-    return ExpertsSpec(MlpSpec(136, width), count, 2, normalize=False, shared=MlpSpec(136, 24))
+    shared = SharedExpert("shared_expert", MlpSpec(136, 24), is_gated=True)
+    return ExpertsSpec(MlpSpec(136, width), count, 2, normalize=False, shared=shared)
 
 
 def rows_of(count):

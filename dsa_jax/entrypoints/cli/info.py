@@ -92,6 +92,8 @@ def _show_model(config: "RunnerConfig") -> None:
         f"{attention.num_heads}/{attention.num_kv_heads} heads of {attention.head_dim}, "
         f"vocabulary {model.vocab_size:,}, {model.max_positions:,} positions",
     )
+    if indexer := attention.indexer:
+        _show("indexer", f"trained, selects {indexer.budget:,} tokens for each row")
     if sparse := config.sparse:
         roles = model.roles(sparse)
         counts = collections.Counter(roles[i] for i in model.attention_layers)

@@ -68,7 +68,7 @@ def prefill_chunk(
         context, found = model.config.attention.context([Segment(unwritten)]), []
         for layer in model.config.attention_layers:
             block = model.blocks[layer]
-            x = block.mixer_norm(block_inputs[layer][in_chunk])
+            x = block.mixer_connection(block_inputs[layer][in_chunk])
             queries, _, caches[layer] = block.mixer.queries(x, caches[layer], context)
             found.append(queries.heads)
         return jnp.stack(found), caches

@@ -31,6 +31,7 @@ def calibrate(
     chooses the others.
     """
     model, most = engine.config.model, engine.config.limits.max_model_len - 1
+    model.refuse_if_indexed()
     if not isinstance(text, str | None):
         raise RefusalError(f"text must be a string, not {type(text).__name__}")
     tokens = most if tokens is None else checks.integer("tokens", tokens, 1, most)

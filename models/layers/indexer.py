@@ -1,0 +1,52 @@
+"""What attention asks of a trained indexer: a small module that selects each row's keys.
+
+Its selection is part of the model, so it has no plan and loses nothing. Every `tp` rank holds all
+of it and repeats its work, and each `cp` rank selects for its own rows.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.models.layers.cache import CacheSizes
+from dsa_jax.models.layers.segments import Context, Segment
+from dsa_jax.models.layers.sparse_attention import Selected
+from dsa_jax.models.layers.weights import Weights
+from dsa_jax.sharding.mesh import MeshShape
+
+type Slots = tuple[Int[Array, "R k"], Int[Array, " R"]]  # Each row's slots, and how many it has.
+
+
+class Indexer(Protocol):
+    def __call__(
+        self, x: Float[Array, "R E"], query_input: Float[Array, "R Q"], pages: Any, context: Context
+    ) -> tuple[Any, Context]:
+        """Writes the rows' index keys to its pages, and each segment's selection to the context."""
+
+
+class IndexerSpec(Protocol):
+    @property
+    def num_heads(self) -> int: ...
+
+    @property
+    def head_dim(self) -> int: ...
+
+    @property
+    def budget(self) -> int:
+        """The tokens that it selects for a row."""
+
+    def build(self, weights: Weights) -> Indexer: ...
+
+    def cache_shapes(self, sizes: CacheSizes) -> Any:
+        """Its pages, with one head for each `tp` rank."""
+
+    def workspace_per_row(self, mesh: MeshShape) -> int:
+        """As for a mixer, but without the scores, which have a budget of their own."""
+
+
+def with_selections(context: Context, select: Callable[[Segment], Slots]) -> Context:
+    """The context, with what `select` finds as each segment's latest selection."""
+    segments = (dataclasses.replace(x, selected=Selected(select(x))) for x in context.segments)
+    return context._replace(segments=tuple(segments))

@@ -1,0 +1,221 @@
+"""Models whose own indexer selects their keys: Qwen4, DeepSeek-V3.2 and GLM-5."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dsa_jax import RefusalError
+from dsa_jax.entrypoints import cli
+from dsa_jax.models.layers import routing
+from dsa_jax.models.layers.cache import cache_specs
+from dsa_jax.models.layers.rows import Rows, StateEntries
+from dsa_jax.models.layers.segments import Segment
+from dsa_jax.models.registry import load_config
+from dsa_jax.runtime.step_types import GraphDef
+from dsa_jax.sharding.collectives import on_ranks
+from dsa_jax.sharding.mesh import WHOLE
+from tests import hlo
+from tests.fp8 import QWEN, quantized, quantized_checkpoint
+from tests.support import (
+    DATA,
+    ROOT,
+    assert_reproduces,
+    assert_same,
+    changed_config,
+    changed_weights,
+    expected,
+    greedy,
+    preemptions,
+    prompt_logprobs,
+    small_llm,
+    traced_step,
+)
+
+QSA, DSA, MODELS = DATA / "qsa", DATA / "dsa", ["qsa", "dsa"]
+V32, GLM5 = (ROOT / "scripts" / f"{name}-shape" for name in ("deepseek-v3.2", "glm-5"))
+SIZES = {"max_model_len": 704, "page_size": 32, "num_pages": 24, "max_num_batched_tokens": 64}
+
+
+def engine(model, **options):
+    return small_llm(model, **SIZES | options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_expected_tokens_batched_preempted_alone_cached_and_copied(name):
+    """Decoding completes blocks that the prefill left open."""
+    llm, cases = engine(DATA / name), expected(name)
+    assert_reproduces(llm, [cases[5], *cases[:5]])
+    assert preemptions(llm) > 0
+    llm.reset_prefix_cache()
+    [alone], [again] = (assert_reproduces(llm, [cases[3]], 8) for _ in range(2))
+    assert alone.num_cached_tokens == 0 < again.num_cached_tokens
+    [copies] = llm.generate(cases[4]["prompt"], greedy(8, n=3))
+    assert [output.token_ids for output in copies.outputs] == [cases[4]["greedy_ids"][:8]] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mesh": {"cp": 2, "tp": 2}},
+        {"mesh": {"dp": 2}, "prefill_mesh": {"tp": 2}, "prefill_page_size": 64},
+    ],
+    ids=["cp and tp", "handoff"],
+)
+def test_expected_tokens_on_meshes(devices, name, options):
+    """Both prompts end inside a block."""
+    devices(4)
+    assert_reproduces(engine(DATA / name, **options), expected(name)[2:4], 12)
+
+
+@pytest.mark.parametrize("name", ["qsa", pytest.param("dsa", marks=pytest.mark.slow)])
+def test_the_last_prompt_row_selects_what_transformers_does(name):
+    runner = engine(DATA / name)._engine.runner
+    graphdef, weights = GraphDef.split(runner.models.target, runner.mesh)
+
+    @jax.jit
+    @on_ranks(runner.mesh, (graphdef.specs, cache_specs(len(runner.caches)), WHOLE, WHOLE), WHOLE)
+    def select(weights, caches, tokens, length):
+        model, spans = graphdef.merge(weights), jnp.arange(len(tokens) // 32)
+        # With this table, a slot is a position.
+        rows = Rows.of_spans(32 * spans, length + 0 * spans, spans + 0 * spans[:, None], 32, 32)
+        rows = rows._replace(states=StateEntries(*[0 * spans] * 3))
+        x = jnp.tile(model.embedding(tokens), model.config.residual.streams)
+        context, found = model.config.attention.context([Segment(rows)]), {}
+        for i, (block, cache) in enumerate(zip(model.blocks, caches, strict=True)):
+            x, _, context = block(x, cache, context, "dense")
+            if i in model.config.attention_layers:
+                found[str(i)] = [part[length - 1] for part in context.segments[0].selected.latest]
+        return found
+
+    for case in expected(name):
+        ids = case["prompt_ids"]
+        found = select(weights, runner.caches, np.pad(ids, (0, 608 - len(ids))), len(ids))
+        selected = {layer: slots[:count].tolist() for layer, (slots, count) in found.items()}
+        assert selected == case["selected"]
+
+
+@pytest.mark.parametrize("name", ["glm", "qwen4_exp"])
+def test_the_other_families_give_transformers_tokens(tmp_path, name):
+    """GLM pairs adjacent channels and shares a selection, and this Qwen4 has experts."""
+    variant = expected("variants")[name]
+
+    def drop_unused(tensors):
+        for unused in [name for name in tensors if variant["unused"] in name]:
+            del tensors[unused]
+
+    model = changed_weights(DATA / variant["checkpoint"], tmp_path / "weights", drop_unused)
+    llm = engine(changed_config(model, tmp_path / "model", **variant["changes"]))
+    assert_reproduces(llm, variant["cases"], 16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "transformers_error"), [("qsa", 0.016), ("dsa", 0.071)])
+def test_bfloat16_is_about_as_close_to_float32_as_transformers_is(name, transformers_error):
+    llm, cases = engine(DATA / name, dtype="bfloat16"), expected(name)
+    prompts = [case["prompt_ids"] + case["greedy_ids"] for case in cases]
+    found = [prompt_logprobs(x)[-48:] for x in llm.generate(prompts, greedy(1, prompt_logprobs=0))]
+    error = np.abs(np.array(found) - [case["greedy_logprobs"] for case in cases]).mean()
+    assert error < 1.5 * transformers_error
+
+
+@pytest.mark.slow
+def test_an_fp8_checkpoint_equals_its_rounded_weights(devices, tmp_path, monkeypatch):
+    """Its 576 rows end inside a block, and `kv_b_proj` is widened."""
+    names = "gate_proj", "up_proj", "down_proj", "_a_proj", "_b_proj", "o_proj", "mqa", "wq_b", "wk"
+    names = tuple(f"{name}.weight" for name in names)
+    monkeypatch.setattr("tests.fp8.PROJECTIONS", names)
+
+    def round_projections(tensors):
+        for name in [name for name in tensors if name.endswith(names)]:
+            tensors[name] = quantized(tensors[name], (128, 128))[2]
+
+    devices(2)
+    stored = quantized_checkpoint(DSA, tmp_path / "fp8", QWEN, "_scale_inv", (128, 128))
+    rounded = changed_weights(DSA, tmp_path / "rounded", round_projections)
+    engines, prompt = (
+        (engine(stored, mesh={"tp": 2}), engine(rounded)),
+        expected("dsa")[2]["prompt"],
+    )
+    assert_same(*(llm.generate(prompt, greedy(1, logprobs=0)) for llm in engines))
+
+
+def test_the_bias_steers_groups_and_experts_but_not_their_weights():
+    """The best expert lies in the weaker group, and the bias lifts the last over the third."""
+    weights = np.array([[0.9, 0.1, 0.1, 0.6, 0.5, 0.4]], np.float32)
+    logits, bias = np.log(weights / (1 - weights)), jnp.array([0, 0, 0, 0, 0, 0.15])
+    found = routing.choose_in_groups(logits, bias, 2, True, routing.Groups(2, 1, 2.5))
+    assert found.experts.tolist() == [[3, 5]]
+    np.testing.assert_allclose(found.weights, [[1.5, 1.0]], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("changes", "own"),
+    [
+        ({"index_topk_pattern": "FSF"}, [True, False, True]),
+        ({"index_topk_freq": 2}, [True, True, False]),
+        ({"index_topk_freq": 2, "index_skip_topk_offset": 1}, [True, False, True]),
+        ({"indexer_types": ["full"] * 3, "index_topk_pattern": "FSS"}, [True] * 3),
+    ],
+)
+def test_a_config_says_in_three_ways_which_layers_select(tmp_path, changes, own):
+    config = load_config(changed_config(DSA, tmp_path, **changes))
+    assert [layer.mixer.indexer is not None for layer in config.layers] == own
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "options", "cause"),
+    [
+        (QSA, {}, {"sparse": True}, "no sparse plan.*trained with an indexer"),
+        (DSA, {}, {"draft": DATA / "nano-domino"}, "drafts are not supported for a deepseek_v32"),
+        (QSA, {}, {"page_size": 16}, "a multiple of 32, not 16"),
+        (QSA, {}, {"prefill_mesh": {"tp": 1}, "prefill_page_size": 48}, "a multiple of 32, not 48"),
+        (DATA / "qsa-ngram", {}, {}, "n-gram tables"),
+        (QSA, {"indexer_budget": 30}, {}, "does not divide indexer_budget"),
+        (QSA, {"indexer_head_dim": 8}, {}, "the 16 channels that rotate"),
+        (DSA, {"indexer_types": ["shared", "full", "full"]}, {}, "layer 0 has no indexer"),
+        (DSA, {"index_topk_pattern": "FX"}, {}, "index_topk_pattern"),
+        (DSA, {"n_group": 3}, {}, "n_group=3 must divide"),
+        (DSA, {"scoring_func": "softmax"}, {}, "scoring_func"),
+        (DSA, {}, {"mesh": {"tp": 8}}, "4 heads: tp can be 1, 2 or 4"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_its_cause(devices, model, changes, options, cause):
+    devices(8)
+    overrides = {"text_config": changes} if changes and model == QSA else changes
+    with pytest.raises(RefusalError, match=cause):
+        engine(model, hf_overrides=overrides, **options)
+
+
+def test_there_is_nothing_to_calibrate():
+    with pytest.raises(RefusalError, match="no calibration"):
+        engine(DSA).calibrate()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "billions"), [(V32, 671), (GLM5, 744)], ids=["V3.2", "GLM-5"])
+def test_info_plans_a_published_shape_or_says_that_it_does_not_fit(capsys, model, billions):
+    def info(cards, memory):
+        flags = f"--mesh=tp={cards}", f"--device-memory={memory}", "--quantization=fp8"
+        return cli.run(["info", f"--model={model}", *flags]), "".join(capsys.readouterr())
+
+    status, shown = info(8, "141GB")
+    weights = float(shown.partition("weights")[2].split()[0]) * 2**30
+    assert status == 0 and math.isclose(8 * weights, billions * 1e9, rel_tol=0.05)
+    if model == V32:
+        status, shown = info(8, "80GiB")
+        assert status != 0 and "does not fit" in shown and "tp=16" in shown
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [QSA, DSA], ids=MODELS)
+def test_a_step_lowers_with_the_scoring_and_top_k_kernels(assume_h100, model):
+    step = traced_step(model, "prefill", 1024, 256, num_pages=32)
+    names = hlo.kernel_names(text := step.lower(lowering_platforms=("cuda",)).as_text())
+    assert "top_k" in names and "dsa_tile_relu" in text
+    assert ("gathered_attention" in names) == (model == QSA)
