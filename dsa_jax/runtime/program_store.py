@@ -24,7 +24,7 @@ from dsa_jax.pallas_kernels.common.dispatch import choose_backend
 from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.sharding import hosts
 
-PLATFORMS = ("gpu",)
+PLATFORMS = ("gpu",)  # A CPU loses the code of a program that it loads and saves again.
 _PACKAGE = Path(__file__).parents[1]
 _COMPILERS = "jax", "flax", "triton", "nvidia"  # How the names of those packages start.
 _JAX_SETTINGS = (

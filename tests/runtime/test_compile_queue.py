@@ -1,9 +1,11 @@
 """Compiling ahead, with a pretend compiler and a real engine, and keeping the programs."""
 
+import shutil
 import weakref
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from dsa_jax.engine.buckets import likely_buckets
 from dsa_jax.runtime import program_store
@@ -84,9 +86,21 @@ def test_an_idle_engine_compiles_its_likely_programs_and_can_still_be_dropped():
     assert alive() is None
 
 
-def test_kept_programs_are_not_traced_again_unless_they_are_damaged(monkeypatch, tmp_path):
+@pytest.fixture
+def empty_cache(tmp_path):
+    """No program is in memory or on disk. A CPU cannot save one that JAX's cache has loaded."""
+    shared = jax.config.jax_compilation_cache_dir
+    jax.clear_caches()
+    compilation_cache.set_cache_dir(str(tmp_path))
+    compilation_cache.reset_cache()
+    yield tmp_path
+    compilation_cache.set_cache_dir(shared)
+    compilation_cache.reset_cache()
+
+
+def test_kept_programs_are_not_traced_again_unless_they_are_damaged(monkeypatch, empty_cache):
     monkeypatch.setattr(program_store, "PLATFORMS", ("cpu", "gpu"))
-    traced, trace, folder = [], Programs.trace, jax.config.jax_compilation_cache_dir
+    traced, trace = [], Programs.trace
     monkeypatch.setattr(Programs, "trace", lambda self, key: traced.append(key) or trace(self, key))
 
     def count_traces(**options):
@@ -94,14 +108,20 @@ def test_kept_programs_are_not_traced_again_unless_they_are_damaged(monkeypatch,
         assert_reproduces(small_llm(**options), expected("nano")[:1], tokens=4)
         return len(traced)
 
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    try:
-        assert (programs := count_traces()) >= 3
-        assert count_traces() == 0
-        damaged = next((tmp_path / "programs").iterdir())
-        damaged.write_bytes(damaged.read_bytes()[:1000])
-        with pytest.warns(UserWarning, match="does not load, so it is compiled again"):
-            assert count_traces() == 1
-        assert count_traces(num_pages=25) == programs
-    finally:
-        jax.config.update("jax_compilation_cache_dir", folder)
+    assert (programs := count_traces()) >= 3
+    assert count_traces() == 0
+    damaged = next((empty_cache / "programs").iterdir())
+    damaged.write_bytes(damaged.read_bytes()[:1000])
+    with pytest.warns(UserWarning, match="does not load, so it is compiled again"):
+        assert count_traces() == 1
+    assert count_traces(num_pages=25) == programs
+
+
+@pytest.mark.gpu
+def test_a_program_from_the_cache_of_jax_can_be_kept(empty_cache):
+    """A new release finds none of the old one's programs, while JAX's own cache may."""
+    assert_reproduces(small_llm(), expected("nano")[:1], tokens=4)
+    shutil.rmtree(empty_cache / "programs")
+    for _ in ("keeps them", "loads them"):
+        jax.clear_caches()
+        assert_reproduces(small_llm(), expected("nano")[:1], tokens=4)
