@@ -46,12 +46,13 @@ def test_expected_tokens_batched_and_alone(name):
         assert_reproduces(llm, [case])
 
 
+@slow
 @pytest.mark.parametrize(
     ("name", "mesh"),
     [
-        pytest.param("nano-moe", {"dp": 2, "tp": 4}, marks=slow),
+        ("nano-moe", {"dp": 2, "tp": 4}),
         ("nano-moe-fp8", {"cp": 2, "tp": 2}),
-        pytest.param("hybrid-moe", {"dp": 2, "tp": 2}, marks=slow),
+        ("hybrid-moe", {"dp": 2, "tp": 2}),
     ],
     ids=str,
 )

@@ -33,6 +33,7 @@ def holds_fp8(module):
     return any(x.dtype == FP8 for x in jax.tree.leaves(module))
 
 
+@pytest.mark.slow
 def test_expected_tokens_on_a_mesh_of_every_axis(devices):
     devices(8)
     llm = small_llm(NANO_FP8, mesh={"dp": 2, "cp": 2, "tp": 2}, max_num_batched_tokens=32)

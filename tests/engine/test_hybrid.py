@@ -34,7 +34,9 @@ HYBRID, DRAFT, CASES = DATA / "hybrid", DATA / "hybrid-domino", expected("hybrid
 LARGE = ROOT / "scripts" / "qwen3.6-27b-shape"
 
 
-@pytest.mark.parametrize("mesh", [{}, {"tp": 2}, {"dp": 2}], ids=str)
+@pytest.mark.parametrize(
+    "mesh", [{}, {"tp": 2}, pytest.param({"dp": 2}, marks=pytest.mark.slow)], ids=str
+)
 def test_expected_tokens_alone_and_batched_chunked_and_preempted(devices, mesh):
     devices(math.prod(mesh.values()))
     llm = small_llm(HYBRID, mesh=mesh)
@@ -47,6 +49,7 @@ def test_expected_tokens_alone_and_batched_chunked_and_preempted(devices, mesh):
     assert preemptions(llm) > 0 or "dp" in mesh
 
 
+@pytest.mark.slow
 def test_cp_ranks_share_out_the_heads_and_resume_from_snapshots(devices):
     devices(2)
     llm = small_llm(HYBRID, mesh={"cp": 2}, max_num_batched_tokens=64, cp_layout="zigzag")
@@ -95,7 +98,7 @@ def test_snapshots_take_a_share_of_the_spare_memory():
         assert footprint(fitted).states == (16 + count) * state
 
 
-@pytest.mark.parametrize(("tp", "pool"), [(1, 0), (2, 16)])
+@pytest.mark.parametrize(("tp", "pool"), [(1, 0), pytest.param(2, 16, marks=pytest.mark.slow)])
 def test_every_round_is_the_references(devices, tp, pool):
     devices(tp)
     llm = small_llm(HYBRID, draft=DRAFT, draft_pool_size=pool, mesh={"tp": tp}, num_pages=64)

@@ -100,6 +100,7 @@ def test_the_last_prompt_row_selects_what_transformers_does(name):
         assert selected == case["selected"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["glm", "qwen4_exp"])
 def test_the_other_families_give_transformers_tokens(tmp_path, name):
     """GLM pairs adjacent channels and shares a selection, and this Qwen4 has experts."""
