@@ -20,8 +20,10 @@ from dsa_jax.runtime.program_store import ProgramStore
 from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.runtime.step_types import Bucket, GraphDef, Seats, SegmentShape
 from dsa_jax.runtime.weights import Models
-from dsa_jax.sampling.masks import Masks
+from dsa_jax.sampling.bitmask import words_for
+from dsa_jax.sampling.masks import Biases, Masks
 from dsa_jax.sampling.settings import PACKED_WORDS
+from dsa_jax.sampling_params import MAX_BIASED_TOKENS
 from dsa_jax.sharding import hosts
 from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, LOGITS, WHOLE
 
@@ -181,8 +183,8 @@ class Programs:
     def _trace_sampler(self, bucket: SamplerBucket) -> jax.stages.Traced:
         size, rows, vocabulary = self._row_ranks * bucket.emitters, bucket.rows, self._vocabulary
         per_sequence = self._array(BY_RANK, jnp.int32, size)
-        layout = Masks.layout(size, rows, vocabulary.size)
-        masks = Masks._make(self._array(BY_RANK, dtype, *shape) for shape, dtype in layout)
+        allowed = self._array(BY_RANK, jnp.int32, size, rows, words_for(vocabulary.size))
+        biased = (self._array(BY_RANK, x, size, MAX_BIASED_TOKENS) for x in ("int32", "float32"))
         return sampler_step.sample.trace(
             self.seat_shapes,
             self.count_shape,
@@ -191,7 +193,7 @@ class Programs:
             self._array(WHOLE, jnp.int32, size, rows - 1) if rows > 1 else None,
             per_sequence,
             self._array(BY_RANK, jnp.uint32, size, PACKED_WORDS),
-            masks if bucket.extras == "masks" else None,
+            Masks(allowed, Biases(*biased)) if bucket.extras == "masks" else None,
             mesh=self._mesh,
             vocabulary=vocabulary,
             search=bucket.search,

@@ -17,7 +17,7 @@ from dsa_jax.runtime.step_types import Bucket, Emitted, ForwardOutput, SegmentOu
 from dsa_jax.runtime.steps import PROMPT_LOGPROB_CHUNK_ROWS
 from dsa_jax.runtime.weights import Models
 from dsa_jax.sampling.logprobs import TopLogprobs
-from dsa_jax.sampling.masks import Masks
+from dsa_jax.sampling.masks import Biases, Masks
 from dsa_jax.sharding import hosts, watch
 from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, WHOLE
 
@@ -38,6 +38,7 @@ class Runner:
         self.use(models)
         self.programs = Programs(models, config, mesh, progress)
         weakref.finalize(self, self.programs.queue.close)
+        self._biases: dict[int, Biases] = {}
         self._allocate()
         self.open_gaps()
 
@@ -62,6 +63,7 @@ class Runner:
 
     def free_cache(self) -> None:
         """Gives the cache's memory back. Nothing can run until `reset_cache`."""
+        self._biases = {}
         for buffer in jax.tree.leaves((self.caches, self.seats, self.counts)):
             if not buffer.is_deleted():
                 buffer.delete()
@@ -86,6 +88,9 @@ class Runner:
         masks: Masks | None,
     ) -> Emitted:
         """Replaces the greedy tokens of the segment that gave `output`."""
+        placed_settings, masks = self.place((settings, masks), BY_RANK)
+        if masks is not None and masks.biases is None:
+            masks = masks._replace(biases=self._zero_biases(len(settings)))
         self.seats, self.counts, emitted = self._program(bucket)(
             self.seats,
             self.counts,
@@ -93,9 +98,17 @@ class Runner:
             output.lengths,
             output.emitted.proposals,
             output.emit_seats,
-            *self.place((settings, masks), BY_RANK),
+            placed_settings,
+            masks,
         )
         return emitted
+
+    def _zero_biases(self, size: int) -> Biases:
+        """They stay on the device, since copying them there would cost each step its time."""
+        if size not in self._biases:
+            biases = self.place(Biases.build({}, size, self.config.model.vocab_size), BY_RANK)
+            self._biases[size] = jax.device_put(biases, NamedSharding(self.mesh, BY_RANK))
+        return self._biases[size]
 
     def set_counts(self, replica: int, seat: int, counts: Int[np.ndarray, " V"]) -> None:
         seats = np.full(self.config.mesh.dp, self.config.limits.max_num_seqs, np.int32)

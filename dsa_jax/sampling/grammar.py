@@ -21,6 +21,10 @@ type Reasoning = Literal["may open", "is open"] | None
 
 # Without a bound, a model that likes white space would never close its JSON.
 _JSON_WHITESPACE = r"[ \n\t]{1,8}"
+# llguidance allows a whole slice of the vocabulary at once where a string has room for all of it.
+# With its default of 10 and 30, masks under a `maxLength` take 40% longer.
+_SLICE_LENGTHS = (6, 10, 15, 20, 30, "")
+_SLICES = [r"[ \n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in _SLICE_LENGTHS)]
 _CACHED_GRAMMARS = 64
 _MATCHERS_PER_GRAMMAR = 32  # llguidance builds masks on up to this many threads.
 _LONGEST_ERROR = 500  # llguidance quotes the grammar.
@@ -104,7 +108,7 @@ class GrammarCompiler:
             if self._token_trie is None:
                 source = self._tokenizer.backend.to_str()
                 try:
-                    self._token_trie = LLTokenizer(source, self._vocab_size, self.eos_ids)
+                    self._token_trie = LLTokenizer(source, self._vocab_size, self.eos_ids, _SLICES)
                 except ValueError as error:
                     raise _cannot_enforce(f"llguidance cannot use the tokenizer: {error}") from None
             return self._token_trie

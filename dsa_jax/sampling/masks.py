@@ -81,6 +81,9 @@ class RuleState:
         if matcher is not None and matcher.is_error():
             return self._give_up(mask, f"structured_outputs failed: {matcher_error(matcher)}")
         match_ends = [token for token in rules.match_ends if bitmask.contains(mask, token)]
+        if not (rules.masks_tokens or (match_ends and rules.prolongs_match)):
+            self._dead_end = None
+            return True
         mask &= rules.allowed
         for length, endings in rules.bad_endings.items():
             bitmask.discard(mask, endings.get(tuple(output[-length:]), ()))
@@ -101,18 +104,27 @@ class RuleState:
         return False
 
 
+class Biases(NamedTuple):
+    """The `logit_bias` of B sequences."""
+
+    ids: Int[Array | np.ndarray, "B K"]  # Padding is out of range.
+    values: Float[Array | np.ndarray, "B K"]
+
+    @staticmethod
+    def build(states: Mapping[int, RuleState], size: int, vocab_size: int) -> "Biases":
+        ids = np.full((size, MAX_BIASED_TOKENS), vocab_size, np.int32)
+        values = np.zeros(ids.shape, np.float32)
+        for i, state in states.items():
+            count = len(state.rules.bias_ids)
+            ids[i, :count], values[i, :count] = state.rules.bias_ids, state.rules.biases
+        return Biases(ids, values)
+
+
 class Masks(NamedTuple):
     """The rules of a step's B sequences, of T rows each, as the sampler takes them."""
 
     allowed: Int[Array | np.ndarray, "B T words"]
-    bias_ids: Int[Array | np.ndarray, "B K"]  # Padding is out of range.
-    biases: Float[Array | np.ndarray, "B K"]
-
-    @staticmethod
-    def layout(size: int, rows: int, vocab_size: int) -> list[tuple[tuple[int, ...], type]]:
-        """The shape and dtype of each field."""
-        words, biased = bitmask.words_for(vocab_size), (size, MAX_BIASED_TOKENS)
-        return [((size, rows, words), np.int32), (biased, np.int32), (biased, np.float32)]
+    biases: Biases | None  # None if no sequence has any.
 
     @staticmethod
     def build(
@@ -126,29 +138,25 @@ class Masks(NamedTuple):
 
         In a draft's round, `proposals` must have the tokens of each state that `reads_output`.
         """
-        layout = Masks.layout(size, rows, vocab_size)
-        arrays: list[np.ndarray] = [np.zeros(shape, dtype) for shape, dtype in layout]
-        allowed, bias_ids, biases = arrays
-        allowed[:], bias_ids[:] = _ALL_ALLOWED, vocab_size
+        allowed = np.full((size, rows, bitmask.words_for(vocab_size)), _ALL_ALLOWED, np.int32)
         following = {}
         for i, state in states.items():
-            rules = state.rules
-            if count := len(rules.bias_ids):
-                bias_ids[i, :count], biases[i, :count] = rules.bias_ids, rules.biases
             if state.reads_output:
                 following[i] = state
             else:
-                allowed[i] = rules.allowed
+                allowed[i] = state.rules.allowed
         _follow_proposals(following, proposals, allowed)
-        return Masks(allowed, bias_ids, biases)
+        is_biased = any(len(state.rules.bias_ids) for state in states.values())
+        return Masks(allowed, Biases.build(states, size, vocab_size) if is_biased else None)
 
     def apply(self, logits: Float[Array, "B T V"]) -> Float[Array, "B T V"]:
         """Adds the biases, and gives the masked tokens a logit of minus infinity."""
         sequences, _, vocab_size = logits.shape
-        at = jnp.arange(sequences)[:, None], self.bias_ids
-        biases = jnp.zeros((sequences, vocab_size)).at[at].set(self.biases, mode="drop")
-        allowed = bitmask.unpack(jnp.asarray(self.allowed), vocab_size)
-        return jnp.where(allowed, logits + biases[:, None], -jnp.inf)
+        if self.biases is not None:
+            at = jnp.arange(sequences)[:, None], self.biases.ids
+            biases = jnp.zeros((sequences, vocab_size)).at[at].set(self.biases.values, mode="drop")
+            logits += biases[:, None]
+        return jnp.where(bitmask.unpack(jnp.asarray(self.allowed), vocab_size), logits, -jnp.inf)
 
 
 def _follow_proposals(

@@ -37,6 +37,7 @@ class Rules:
         grammar: Yields a new matcher at the start of the output, whenever one is asked for.
         match_ends: The EOS tokens by which the model can end a match.
         prolongs_match: Those are masked as long as the match can grow.
+        masks_tokens: Besides the grammar, some other rule can mask a token.
     """
 
     bias_ids: Int[np.ndarray, " biased"]
@@ -48,6 +49,7 @@ class Rules:
     grammar: Iterator["LLMatcher"] | None
     match_ends: Collection[int]
     prolongs_match: bool
+    masks_tokens: bool
 
 
 class RuleCompiler:
@@ -72,7 +74,8 @@ class RuleCompiler:
         With `reasons`, a grammar applies to what follows the model's reasoning.
         """
         bias, form = params.logit_bias or {}, params.structured_outputs
-        if not (bias or form or params.allowed_token_ids or params.bad_words or params.min_tokens):
+        masks_tokens = bool(params.allowed_token_ids or params.bad_words or params.min_tokens)
+        if not (bias or form or masks_tokens):
             return None
         self._check_ids("each token id of logit_bias", bias)
         allowed, bad_endings = self._word_masks(params.allowed_token_ids, params.bad_words)
@@ -96,6 +99,7 @@ class RuleCompiler:
             grammar=grammar,
             match_ends=match_ends,
             prolongs_match=params.ignore_eos,
+            masks_tokens=masks_tokens,
         )
 
     def _build_word_masks(
