@@ -16,6 +16,7 @@ from dsa_jax.errors import RefusalError
 from dsa_jax.models.loading.fingerprint import fingerprint, legacy_fingerprint
 from dsa_jax.runtime import weights
 from dsa_jax.runtime.backends import check_backends
+from dsa_jax.runtime.bursts import with_bursts
 from dsa_jax.runtime.compile_cache import enable_compile_cache
 from dsa_jax.runtime.device_memory import DeviceMemory, running_on
 from dsa_jax.runtime.memory import describe_shrinking, fit_memory
@@ -62,7 +63,7 @@ def build_engine(settings: EngineConfig) -> Engine:
     for before, after, memory in zip(wanted, configs, memories, strict=True):
         if message := describe_shrinking(before.limits, after.limits, memory):
             warn(message)
-    config = configs[0]
+    config = configs[0] = with_bursts(configs[0], local_devices[0])
     _warn_of_idle_features(settings, configs[-1])  # The mesh that prefills.
     weights.check_sources(config, sources)
 

@@ -26,6 +26,7 @@ class _Decoding(NamedTuple):
     round_rows: int
     plain: bool  # See `Limits.decoding_is_plain`.
     groups: list[Group]
+    steps: int
 
 
 class DataParallelScheduler:
@@ -114,15 +115,22 @@ class DataParallelScheduler:
             return []
         return find_groups(work, self._limits.page_size)
 
+    def _has_prefill_to_come(self) -> bool:
+        return bool(self.queue) or any(x.waiting or x.is_mid_prefill for x in self.replicas)
+
     def _plan_decoding(self) -> _Decoding | None:
         by_replica = [replica.decode_work() if self._decodes else [] for replica in self.replicas]
         if not (sequences := self._busiest(by_replica)):
             return None
+        # A burst would hold up the requests that wait.
+        bursts = map(Scheduler.longest_burst, self.replicas, by_replica)
+        steps = 1 if self._has_prefill_to_come() else min(bursts)
+        if steps > 1:
+            by_replica = [replica.decode_work(steps) for replica in self.replicas]
         work, rows = list(itertools.chain(*by_replica)), self.round_sizes.next_rows(sequences)
         plain = self._limits.decoding_is_plain(rows, self._is_sparse(work))
-        return _Decoding(
-            by_replica, sequences, rows, plain, self._find_groups(work, sequences, rows)
-        )
+        groups = self._find_groups(work, sequences, rows)
+        return _Decoding(by_replica, sequences, rows, plain, groups, steps)
 
     def _can_mix(self, decoding: _Decoding) -> bool:
         """Shared prefixes save more than mixing does, and both at once would need more programs."""
@@ -131,19 +139,16 @@ class DataParallelScheduler:
 
     def _schedule_decode(self, decoding: _Decoding) -> Step:
         pairs = zip(self.replicas, decoding.by_replica, strict=True)
-        by_replica = [replica.schedule_decode(wanted) for replica, wanted in pairs]
-        work, rows, groups = (
-            list(itertools.chain(*by_replica)),
-            decoding.round_rows,
-            decoding.groups,
-        )
+        by_replica = [replica.schedule_decode(wanted, decoding.steps) for replica, wanted in pairs]
+        work = list(itertools.chain(*by_replica))
+        rows, groups = decoding.round_rows, decoding.groups
         if by_replica != decoding.by_replica:  # Some were preempted.
             sequences = self._busiest(by_replica)
             sizes = possible_rows(self._limits.round_rows, sequences)
             rows = rows if rows in sizes else sizes[-1]
             groups = groups and self._find_groups(work, sequences, rows)
         self.round_sizes.launched(rows)
-        return Step([], work, rows, groups)
+        return Step([], work, rows, groups, decoding.steps)
 
     def _next_stage(self) -> Stage | None:
         """The earliest that a replica could prefill, so that replicas fall into step."""

@@ -33,7 +33,7 @@ class LaunchedSegment(NamedTuple):
 
 
 class Launched(NamedTuple):
-    """A step's results, which the device may still be computing."""
+    """A step's results, which the device may still be computing. A burst has a segment a step."""
 
     runner: Runner
     segments: list[LaunchedSegment]
@@ -59,16 +59,18 @@ def launch(runner: Runner, step: Step, upcoming_steps: Callable[[], list[Step]])
     if not runner.programs.compiled.keys() >= set(needed := _programs_for(step, bucket)):
         runner.programs.compile(needed, later=_programs_of(upcoming_steps(), config))
     batch, placements = build_batch(step, bucket, config.limits)
-    output, segments = runner.forward(bucket, batch), []
-    for work in step.prefill:
-        if work.emits and work.sequence.has_penalties:
-            upload_counts(runner, work.sequence)
-    for shape, placement, own in zip(bucket.segments, placements, output.segments, strict=True):
-        emitters = placement.emitters.values()
-        sampler = _sampler_for(emitters, shape)
-        segment = LaunchedSegment(placement, own.emitted, sampler and (sampler, own))
-        waits = any(s.in_flight > 1 and s.rules and s.rules.reads_output for s in emitters)
-        segments.append(segment if waits else _launch_sampler(runner, segment))
+    segments = []
+    for _ in range(step.repeats):  # One batch serves all, since decoding goes on from its seats.
+        output = runner.forward(bucket, batch)
+        for work in step.prefill:
+            if work.emits and work.sequence.has_penalties:
+                upload_counts(runner, work.sequence)
+        for shape, placement, own in zip(bucket.segments, placements, output.segments, strict=True):
+            emitters = placement.emitters.values()
+            sampler = _sampler_for(emitters, shape)
+            segment = LaunchedSegment(placement, own.emitted, sampler and (sampler, own))
+            waits = any(s.in_flight > 1 and s.rules and s.rules.reads_output for s in emitters)
+            segments.append(segment if waits else _launch_sampler(runner, segment))
     is_long = bucket.prefill is not None and bucket.prefill.rows >= _LONG_STEP_ROWS
     runner.programs.queue.set_spare_time(is_long)
     return Launched(runner, segments, output.hidden if placements[0].prompt_rows else None)
@@ -98,6 +100,8 @@ def _launch_sampler(runner: Runner, segment: LaunchedSegment) -> LaunchedSegment
             proposals = dict(enumerate(np.asarray(on_host).tolist()))
         masks = Masks.build(states, proposals, size, sampler.rows, vocab_size)
     emitted = runner.sample(sampler, output, settings, masks)
+    if all(sequence.params.logprobs is None for sequence in emitters.values()):
+        emitted = emitted._replace(logprobs=None)  # Each array takes time to copy to the host.
     return LaunchedSegment(segment.placement, emitted)
 
 

@@ -1,5 +1,6 @@
 """Runs requests to their end, for a caller that waits. Other threads may step the same engine."""
 
+import math
 import random
 import secrets
 import time
@@ -36,7 +37,8 @@ def generate(
     sequences = [sequence for request in requests for sequence in request.sequences]
     total, report_due = sum(sequence.max_len for sequence in sequences), 0.0
     try:
-        _add(engine, requests)
+        # The longest outputs start first, so that few steps at the end have a near-empty batch.
+        _add(engine, sorted(requests, key=lambda x: -(x.params.max_tokens or math.inf)))
         with (progress or engine.progress).task("Generating", total) as report:
             for sequence in sequences:
                 while not sequence.finished:

@@ -45,9 +45,9 @@ class ResultReader:
             for work, rows in launched.prompt_rows:
                 self._read_prompt_logprobs(work, hidden[rows], launched.runner)
         sequences = []
-        for placement, on_device, _ in launched.segments:
-            emitted = launched.runner.to_host(on_device)
-            own = self._read_tokens(emitted, placement, live)
+        on_host = launched.runner.to_host([segment.emitted for segment in launched.segments])
+        for segment, emitted in zip(launched.segments, on_host, strict=True):
+            own = self._read_tokens(emitted, segment.placement, live)
             if emitted.proposals is not None:
                 round_sizes.count([s.accepted[-1] for s in own], emitted.tokens.shape[1])
             sequences += own
@@ -57,8 +57,8 @@ class ResultReader:
         self, emitted: Emitted, placement: Placement, live: Container[Sequence]
     ) -> list[Sequence]:
         tokens, accepted = emitted.tokens.tolist(), emitted.count_accepted().tolist()
-        # A sequence that stopped a step ago has been given one step too many.
-        emitters = {i: sequence for i, sequence in placement.emitters.items() if sequence in live}
+        # Steps are launched before it is known that a sequence has stopped.
+        emitters = {i: s for i, s in placement.emitters.items() if s in live and not s.finished}
         for i, sequence in emitters.items():
             sequence.in_flight -= 1
             if emitted.proposals is not None:

@@ -48,11 +48,14 @@ class Scheduler:
 
     # Prefill
 
+    @property
+    def is_mid_prefill(self) -> bool:
+        """Only the newest sequence can have been cut short by the end of a step."""
+        return bool(self.running) and not self.running[-1].decoding
+
     def next_stage(self) -> Stage | None:
         """The attention stage of the next prefill rows, or None if no request can be admitted."""
-        # Only the newest sequence can have been cut short by the end of a step.
-        unfinished = bool(self.running) and not self.running[-1].decoding
-        if not unfinished and not self._admit():
+        if not self.is_mid_prefill and not self._admit():
             return None
         newest = self.running[-1]
         return self.limits.stage(newest.cached_len, newest.prompt_len)[0]
@@ -133,24 +136,34 @@ class Scheduler:
 
     # Decoding
 
-    def decode_work(self) -> list[Work]:
+    def decode_work(self, steps: int = 1) -> list[Work]:
         """What `schedule_decode` would return if there were pages for all."""
         work, rows = [], self.limits.round_rows
         for sequence in self.running:
             if sequence.decoding and (length := sequence.length) < sequence.max_len:
                 # Each unread step gives it from 1 to `rows` tokens.
-                latest_start = len(sequence.token_ids) + sequence.in_flight * rows - 1
-                end = min(latest_start + rows, self.limits.cached_positions(sequence.max_len))
+                latest_end = len(sequence.token_ids) + (sequence.in_flight + steps) * rows - 1
+                end = min(latest_end, self.limits.cached_positions(sequence.max_len))
                 work.append(Work(sequence, length - 1, end, emits=True))
         return work
 
-    def schedule_decode(self, wanted: list[Work]) -> list[Work]:
+    def longest_burst(self, wanted: list[Work]) -> int:
+        """For how many steps all of this `decode_work` can go on without the host."""
+        steps, sequences = self.limits.burst_steps, [piece.sequence for piece in wanted]
+        # A burst must not be what preempts a sequence.
+        has_pages = len(wanted) * self.limits.pages_for(steps) <= self.pool.num_free
+        if steps == 1 or not has_pages or any(s.rules and s.rules.reads_output for s in sequences):
+            return 1
+        return min([steps, *(s.max_len - s.length for s in sequences)])
+
+    def schedule_decode(self, wanted: list[Work], steps: int = 1) -> list[Work]:
         """Those of `decode_work` that pages can be found for."""
         work = []
         for piece in wanted:
             if self._reserve(piece.sequence, piece.end):
                 work.append(piece)
-                self._advance(piece.sequence, piece.start + 1)
+                for step in range(1, steps + 1):
+                    self._advance(piece.sequence, piece.start + step)
         return work
 
     def _reserve(self, sequence: Sequence, positions: int) -> bool:

@@ -13,12 +13,14 @@ class Step:
     Attributes:
         round_rows: The rows of each decoding sequence. Above 1, they are a draft's round.
         groups: The decoding sequences that read their common prefix together.
+        repeats: Above 1 it is a burst: this many decode steps of the same sequences, in a row.
     """
 
     prefill: list[Work] = dataclasses.field(default_factory=list)
     decode: list[Work] = dataclasses.field(default_factory=list)
     round_rows: int = 1
     groups: list[Group] = dataclasses.field(default_factory=list)
+    repeats: int = 1
 
     @property
     def segments(self) -> list[list[Work]]:

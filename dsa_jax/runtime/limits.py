@@ -51,6 +51,7 @@ class Limits:
     mesh: MeshShape = MeshShape()  # noqa: RUF009
     cp_layout: Layout = "interleave"
     round_rows: int = 1  # A sequence's most rows in a decode step: 1, or a draft's block.
+    burst_steps: int = 1  # The most decode steps that are launched together. See `bursts`.
     sparse: SparseConfig | None = None
     has_state: bool = False  # Some layer keeps a state for each sequence.
     num_snapshots: int = 0  # Recurrent states that the prefix cache can keep.

@@ -38,6 +38,7 @@ def prefill_states(step, states):
 
 def assert_fits(step, limits):
     assert len({work.sequence for work in step.work}) == len(step.work)
+    assert step.repeats == 1 or not step.prefill
     for replica in range(limits.mesh.dp):
         own = [work for work in step.prefill if work.sequence.replica == replica]
         decoding = sum(work.sequence.replica == replica for work in step.decode)
@@ -55,6 +56,8 @@ def test_every_row_reads_its_own_prefix_and_no_page_leaks(seed):
         limits = dataclasses.replace(limits, num_snapshots=rng.randint(1, 6))
     if seed % 3 == 0:  # A stage then starts in the middle of a span.
         limits = dataclasses.replace(limits, sparse=SparseConfig(top_k=32, dense_below=48))
+    if round_rows == 1:
+        limits = dataclasses.replace(limits, burst_steps=rng.choice([1, 3, 8]))
     scheduler, stems = (
         DataParallelScheduler(limits),
         [[rng.randint(1, 9) for _ in range(100)] for _ in range(3)],
@@ -86,10 +89,10 @@ def test_every_row_reads_its_own_prefix_and_no_page_leaks(seed):
             tokens = sequence.token_ids[: work.end]
             if work in step.decode:
                 tokens = list(seats[sequence.replica, sequence.seat])
-                start, run = len(tokens) - 1, rng.randint(1, round_rows)
+                start, run = len(tokens) - 1, rng.randint(1, round_rows) * step.repeats
                 if len(tokens) >= sequence.max_len:
                     continue  # The host is about to learn that it has ended.
-                assert work.start <= start <= work.end - round_rows
+                assert work.start <= start <= work.end - round_rows * step.repeats
                 cache |= {slot(sequence, start + i): "rejected" for i in range(round_rows)}
                 for _ in range(run - 1):
                     tokens.append(next_token(tokens))
@@ -99,9 +102,9 @@ def test_every_row_reads_its_own_prefix_and_no_page_leaks(seed):
             assert all(cache[slot(sequence, p)] == tokens[: p + 1] for p in range(len(tokens)))
             if run:
                 seats[sequence.replica, sequence.seat] = tokens = [*tokens, next_token(tokens)]
-                emitted.append((sequence, tokens[-run:]))
-        for sequence, tokens in unread:
-            sequence.in_flight -= 1
+                emitted.append((sequence, tokens[-run:], step.repeats))
+        for sequence, tokens, repeats in unread:
+            sequence.in_flight -= repeats
             for token in tokens:
                 if sequence.finish_reason is None:
                     sequence.append(token, None)

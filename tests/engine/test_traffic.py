@@ -10,6 +10,7 @@ from dsa_jax.engine import round_sizes, shared_prefixes
 from dsa_jax.engine.scheduler import Work
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.engine.shared_prefixes import find_groups, lay_out
+from dsa_jax.runtime import bursts
 from tests.support import (
     DATA,
     NANO,
@@ -20,6 +21,7 @@ from tests.support import (
     long_prompt,
     preemptions,
     small_llm,
+    token_ids,
     watching_launches,
 )
 
@@ -33,6 +35,7 @@ def slow(*values):
 @pytest.fixture
 def eager(monkeypatch):
     """Tiny batches share their prefixes and shorten their rounds, as large ones do."""
+    monkeypatch.setattr(bursts, "PLATFORMS", ("cpu", "gpu"))
     monkeypatch.setattr(shared_prefixes, "KEYS_PER_CHUNK_TO_PAY", 4)
     monkeypatch.setattr(round_sizes, "LARGE_BATCH", 2)
     monkeypatch.setattr(round_sizes, "_ROWS_PER_UNIT", 16)
@@ -71,7 +74,9 @@ def test_each_request_has_the_tokens_that_it_has_alone(devices, eager, model, op
     devices(4 if "mesh" in options else 1)
     llm, steps = small_llm(model, **options), []
     text = long_prompt(340, model.name)
-    alone = small_llm(model, **{k: options[k] for k in options.keys() & {"sparse"}})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bursts, "PLATFORMS", ())
+        alone = small_llm(model, **{k: options[k] for k in options.keys() & {"sparse"}})
     for seed in range(3):
         rng = random.Random(seed)
         stems = [text[start:][: rng.choice([5, 70, 150, 290])] for start in (0, 20, 40)]
@@ -94,6 +99,35 @@ def test_each_request_has_the_tokens_that_it_has_alone(devices, eager, model, op
         assert any(step.groups for step in steps)
     if "draft" in options:
         assert {step.round_rows for step in steps if step.decode} >= {1, 4}
+    else:
+        assert any(step.repeats == 8 for step in steps)
+
+
+@pytest.mark.parametrize("meshes", [{}, slow({"mesh": {}, "prefill_mesh": {}})], ids=["one", "two"])
+def test_a_burst_ends_each_request_where_single_steps_do(devices, monkeypatch, meshes):
+    devices(2 if meshes else 1)
+    prompt, single = long_prompt(20), small_llm()
+    [whole] = token_ids(single.generate([prompt], greedy(30)))
+    params = [greedy(30, logprobs=0, stop_token_ids=[token]) for token in whole[3:21:6]]
+    params.append(greedy(30, logprobs=0, stop=single.get_tokenizer().decode(whole[11:13])))
+    params.append(greedy(30, logprobs=0, min_tokens=12, stop_token_ids=whole[2:]))
+    monkeypatch.setattr(bursts, "PLATFORMS", ("cpu", "gpu"))
+    llm, steps = small_llm(**meshes), []
+    for own in params:
+        with watching_launches(lambda _, step: steps.append(step)):
+            found = llm.generate([prompt], own)
+        assert_same(found, single.generate([prompt], own))
+        assert found[0].outputs[0].finish_reason == "stop"
+        assert_idle(llm)
+    assert any(step.repeats == 8 for step in steps)
+
+
+def test_the_longest_outputs_start_first_and_results_keep_their_order():
+    llm, steps, lengths = small_llm(), [], [2, 9, 4, 9]
+    with watching_launches(lambda _, step: steps.append(step)):
+        results = llm.generate([[5], [6], [7], [8]], list(map(greedy, lengths)))
+    assert [work.sequence.token_ids[0] for x in steps for work in x.prefill] == [6, 8, 7, 5]
+    assert list(map(len, token_ids(results))) == lengths
 
 
 def decoding(*page_lists, replica=0):

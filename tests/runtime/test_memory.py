@@ -9,7 +9,7 @@ import pytest
 from dsa_jax import LLM, RefusalError
 from dsa_jax.config import EngineConfig
 from dsa_jax.entrypoints import cli
-from dsa_jax.runtime import device_memory
+from dsa_jax.runtime import bursts, device_memory
 from dsa_jax.runtime.allocator_gaps import GAP_BYTES, leave_gaps
 from dsa_jax.runtime.device_memory import DeviceMemory, free_bytes, out_of_memory_advice
 from dsa_jax.runtime.footprint import footprint
@@ -58,6 +58,22 @@ def test_batches_shrink_before_the_context_does(model, free_gib, draft):
     [limits] = fit(model, free_gib, draft=draft)
     assert limits.max_model_len == 32768 <= limits.num_pages * limits.page_size
     assert limits.max_num_seqs >= 16 and limits.max_num_batched_tokens >= 1024
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "steps"),
+    [
+        ("qwen3-0.6b-shape", {}, 8),
+        ("qwen3-8b-shape", {}, 1),
+        ("qwen3-8b-shape", {"mesh": {"tp": 4}}, 3),
+        ("qwen3-8b-shape", {"mesh": {"tp": 4}, "draft": DRAFT_8B}, 1),
+    ],
+)
+def test_bursts_are_for_steps_that_read_few_weights(monkeypatch, shape, options, steps):
+    monkeypatch.setattr(bursts, "PLATFORMS", ("gpu",))
+    [config] = resolve(EngineConfig(model=QWEN3_8B.with_name(shape), **options))
+    assert bursts.with_bursts(config, gpu({})).limits.burst_steps == steps
+    assert bursts.with_bursts(config, jax.devices("cpu")[0]).limits.burst_steps == 1
 
 
 def test_the_published_27b_fits_jaxs_default_share_of_an_h100():
