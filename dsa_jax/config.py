@@ -119,8 +119,8 @@ class EngineConfig(pydantic.BaseModel, frozen=True, strict=True):
     quantization: Literal["fp8"] | None = Field(
         None, description="Quantize the model's projections while they load."
     )
-    kv_cache_dtype: Literal["auto"] = Field(
-        "auto", description="The dtype of the KV cache. With auto it is the model's."
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(
+        "auto", description="The dtype of the KV cache: the model's, or FP8 at half the size."
     )
     implementation: Literal["mosaic", "triton", "xla"] | None = Field(
         None, description="The kernels for every operation. By default, the fastest."

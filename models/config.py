@@ -8,6 +8,7 @@ from dsa_jax.models.layers.block import LayerSpec, PartSpec
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
 from dsa_jax.models.layers.experts import ExpertsSpec
 from dsa_jax.models.layers.fp8_format import Fp8Format
+from dsa_jax.models.layers.latent_attention import LatentAttentionSpec
 from dsa_jax.models.layers.residual import ResidualSpec
 from dsa_jax.models.sparse_config import Role, SparseConfig
 from dsa_jax.sharding.mesh import MeshShape
@@ -88,5 +89,10 @@ class ModelConfig:
             )
 
     def cache_shapes(self, sizes: CacheSizes) -> list[LayerCache]:
+        if sizes.fp8 and isinstance(self.attention, LatentAttentionSpec):
+            raise RefusalError(
+                f"kv_cache_dtype='fp8' cannot run {self.model_type}: its latent attention caches "
+                "a latent in place of keys and values, which has no FP8 form here"
+            )
         roles = self.roles(sizes.sparse)
         return [x.mixer.cache_shapes(sizes, r) for x, r in zip(self.layers, roles, strict=True)]

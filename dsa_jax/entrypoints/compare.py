@@ -37,7 +37,8 @@ def compare(
         max_tokens: The tokens to generate for each prompt.
         max_prompts: Only this many are run, the longest ones.
         chat_template_kwargs: For the conversations.
-        settings: The keywords of `LLM`. The exact model has no `sparse`, `quantization` or `draft`.
+        settings: The keywords of `LLM`. The exact model has no `sparse`, `quantization`,
+            `kv_cache_dtype` or `draft`.
 
     Returns:
         The figures, which print as a table.

@@ -27,7 +27,8 @@ def _obstacles(config: RunnerConfig | None) -> dict[str, str | None]:
     if indexer := config.model.attention.indexer:
         obstacles["scoring"] = scoring_obstacle(config.dtype, indexer.num_heads, indexer.head_dim)
     if config.sparse:
-        spec, dtype, tp = config.model.attention, index_dtype(config.dtype), config.mesh.tp
+        spec, tp = config.model.attention, config.mesh.tp
+        dtype = index_dtype(config.dtype, config.fp8_cache)
         obstacles["scoring"] = scoring_obstacle(dtype, spec.num_heads // tp, spec.head_dim)
         if config.sparse.query_tile > 1:
             queries = tiles.SCORING_ROWS * spec.num_heads // max(spec.num_kv_heads, tp)

@@ -20,7 +20,12 @@ from dsa_jax.models.loading.hub import Location, locate
 from dsa_jax.models.registry import load_config
 from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.pallas_kernels.common.arrays import cdiv
-from dsa_jax.pallas_kernels.common.dispatch import Implementation, choose_backend, default_device
+from dsa_jax.pallas_kernels.common.dispatch import (
+    Implementation,
+    choose_backend,
+    default_device,
+    has_fp8,
+)
 from dsa_jax.pallas_kernels.selection import MAX_K
 from dsa_jax.runtime.limits import Limits
 from dsa_jax.sharding import hosts
@@ -53,6 +58,7 @@ class RunnerConfig:
     model: ModelConfig
     dtype: Any
     quantization: Literal["fp8"] | None
+    fp8_cache: bool
     limits: Limits  # `num_pages` is 0 until the user or `fit_memory` chooses it.
     draft: Speculation | None
     implementation: Implementation | None
@@ -103,8 +109,9 @@ class RunnerConfig:
         """The caches of the target's layers, and then of the draft's."""
         limits, (_, cp, tp) = self.limits, self.mesh
         sizes = CacheSizes(
-            self.dtype, pages, limits.page_size, seats, limits.round_rows, tp, self.sparse, cp
-        )
+            self.dtype, pages, limits.page_size, seats, limits.round_rows, tp, self.sparse, cp,
+            fp8=self.fp8_cache,
+        )  # fmt: skip
         shapes = self.model.cache_shapes(sizes)
         if self.draft:
             shapes += self.draft.config.body.cache_shapes(dataclasses.replace(sizes, sparse=None))
@@ -126,6 +133,12 @@ def resolve(settings: EngineConfig) -> list[RunnerConfig]:
     choose_backend(settings.implementation)
     if settings.prefill_mesh is None and settings.prefill_page_size is not None:
         raise RefusalError("prefill_page_size needs a prefill_mesh")
+    fp8_cache = settings.kv_cache_dtype == "fp8"
+    if fp8_cache and not has_fp8():
+        raise RefusalError(
+            "kv_cache_dtype='fp8' needs a GPU from Ada on, and the device is "
+            f"{default_device().device_kind}"
+        )
     plan = _sparse_plan(settings.sparse)
     location = locate(settings.model, settings.revision)
     model = load_config(location.folder, settings.rope_scaling, settings.hf_overrides)
@@ -156,6 +169,7 @@ def resolve(settings: EngineConfig) -> list[RunnerConfig]:
         model=model,
         dtype=jnp.dtype(settings.dtype),
         quantization=settings.quantization,
+        fp8_cache=fp8_cache,
         limits=limits,
         draft=draft,
         implementation=settings.implementation,

@@ -33,10 +33,12 @@ from dsa_jax.sharding.collectives import gather_cp, own_rows
 from dsa_jax.sharding.mesh import CP, MeshShape
 from dsa_jax.sharding.parameters import Tensor
 
+_SELECTING_ROLES = "source", "consumer"
 
-def index_dtype(dtype: DTypeLike) -> DTypeLike:
+
+def index_dtype(dtype: DTypeLike, fp8_cache: bool) -> DTypeLike:
     """The dtype of the keys that sparse layers score, in a model of this dtype."""
-    return FP8 if dtype == jnp.bfloat16 and has_fp8() else dtype
+    return FP8 if fp8_cache or (dtype == jnp.bfloat16 and has_fp8()) else dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,15 +66,17 @@ class AttentionSpec:
 
     def cache_shapes(self, sizes: CacheSizes, role: Role) -> LayerCache:
         heads = max(self.num_kv_heads, sizes.tp), self.head_dim
-        vectors = jax.ShapeDtypeStruct((sizes.pages, sizes.page_size, *heads), sizes.dtype)
+        stored = jnp.uint8 if sizes.fp8 else sizes.dtype
+        vectors = jax.ShapeDtypeStruct((sizes.pages, sizes.page_size, *heads), stored)
         index_keys = index_scales = None
-        if sizes.sparse is not None and role in ("source", "consumer"):
+        if sizes.sparse is not None and role in _SELECTING_ROLES:
             ratio = sizes.sparse.compress_ratio
             shape = sizes.pages, sizes.page_size // ratio, *heads
-            if index_dtype(sizes.dtype) == FP8:
+            # Keys that are neither paired nor narrowed are their own index keys.
+            if index_dtype(sizes.dtype, sizes.fp8) == FP8 and (ratio > 1 or not sizes.fp8):
                 index_keys = jax.ShapeDtypeStruct(shape, jnp.uint8)
                 index_scales = jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
-            elif ratio > 1:  # Keys that are neither paired nor narrowed are their own index keys.
+            elif ratio > 1:
                 index_keys = jax.ShapeDtypeStruct(shape, sizes.dtype)
         kv = KVCache._make([vectors, vectors, index_keys, index_scales])
         return LayerCache(paged=(kv, self.indexer.cache_shapes(sizes)) if self.indexer else kv)
@@ -104,7 +108,7 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
     ) -> tuple[Float[Array, "R E"], LayerCache, Context]:
-        queries, gates, cache = self.queries(x, cache, context)
+        queries, gates, cache = self.queries(x, cache, context, role)
         outputs, segments = [], []
         for segment in context.segments:
             out, selected = self._attend(segment.take(queries), cache.paged, segment, role)
@@ -117,7 +121,7 @@ class Attention(nnx.Module):
         return self.output(out.reshape(len(out), -1)), cache, context
 
     def queries(
-        self, x: Float[Array, "R E"], cache: LayerCache, context: Context
+        self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role = "dense"
     ) -> tuple[Queries, Float[Array, "R H D"] | None, LayerCache]:
         """The rows' queries, any output gates, and the cache with their keys and values."""
         spec, slots, kv_heads = self.spec, context.slots, cache.paged.keys.shape[2]
@@ -130,7 +134,15 @@ class Attention(nnx.Module):
         gains, eps = self._qk_norm()
         cp = lax.axis_size(CP)
         if cp == 1:
-            queries, written = prepare_heads(qkv, gains, eps, context.angles, cache.paged, slots)
+            queries, written = prepare_heads(
+                qkv,
+                gains,
+                eps,
+                context.angles,
+                cache.paged,
+                slots,
+                selects=role in _SELECTING_ROLES,
+            )
             return queries, gates, LayerCache(written)
         # A `cp` rank keeps its own queries, but caches the keys and values of all ranks.
         q, kv = jnp.split(qkv[: len(slots) // cp], [-2 * kv_heads], axis=1)
@@ -180,5 +192,5 @@ class IndexedAttention(Attention):
     def _attend(
         self, queries: Queries, cache: KVCache, segment: Segment, role: Role
     ) -> tuple[Float[Array, "R H D"], Selected]:
-        out = attend_to_latest(queries.heads, cache.keys, cache.values, segment.selected)
+        out = attend_to_latest(queries.heads, *cache.pages, segment.selected)
         return out, segment.selected

@@ -45,6 +45,7 @@ class CacheSizes:
     tp: int
     sparse: SparseConfig | None
     cp: int = 1
+    fp8: bool = False  # Whether attention's keys and values are FP8, in place of `dtype`.
 
 
 def total_bytes(tree: Any) -> int:

@@ -41,7 +41,7 @@ def attend(
     sparsity: Sparsity | None,
 ) -> tuple[Float[Array, "R H D"], Selected]:
     """One layer's attention output, and the selection that later layers get."""
-    q, table, pages = queries.heads, rows.page_table, (cache.keys, cache.values)
+    q, table, pages = queries.heads, rows.page_table, cache.pages
     if rows.shared is not None:
         return shared_prefix_attention(q, *pages, table, rows.lengths, rows.shared), selected
     if sparsity is None or role == "dense":
@@ -86,12 +86,6 @@ def selection_rules(sparse: SparseConfig) -> dict[str, Any]:
     }
 
 
-def _index_keys(queries: Queries, cache: KVCache) -> Float[Array, "pages P G D"]:
-    if cache.index_keys is None:
-        return cache.keys
-    return cache.index_keys.view(queries.for_index.dtype)
-
-
 def _select_for_rows(
     queries: Queries,
     cache: KVCache,
@@ -101,7 +95,7 @@ def _select_for_rows(
     role: Role,
     sparse: SparseConfig,
 ) -> Selected:
-    operands = queries.for_index, _index_keys(queries, cache), queries.weights, table
+    operands = queries.for_index, cache.scored_keys, queries.weights, table
     options = selection_rules(sparse)
     options.update(k=sparse.top_k, key_scales=cache.index_scales, score="mass", sum_scores=sum_tp)
     # The counts follow from the lengths, which saves each layer a pass over its slots.
@@ -126,7 +120,7 @@ def _select_for_tiles(
     sparse: SparseConfig,
 ) -> Selected:
     q, weights = tiles.scoring_rows(queries.for_index), tiles.scoring_rows(queries.weights)
-    keys, ratio = _index_keys(queries, cache), sparse.compress_ratio
+    keys, ratio = cache.scored_keys, sparse.compress_ratio
     ends = rows.lengths[tiles.TILE_ROWS - 1 :: tiles.TILE_ROWS]
     blocks = selected.candidates
     if role == "source":

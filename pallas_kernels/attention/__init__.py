@@ -5,6 +5,7 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels.attention.contract import AttentionArgs
 from dsa_jax.pallas_kernels.common import dispatch
+from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.pallas_kernels.common.checks import Axes
 from dsa_jax.pallas_kernels.common.dispatch import Implementation
 
@@ -22,13 +23,13 @@ def paged_attention(
     """Attends each row to positions `[start, length)`. A row with none gives zeros.
 
     `starts` defaults to 0. Each span of R / S adjacent rows shares a row of `page_table`. Values
-    must be finite in all pages, since a masked one may still be multiplied by zero.
+    must be finite in all pages, since a masked one may still be multiplied by zero. Keys and
+    values have the dtype of `q`, or are both FP8 e4m3.
     """
     axes = _check_qkv(q, key_pages, value_pages)
     axes.check_page_table(page_table, lengths)
     axes.check_intervals(starts, None)
-    obstacle = dispatch.head_obstacle(q.dtype, axes["head_dim"])
-    backend = dispatch.choose_backend(implementation, obstacle)
+    backend = dispatch.choose_backend(implementation, attention_obstacle(q, key_pages))
     args = AttentionArgs(q, key_pages, value_pages, page_table, starts, lengths)
     return dispatch.run(__name__, "paged_attention", args, backend)
 
@@ -51,6 +52,13 @@ def selected_attention(
     return paged_attention(q, keys, values, slots, lengths, implementation=implementation)
 
 
+def attention_obstacle(
+    q: Float[Array, "R H D"], key_pages: Float[Array, "pages P G D"]
+) -> str | None:
+    """Why the kernels cannot take these queries and keys, or None if they can."""
+    return dispatch.head_obstacle(q.dtype, q.shape[2]) or dispatch.dtype_obstacle(key_pages.dtype)
+
+
 def _check_qkv(
     q: Float[Array, "R H D"],
     key_pages: Float[Array, "pages P G D"],
@@ -58,7 +66,8 @@ def _check_qkv(
 ) -> Axes:
     axes = Axes()
     axes.check("q", q, "rows heads head_dim", jnp.bfloat16, jnp.float32)
-    axes.check("key_pages", key_pages, "pages page_size kv_heads head_dim", q.dtype)
-    axes.check("value_pages", value_pages, "pages page_size kv_heads head_dim", q.dtype)
+    axes.check("key_pages", key_pages, "pages page_size kv_heads head_dim", q.dtype, FP8)
+    dtype = FP8 if key_pages.dtype == FP8 else q.dtype
+    axes.check("value_pages", value_pages, "pages page_size kv_heads head_dim", dtype)
     axes.check_multiple("key_pages", "heads", "kv_heads")
     return axes

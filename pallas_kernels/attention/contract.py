@@ -12,7 +12,8 @@ class AttentionArgs:
     """The arguments of `paged_attention`, which returns `[R, H, D]` in the dtype of `q`.
 
     A row attends to positions `[start, length)`, or gives zeros if there are none. Bounds and page
-    ids may be out of range: the back end clips them.
+    ids may be out of range: the back end clips them. Keys and values are in the dtype of `q` or
+    both in FP8. Over FP8, a back end still keeps the precision of `q` and of the probabilities.
     """
 
     q: Float[Array, "R H D"]

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels.attention.contract import AttentionArgs, Partials
 from dsa_jax.pallas_kernels.common.arrays import (
+    FP8,
     LOG2_E,
     MIN_LOGIT,
     PRECISION,
@@ -42,9 +43,7 @@ def partial_attention(args: AttentionArgs) -> Partials:
             row_max, row_sum, acc = state
             pages = lax.dynamic_slice_in_dim(table, i * step_pages, step_pages, axis=1)
             keys, values = (
-                jnp.take(x, pages, axis=0, mode="clip")
-                .reshape(len(q), step_keys, kv_heads, head_dim)
-                .astype(jnp.float32)
+                _take_pages(x, pages).reshape(len(q), step_keys, kv_heads, head_dim)
                 for x in (args.key_pages, args.value_pages)
             )
             logits = jnp.einsum("stgjd,sngd->stgjn", q, keys, precision=PRECISION)
@@ -75,3 +74,11 @@ def partial_attention(args: AttentionArgs) -> Partials:
     )
     outputs, lse = map_chunks(attend, by_span, _SPANS_PER_CHUNK)
     return Partials(outputs.reshape(1, *args.q.shape), lse.reshape(1, *args.q.shape[:2]))
+
+
+def _take_pages(
+    pool: Float[Array, "pages P G D"], pages: Int[Array, "S W"]
+) -> Float[Array, "S W P G D"]:
+    """These pages in float32. FP8 is gathered as bytes, or a CPU would convert the whole pool."""
+    stored = pool.view(jnp.uint8) if pool.dtype == FP8 else pool
+    return jnp.take(stored, pages, axis=0, mode="clip").view(pool.dtype).astype(jnp.float32)

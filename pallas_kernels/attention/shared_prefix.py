@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from dsa_jax.pallas_kernels.attention import attention_obstacle
 from dsa_jax.pallas_kernels.attention.contract import AttentionArgs, Partials
 from dsa_jax.pallas_kernels.common import dispatch
 from dsa_jax.pallas_kernels.common.dispatch import Implementation
@@ -37,7 +38,7 @@ def shared_prefix_attention(
     implementation: Implementation | None = None,
 ) -> Float[Array, "R H D"]:
     """What `paged_attention` gives. This way to get it is known as cascade attention."""
-    backend = dispatch.choose_backend(implementation, dispatch.head_obstacle(q.dtype, q.shape[2]))
+    backend = dispatch.choose_backend(implementation, attention_obstacle(q, key_pages))
 
     def attend(q: Array, table: Array, starts: Array, ends: Array) -> Partials:
         args = AttentionArgs(q, key_pages, value_pages, table, starts, ends)

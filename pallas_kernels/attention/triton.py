@@ -123,6 +123,8 @@ def dsa_paged_attention(
         mask_from = tl.maximum(tl.minimum(tl.min(end), last) // STEP * STEP, first)
 
     queries = tl.load(vector_pointers(q, q_index, D))
+    # FP8 becomes float16 in one instruction, and bfloat16 in several.
+    wide: tl.constexpr = tl.float16 if values.dtype.element_ty == tl.float8e4nv else tl.bfloat16
     table += span.to(tl.int64) * table_width
     scale: tl.constexpr = LOG2_E * D**-0.5
     row_max = tl.full((PACK,), MIN_LOGIT, tl.float32)
@@ -133,7 +135,8 @@ def dsa_paged_attention(
             position = tl.multiple_of(offset, STEP if starts is None else 1) + tl.arange(0, STEP)
             clamped = tl.minimum(position, last - 1) if masked else position
             kv_index = lookup_slots(table, clamped, pages, PAGE) * G + kv_head
-            qk = tl.dot(queries, tl.trans(tl.load(vector_pointers(keys, kv_index, D))))
+            step_keys = tl.load(vector_pointers(keys, kv_index, D)).to(queries.dtype)
+            qk = tl.dot(queries, tl.trans(step_keys))
             if masked:
                 visible = position < end[:, None]
                 if starts is not None:
@@ -145,8 +148,8 @@ def dsa_paged_attention(
             row_max = new_max
             row_sum = row_sum * rescale + tl.sum(probs, 1)
             acc = tl.dot(
-                probs.to(tl.bfloat16),
-                tl.load(vector_pointers(values, kv_index, D)),
+                probs.to(wide),
+                tl.load(vector_pointers(values, kv_index, D)).to(wide),
                 acc * rescale[:, None],
             )
 

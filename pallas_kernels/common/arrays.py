@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 BLOCK_SIZE = 8  # Positions in a block, the unit in which candidates are selected.
 FP8 = jnp.float8_e4m3fn
+FP8_MAX = 448.0  # It has no infinity, so a cast of a larger number gives NaN.
 # Without it, a GPU rounds float32 operands to TF32. Narrower types are not affected.
 PRECISION = lax.Precision.HIGHEST
 MEMORY_BUDGET = 512 << 20  # The default limit on the bytes of scores that exist at a time.

@@ -6,6 +6,7 @@ The kernels do all of it in one launch, where XLA needs up to a dozen.
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels.common import dispatch
+from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.pallas_kernels.common.dispatch import Implementation
 from dsa_jax.pallas_kernels.heads.cache import KVCache, put_slots
 from dsa_jax.pallas_kernels.heads.contract import Angles, HeadsArgs, Queries
@@ -30,6 +31,7 @@ def prepare_heads(
     cache: KVCache,
     slots: Int[Array, " R"],
     *,
+    selects: bool = False,
     implementation: Implementation | None = None,
 ) -> tuple[Queries, KVCache]:
     """Normalizes and rotates queries and keys, and writes keys and values to `slots` of the cache.
@@ -37,13 +39,14 @@ def prepare_heads(
     `qkv` holds each row's query, key and value heads in that order, and H may be 0. Its rows past
     `len(slots)` are ignored, and a row with a negative slot writes nothing. `gains` holds the
     queries' RMSNorm weights and then the keys', in float32 whatever the dtype of `qkv`, or is None
-    for no norm.
+    for no norm. `selects` says that the queries will score keys, as they do wherever the cache has
+    index keys. If what they score is FP8, they get an FP8 form too.
     """
     obstacle = dispatch.head_obstacle(qkv.dtype, cache.keys.shape[3])
     backend = dispatch.choose_backend(implementation, obstacle)
-    quantize = cache.index_scales is not None
+    quantize = (selects or cache.index_keys is not None) and cache.scored_keys.dtype == FP8
     # A back end writes only FP8 index keys, one a slot. The mean of a pair needs the other half.
-    fuse_index = quantize and cache.index_keys.shape == cache.keys.shape  # type: ignore[union-attr]
+    fuse_index = quantize and cache.scored_keys.shape == cache.keys.shape
     pools = cache if fuse_index else KVCache(cache.keys, cache.values)
     args = HeadsArgs(qkv, gains, angles, pools, slots, eps, quantize)
     queries, pools = dispatch.run(__name__, "prepare_heads", args, backend)
@@ -54,4 +57,4 @@ def prepare_heads(
 
 def as_queries(q: Float[Array, "R H D"], cache: KVCache) -> Queries:
     """Adds to already rotated queries the form that scores against this cache's index keys."""
-    return make_queries(q, quantize=cache.index_scales is not None)
+    return make_queries(q, quantize=cache.scored_keys.dtype == FP8)

@@ -5,26 +5,44 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from dsa_jax.pallas_kernels.common.arrays import quantize_fp8
+from dsa_jax.pallas_kernels.common.arrays import FP8, FP8_MAX, quantize_fp8
 
 
 class KVCache(NamedTuple):
     """A layer's page pools.
 
-    Layers that select also keep *index keys* for scoring, where those differ from the keys: in FP8,
-    or at `compress_ratio=2` as the mean of each pair of adjacent keys.
+    Layers that select also keep *index keys* for scoring, where those differ from the keys: in FP8
+    beside wider keys, or at `compress_ratio=2` as the mean of each pair of adjacent keys.
+
+    FP8 is stored as uint8, or a CPU would convert the whole pool at each write. FP8 keys and values
+    have no scales, and are clipped to e4m3's range.
     """
 
-    keys: Float[Array, "pages P G D"]
-    values: Float[Array, "pages P G D"]
-    # FP8 is stored as uint8, or a CPU would convert the whole pool at each write.
+    keys: Shaped[Array, "pages P G D"]
+    values: Shaped[Array, "pages P G D"]
     index_keys: Shaped[Array, "pages P/ratio G D"] | None = None
     index_scales: Float[Array, "pages P/ratio G"] | None = None  # Only with FP8 index keys.
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.keys.dtype == jnp.uint8
+
+    @property
+    def pages(self) -> tuple[Float[Array, "pages P G D"], Float[Array, "pages P G D"]]:
+        """The keys and the values as attention takes them."""
+        return _as_floats(self.keys), _as_floats(self.values)
+
+    @property
+    def scored_keys(self) -> Float[Array, "pages P/ratio G D"]:
+        """The index keys, or else the keys, as scoring takes them."""
+        return _as_floats(self.keys if self.index_keys is None else self.index_keys)
 
     def write(
         self, slots: Int[Array, " R"], keys: Float[Array, "R G D"], values: Float[Array, "R G D"]
     ) -> "KVCache":
         """Stores keys and values, and the index keys made from them. A negative slot is skipped."""
+        if self.is_fp8:
+            keys, values = _as_fp8_bytes(keys), _as_fp8_bytes(values)
         written = self._replace(
             keys=put_slots(self.keys, slots, keys), values=put_slots(self.values, slots, values)
         )
@@ -38,10 +56,14 @@ class KVCache(NamedTuple):
         if self.index_keys is None:
             return self
         keys_by_slot = self.keys.reshape(-1, *self.keys.shape[2:])
-        keys = keys_by_slot[jnp.maximum(slots, 0)]
+
+        def read(slots: Int[Array, " R"]) -> Float[Array, "R G D"]:
+            return _as_floats(keys_by_slot[jnp.maximum(slots, 0)]).astype(jnp.float32)
+
+        keys = read(slots)
         if self.index_keys.shape[1] < self.keys.shape[1]:
             # The second key of a pair completes it.
-            keys = (keys_by_slot[jnp.maximum(slots - 1, 0)].astype(jnp.float32) + keys) / 2
+            keys = (read(slots - 1) + keys) / 2
             slots = jnp.where(slots % 2 == 1, slots // 2, -1)
         index_scales = self.index_scales
         if index_scales is not None:
@@ -50,6 +72,14 @@ class KVCache(NamedTuple):
             index_scales = put_slots(index_scales, slots, scales)
         index_keys = put_slots(self.index_keys, slots, keys.astype(self.index_keys.dtype))
         return self._replace(index_keys=index_keys, index_scales=index_scales)
+
+
+def _as_floats(stored: Shaped[Array, "*S"]) -> Float[Array, "*S"]:
+    return stored.view(FP8) if stored.dtype == jnp.uint8 else stored
+
+
+def _as_fp8_bytes(x: Float[Array, "*S"]) -> Shaped[Array, "*S"]:
+    return jnp.clip(x, -FP8_MAX, FP8_MAX).astype(FP8).view(jnp.uint8)
 
 
 def put_slots(

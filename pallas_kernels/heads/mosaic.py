@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv, fp8_scale
+from dsa_jax.pallas_kernels.common.arrays import FP8, FP8_MAX, cdiv, fp8_scale
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
 from dsa_jax.pallas_kernels.common.mosaic.launch import (
@@ -72,8 +72,13 @@ def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
         key_index = jnp.where(is_key, slot * kv_heads + head - heads, -1)
         value_index = jnp.where(cached & is_value, (slot - 1) * kv_heads + head - heads, -1)
         store_halves(q_out, q_index, halves)
-        store_halves(pools.keys, key_index, halves)
-        store_halves(pools.values, value_index, halves)
+        stored = halves
+        if args.cache.is_fp8:
+            stored = [
+                _fp8_bytes(jnp.clip(x.astype(jnp.float32), -FP8_MAX, FP8_MAX)) for x in halves
+            ]
+        store_halves(pools.keys, key_index, stored)
+        store_halves(pools.values, value_index, stored)
         if not args.quantize:
             return
 
@@ -83,10 +88,7 @@ def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
         # The scale is a power of two, so negating its exponent gives its exact inverse.
         inverse_bits = 0x7F000000 - lax.bitcast_convert_type(scale, jnp.int32)
         inverse = lax.bitcast_convert_type(inverse_bits, jnp.float32)
-        fp8_halves = [
-            lax.bitcast_convert_type((x * per_row(inverse, x)).astype(FP8), jnp.uint8)
-            for x in (low, high)
-        ]
+        fp8_halves = [_fp8_bytes(x * per_row(inverse, x)) for x in (low, high)]
         store_halves(q_fp8_out, q_index, fp8_halves)
         ops.scatter(weights_out, q_index, scale * head_dim**-0.5)
         if pools.index_keys is not None:
@@ -114,3 +116,7 @@ def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
     q_fp8, weights = fp8_outs
     weights = weights[: rows * heads].reshape(rows, heads)
     return Queries(as_heads(q), as_heads(q_fp8).view(FP8), weights), cache
+
+
+def _fp8_bytes(x: Float[Array, "64 D/2"]) -> Shaped[Array, "64 D/2"]:
+    return lax.bitcast_convert_type(x.astype(FP8), jnp.uint8)

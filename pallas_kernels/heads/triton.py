@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv
+from dsa_jax.pallas_kernels.common.arrays import FP8, FP8_MAX, cdiv
 from dsa_jax.pallas_kernels.common.dispatch import Card
-from dsa_jax.pallas_kernels.common.triton import Grid, launch, vector_pointers
+from dsa_jax.pallas_kernels.common.triton import Grid, clip, launch, vector_pointers
 from dsa_jax.pallas_kernels.heads.cache import KVCache
 from dsa_jax.pallas_kernels.heads.contract import HeadsArgs, Queries
 
 _VECTORS_PER_PROGRAM = 16
+_FP8_MAX = tl.constexpr(FP8_MAX)
 
 
 def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
@@ -91,8 +92,12 @@ def dsa_prepare_heads(
     q_index, is_query = row * H + head, valid & (head < H)
     key_index, is_key = slot * G + head - H, cached & (head < H + G)
     _store_halves(q, q_index, low, high, is_query)
-    _store_halves(keys, key_index, low, high, is_key)
-    _store_halves(values, key_index - G, low, high, cached & (head >= H + G))
+    stored_low, stored_high = low, high
+    if keys.dtype.element_ty == tl.uint8:
+        stored_low = clip(low.to(tl.float32), -_FP8_MAX, _FP8_MAX).to(tl.float8e4nv)
+        stored_high = clip(high.to(tl.float32), -_FP8_MAX, _FP8_MAX).to(tl.float8e4nv)
+    _store_halves(keys, key_index, stored_low, stored_high, is_key)
+    _store_halves(values, key_index - G, stored_low, stored_high, cached & (head >= H + G))
     if q_fp8 is not None:
         low, high = low.to(tl.float32), high.to(tl.float32)
         absmax = tl.maximum(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1), 1e-4)

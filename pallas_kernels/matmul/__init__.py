@@ -10,12 +10,10 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.errors import RefusalError
 from dsa_jax.pallas_kernels.common import dispatch
-from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv, pad_axis
+from dsa_jax.pallas_kernels.common.arrays import FP8, FP8_MAX, cdiv, pad_axis
 from dsa_jax.pallas_kernels.common.checks import Axes
 from dsa_jax.pallas_kernels.common.dispatch import Implementation
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MIN_TILE_ROWS, MatmulArgs
-
-_FP8_MAX = 448.0
 
 # Scales for each group, or for each row. At least one of the two is None.
 type _Scales = tuple[Float[Array, "rows groups"] | None, Float[Array, " rows"] | None]
@@ -106,9 +104,9 @@ def round_to_fp8(
     x: Float[Array, "..."], axis: tuple[int, ...]
 ) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
     """FP8 values for float32 `x`, and the scales, each of which is shared along `axis`."""
-    scales = jnp.maximum(jnp.abs(x).max(axis), 1e-10) / _FP8_MAX
+    scales = jnp.maximum(jnp.abs(x).max(axis), 1e-10) / FP8_MAX
     # e4m3 has no infinity: a cast turns what is too large into NaN.
-    return jnp.clip(x / jnp.expand_dims(scales, axis), -_FP8_MAX, _FP8_MAX).astype(FP8), scales
+    return jnp.clip(x / jnp.expand_dims(scales, axis), -FP8_MAX, FP8_MAX).astype(FP8), scales
 
 
 def _run(args: MatmulArgs, implementation: Implementation | None) -> Float[Array, "M N"]:

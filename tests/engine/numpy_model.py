@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
@@ -24,7 +25,13 @@ def select_tile(q, index_keys, end, candidates, plan):
     )
 
 
-def next_token_logprobs(folder, ids, prompt_len, plan):
+def rounded_to_fp8(x, scaled=False):
+    """If `scaled`, each vector has a power of two that brings it into range."""
+    scale = 2 ** np.ceil(np.log2(np.abs(x).max(-1, keepdims=True) / 448)) if scaled else 1
+    return oracle.f64((x / scale).clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)) * scale
+
+
+def next_token_logprobs(folder, ids, prompt_len, plan, fp8_cache=False):
     config = json.loads((folder / "config.json").read_text())
     stored = safetensors.numpy.load_file(folder / "model.safetensors")
     weights = {name.removeprefix("model."): oracle.f64(x) for name, x in stored.items()}
@@ -50,7 +57,14 @@ def next_token_logprobs(folder, ids, prompt_len, plan):
         h = norm(x, f"{at}.input_layernorm")
         q, k, v = (linear(h, f"{at}.self_attn.{n}_proj").reshape(len(x), -1, dim) for n in "qkv")
         q, k = rope(norm(q, f"{at}.self_attn.q_norm")), rope(norm(k, f"{at}.self_attn.k_norm"))
-        index_keys = k[: len(k) // ratio * ratio].reshape(-1, ratio, *k.shape[1:]).mean(1)
+        if fp8_cache:
+            k, v = rounded_to_fp8(k), rounded_to_fp8(v)
+        index_q, index_keys = (
+            q,
+            k[: len(k) // ratio * ratio].reshape(-1, ratio, *k.shape[1:]).mean(1),
+        )
+        if fp8_cache:
+            index_q, index_keys = (rounded_to_fp8(x, scaled=True) for x in (q, index_keys))
         mixed = np.empty_like(q)
         for row in range(len(x)):
             length = row + 1
@@ -59,7 +73,7 @@ def next_token_logprobs(folder, ids, prompt_len, plan):
             elif role in ("source", "consumer") and row < tail:
                 candidates = blocks[row] if role == "consumer" else None
                 chosen, published = select_tile(
-                    q, index_keys, row // 16 * 16 + 16, candidates, plan
+                    index_q, index_keys, row // 16 * 16 + 16, candidates, plan
                 )
                 positions = (chosen[:, None] * 8 * ratio + np.arange(8 * ratio)).ravel()
                 selected[row] = positions[positions <= row]
@@ -70,7 +84,9 @@ def next_token_logprobs(folder, ids, prompt_len, plan):
                 keys = oracle.candidate_keys(candidates, length // ratio)
                 scores = np.zeros(length // ratio)
                 ones, scale = np.ones((len(keys), k.shape[1])), np.full(q.shape[1], dim**-0.5)
-                scores[keys], _ = oracle.scores_row(q[row], index_keys[keys], ones, scale, "mass")
+                scores[keys], _ = oracle.scores_row(
+                    index_q[row], index_keys[keys], ones, scale, "mass"
+                )
                 scores = oracle.with_kept(scores, length, ratio, 8, 128)
                 selected[row] = oracle.select_row(scores, length, plan.top_k, ratio, candidates)
                 if role == "source":

@@ -146,8 +146,8 @@ def test_a_draft_changes_nothing(devices, plan, mesh):
     assert [x.metrics.sparse_rows for x in found] == [x.metrics.sparse_rows for x in wanted]
 
 
-def mini_steps(num_pages):
-    options = {"sparse": mini_plan(160, 24), "num_pages": num_pages}
+def mini_steps(num_pages, **options):
+    options |= {"sparse": mini_plan(160, 24), "num_pages": num_pages}
     yield "tiles", traced_step(checkpoint("mini"), "prefill", 256, 1024, rest=200, **options)
     yield "tail", traced_step(checkpoint("mini"), "prefill", 256, 128, **options)
     yield "decode", traced_step(checkpoint("mini"), "decode", 400, **options)

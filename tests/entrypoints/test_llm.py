@@ -292,7 +292,7 @@ def test_a_bad_stream_is_refused_before_it_is_read(llm):
         ({"sparse": SparseConfig(roles=["dense"])}, "1 roles for 4 layers"),
         ({"random_weights": "yes"}, "random_weights"),
         ({"quantization": "awq"}, "quantization must be 'fp8', not 'awq'"),
-        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype must be 'auto', not 'fp8'"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype must be 'auto' or 'fp8', not 'fp8_e5m2'"),
     ],
 )
 def test_bad_options(options, cause):

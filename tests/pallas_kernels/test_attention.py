@@ -4,14 +4,21 @@ import pytest
 
 from dsa_jax.pallas_kernels import paged_attention, selected_attention
 from dsa_jax.pallas_kernels.attention.shared_prefix import SharedPrefixes, shared_prefix_attention
-from tests.cards import on_gpu
+from dsa_jax.pallas_kernels.common.arrays import FP8
+from tests.cards import need_fp8, on_gpu
 from tests.pallas_kernels import oracle
 
 
 def operands(rng, rows, heads, kv_heads, head_dim, pages, page_size, dtype=jnp.bfloat16):
     q = 2 * rng.standard_normal((rows, heads, head_dim), np.float32)
     keys, values = rng.standard_normal((2, pages, page_size, kv_heads, head_dim), np.float32)
-    return q.astype(dtype), keys.astype(dtype), values.astype(dtype)
+    if dtype == FP8:
+        need_fp8()
+    return (
+        q.astype(jnp.bfloat16 if dtype == FP8 else dtype),
+        keys.astype(dtype),
+        values.astype(dtype),
+    )
 
 
 def assert_row(found, q, keys, values):
@@ -29,7 +36,7 @@ def check_paged(implementation, span_rows, heads, page_size, ends, dtype=jnp.bfl
     lengths = np.concatenate([end - np.arange(span_rows)[::-1] for end in ends], dtype=np.int32)
     options = {"implementation": implementation, "starts": window and lengths - window}
     found = paged_attention(q, keys, values, table, lengths, **options)
-    assert found.dtype == dtype
+    assert found.dtype == q.dtype
     found = np.asarray(found)
     for _ in range(20 if on_gpu() else 0):
         again = paged_attention(q, keys, values, table, lengths, **options)
@@ -54,6 +61,44 @@ def test_paged(implementation, span_rows, heads, page_size, ends):
     check_paged(implementation, span_rows, heads, page_size, ends)
 
 
+@pytest.mark.parametrize(
+    ("span_rows", "heads", "page_size", "ends", "window"),
+    [
+        (1, (9, 3, 64), 16, [270, 0], None),
+        (16, (2, 1, 256), 5, [70], 40),
+        (32, (4, 1, 128), 64, [420, 0], None),
+        pytest.param(32, (10, 2, 64), 8, [300], None, marks=pytest.mark.slow),
+        pytest.param(32, (3, 1, 256), 16, [250], None, marks=pytest.mark.slow),
+    ],
+)
+def test_fp8_pages(implementation, span_rows, heads, page_size, ends, window):
+    check_paged(implementation, span_rows, heads, page_size, ends, FP8, window)
+
+
+def test_fp8_pages_leave_queries_of_any_size_their_precision(implementation):
+    """Rounding the queries to FP8, or scaling them all alike, would miss the tolerance."""
+    q, keys, values = operands(np.random.default_rng(0), 3, 4, 1, 128, 3, 32, FP8)
+    keys = (oracle.f64(keys) * np.array([100, 1, 0.01])[:, None, None, None]).astype(FP8)
+    q = (oracle.f64(q) * np.array([0.01, 2, 400])[:, None, None]).astype(q.dtype)
+    table, lengths = np.arange(3, dtype=np.int32)[:, None], np.full(3, 32, np.int32)
+    found = paged_attention(q, keys, values, table, lengths, implementation=implementation)
+    for r in range(3):
+        assert_row(found[r], q[r], oracle.f64(keys[r]), oracle.f64(values[r]))
+
+
+@pytest.mark.gpu
+def test_fp8_values_are_summed_in_float32_over_128k_keys(kernels):
+    """Equal weights on equal values. Tensor cores' own FP8 sums would stop growing."""
+    need_fp8()
+    q, pages = jnp.zeros((128, 32, 128), jnp.bfloat16), jnp.full((1, 64, 8, 128), 1.125, FP8)
+    table, lengths = jnp.zeros((4, 2048), jnp.int32), jnp.full(128, 131072)
+    for rows, spans in ((128, 4), (1, 1)):
+        found = paged_attention(
+            q[:rows], pages, pages, table[:spans], lengths[:rows], implementation=kernels
+        )
+        np.testing.assert_array_equal(oracle.f64(found), 1.125)
+
+
 def test_a_window(implementation):
     check_paged(implementation, 16, (4, 1, 64), 16, [400, 20], window=90)
 
@@ -64,8 +109,15 @@ def test_float32():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("span_rows", "ends"), [(1, [9000, 5, 4097]), (32, [1000, 130, 64])])
-def test_full_sized_heads(kernels, span_rows, ends):
-    check_paged(kernels, span_rows, (32, 8, 128), 64, ends)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, FP8])
+def test_full_sized_heads(kernels, span_rows, ends, dtype):
+    check_paged(kernels, span_rows, (32, 8, 128), 64, ends, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [64, 256])
+def test_enough_spans_over_fp8_pages_to_fill_the_gpu(kernels, head_dim):
+    check_paged(kernels, 32, (32, 8, head_dim), 16, [700, 130, 64, 33, 0], FP8)
 
 
 def test_selected_slots(implementation):
@@ -80,9 +132,10 @@ def test_selected_slots(implementation):
         assert_row(found[r], q[r], oracle.gather(keys, *where), oracle.gather(values, *where))
 
 
-def test_shared_prefixes(implementation):
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(FP8, marks=pytest.mark.slow)])
+def test_shared_prefixes(implementation, dtype):
     """Rows 0, 2 and 3 share 96 positions in two chunks. Row 1 shares none, and row 4 is padding."""
-    q, keys, values = operands(np.random.default_rng(0), 5, 4, 1, 128, 40, 16)
+    q, keys, values = operands(np.random.default_rng(0), 5, 4, 1, 128, 40, 16, dtype)
     table = np.arange(40, dtype=np.int32).reshape(5, 8)
     table[[2, 3], :6] = table[0, :6]
     lengths = np.array([128, 70, 97, 110, 0], np.int32)

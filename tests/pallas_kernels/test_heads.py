@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from dsa_jax.pallas_kernels import quantize_fp8
+from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.pallas_kernels.heads import KVCache, prepare_heads
 from tests.cards import need_fp8
 from tests.pallas_kernels.oracle import f64
@@ -58,3 +59,24 @@ def test_norms_rope_and_every_pool(implementation, heads, kv_heads, dim, norm, r
         np.testing.assert_allclose(queries.weights, scales / dim**0.5, rtol=1e-6)
     for a, b in zip(found[1:], wanted[1:], strict=True):
         np.testing.assert_array_equal(a, b)
+
+
+@pytest.mark.parametrize("selects", [False, True])
+def test_an_fp8_cache_is_clipped_and_rounded_and_is_its_own_index(implementation, selects):
+    need_fp8()
+    rng, slots = np.random.default_rng(0), np.array([5, -1, 30], np.int32)
+    qkv = rng.standard_normal((3, 4, 64)) * 10.0 ** rng.integers(-3, 4, (3, 4, 64))
+    qkv, pool = qkv.astype(jnp.bfloat16), np.full((2, 16, 1, 64), 7, "u1")
+    unturned = np.ones((3, 1, 32), "f4"), np.zeros((3, 1, 32), "f4")
+    run = jax.jit(prepare_heads, static_argnames=("eps", "selects", "implementation"))
+    options = {"selects": selects, "implementation": implementation}
+    queries, cache = run(qkv, None, 0.0, unturned, KVCache(pool, pool), slots, **options)
+
+    np.testing.assert_array_equal(queries.heads, qkv[:, :2])
+    for_index = jax.jit(quantize_fp8)(qkv[:, :2])[0] if selects else qkv[:, :2]
+    np.testing.assert_array_equal(f64(queries.for_index), f64(for_index))
+    for head, found in enumerate(cache.pages, start=2):
+        wanted = f64(pool.view(FP8)).reshape(32, 64)
+        wanted[[5, 30]] = f64(f64(qkv[::2, head]).clip(-448, 448).astype(FP8))
+        assert np.abs(wanted).max() == 448
+        np.testing.assert_array_equal(f64(found).reshape(32, 64), wanted)

@@ -187,7 +187,8 @@ def _sparse_parts(plan: SparseConfig | None) -> list[Any]:
 
 
 def _quantization_parts(engine: Engine) -> list[str]:
-    return [engine.config.quantization] if engine.config.quantization else []
+    weights = [engine.config.quantization] if engine.config.quantization else []
+    return weights + (["fp8 cache"] if engine.config.fp8_cache else [])
 
 
 def _reply_parts(processor: Processor) -> list[Any]:

@@ -144,7 +144,8 @@ def _show_memory(
             entries = f"{limits.max_num_seqs} sequences and {limits.num_snapshots} snapshots"
             _show("states", f"{format_bytes(needs.states)}: {entries}")
         pages, tokens = limits.num_pages, limits.num_pages * limits.page_size
-        cache = f"{format_bytes(pages * needs.page)}: {pages:,} pages, {tokens:,} tokens"
+        cache = format_bytes(pages * needs.page) + (" in FP8" if config.fp8_cache else "")
+        cache += f": {pages:,} pages, {tokens:,} tokens"
         if mesh.dp > 1:
             cache += f" ({tokens * mesh.dp:,} over {mesh.dp} replicas)"
         _show("cache", cache)

@@ -65,7 +65,7 @@ def on_vllm(settings: EngineConfig, sizes: Sizes) -> dict[str, Any]:
         import vllm
     except ImportError as error:
         raise RefusalError(f"--suite vllm needs vLLM: {error}") from None
-    shared = "max_model_len", "dtype", "quantization", "revision", "hf_overrides"
+    shared = "max_model_len", "dtype", "quantization", "kv_cache_dtype", "revision", "hf_overrides"
     options = {name: x for name, x in settings.given.items() if name in shared}
     began = time.perf_counter()
     llm = vllm.LLM(

@@ -27,7 +27,14 @@ from dsa_jax.tools.predictions import (
 )
 
 # The settings that the exact model goes without.
-_LEFT_OUT = "sparse", "quantization", "draft", "draft_pool_size", "draft_pool_path"
+_LEFT_OUT = (
+    "sparse",
+    "quantization",
+    "kv_cache_dtype",
+    "draft",
+    "draft_pool_size",
+    "draft_pool_path",
+)
 
 
 class NamedPrompt(NamedTuple):
@@ -190,7 +197,7 @@ def _notes_on_settings(config: RunnerConfig, prompts: list[PromptComparison]) ->
             "the unquantized checkpoint with quantization fp8."
         )
     if plan is None:
-        if not config.quantization:
+        if not (config.quantization or config.fp8_cache):
             notes.append("Both runs were exact: the settings have no sparse plan or quantization.")
     elif "source" not in (plan.roles or ()):
         notes.append("Attention stayed dense: the plan makes none of this model's layers sparse.")

@@ -7,13 +7,15 @@ there are too few queries to fill the GPU, each row's keys are split over CTAs (
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from dsa_jax.pallas_kernels.attention.contract import AttentionArgs, Partials
+from dsa_jax.pallas_kernels.attention.mosaic import fp8
 from dsa_jax.pallas_kernels.attention.mosaic.packing import QueryPacking
 from dsa_jax.pallas_kernels.attention.mosaic.softmax import OnlineSoftmax, mask_columns
-from dsa_jax.pallas_kernels.common.arrays import cdiv
+from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
 from dsa_jax.pallas_kernels.common.mosaic.launch import (
@@ -26,7 +28,6 @@ from dsa_jax.pallas_kernels.common.mosaic.launch import (
     operand_buffer,
 )
 
-_STAGES = 2
 _STEP_KEYS = 64
 _MAX_SPLITS = 64
 
@@ -44,7 +45,9 @@ def gathered_attention(
     rows, heads, head_dim = args.q.shape
     pages, page_size, kv_heads, _ = args.key_pages.shape
     spans, table_width = args.page_table.shape
-    dtype = args.q.dtype
+    dtype = args.key_pages.dtype
+    is_fp8 = dtype == FP8
+    stages = 3 if is_fp8 else 2  # Either way, as many bytes are in flight.
     packs = cdiv(packing.pairs, WGMMA_ROWS)
     # Many spans of several rows are a prompt's tiles. They read the same keys, and one KV head's
     # fit in L2, so the grid finishes one KV head before it starts the next.
@@ -56,6 +59,7 @@ def gathered_attention(
     def body(
         q: Ref, keys: Ref, values: Ref, table: Ref, lengths: Ref, max_lengths: Ref,
         window: list[Ref], out: Ref, lse: Ref, q_smem: Ref, key_smem: Ref, value_smem: Ref,
+        *wide_smem: Ref,
     ) -> None:  # fmt: skip
         split, work = lax.axis_index("split"), lax.axis_index("work")
         kv_head, rest = lax.rem(work, kv_heads), lax.div(work, kv_heads)
@@ -63,7 +67,8 @@ def gathered_attention(
             kv_head, rest = lax.div(work, spans * packs), lax.rem(work, spans * packs)
         span, pack = lax.div(rest, packs), lax.rem(rest, packs)
         row, q_index = packing.locate(span, kv_head, pack)
-        ops.async_gather_rows(q, q_index, q_smem)
+        if not is_fp8:
+            ops.async_gather_rows(q, q_index, q_smem)
         end = ops.gather(lengths, row, PER_ROW)
         start, span_start = None, 0
         if window:
@@ -87,27 +92,36 @@ def gathered_attention(
             position = positions(step)
             slot = jnp.clip(page, 0, pages - 1) * page_size + lax.rem(position, page_size)
             kv_index = jnp.where(position < last, slot * kv_heads + kv_head, -1)
-            stage = lax.rem(step, _STAGES)
+            stage = lax.rem(step, stages)
             ops.async_gather_rows(keys, kv_index, key_smem.at[stage])
             ops.async_gather_rows(values, kv_index, value_smem.at[stage])
             ops.commit_group()
 
         # Page ids are loaded a step before the copy that needs them, to hide their latency.
-        page_ids = [load_page_ids(step) for step in range(_STAGES)]
-        for step in range(_STAGES - 1):
+        page_ids = [load_page_ids(step) for step in range(stages)]
+        for step in range(stages - 1):
             start_copy(step, page_ids[step])
+        q_scales = fp8.split_queries(ops.gather_rows(q, q_index), q_smem) if is_fp8 else None
 
         def attend(step: Int[Array, ""], carry: _Carry) -> _Carry:
             softmax, page = carry
-            ops.wait_group(_STAGES - 2)
-            start_copy(step + _STAGES - 1, page)
-            page = load_page_ids(step + _STAGES)
-            stage = lax.rem(step, _STAGES)
-            qk = matmul_nt(q_smem, key_smem.at[stage])
+            ops.wait_group(stages - 2)
+            start_copy(step + stages - 1, page)
+            page = load_page_ids(step + stages)
+            stage = lax.rem(step, stages)
+            step_values = value_smem.at[stage]
+            if is_fp8:
+                qk = fp8.split_matmul_nt(q_smem, key_smem.at[stage])
+                [step_values] = wide_smem
+                fp8.widen(value_smem.at[stage], step_values, card)
+            else:
+                qk = matmul_nt(q_smem, key_smem.at[stage])
             offset = first + step * _STEP_KEYS
             qk = mask_columns(qk, end - offset, None if start is None else start - offset)
-            softmax, probs = softmax.add_keys(qk)
-            return softmax.add_values(probs, value_smem.at[stage], ops), page
+            softmax, probs = softmax.add_keys(qk, q_scales, step_values.dtype)
+            if is_fp8:
+                plgpu.commit_smem()
+            return softmax.add_values(probs, step_values, ops), page
 
         steps = lax.div(jnp.maximum(last - first, 0) + (_STEP_KEYS - 1), _STEP_KEYS)
         softmax, _ = lax.fori_loop(0, steps, attend, (OnlineSoftmax.empty(head_dim), page_ids[-1]))
@@ -127,9 +141,10 @@ def gathered_attention(
             jax.ShapeDtypeStruct((splits, rows * heads), jnp.float32),
         ],
         scratch_types=[
-            operand_buffer((WGMMA_ROWS, head_dim), dtype),
-            operand_buffer((_STAGES, _STEP_KEYS, head_dim), dtype),
-            operand_buffer((_STAGES, _STEP_KEYS, head_dim), dtype),
+            operand_buffer((2, WGMMA_ROWS, head_dim) if is_fp8 else (WGMMA_ROWS, head_dim), dtype),
+            operand_buffer((stages, _STEP_KEYS, head_dim), dtype),
+            operand_buffer((stages, _STEP_KEYS, head_dim), dtype),
+            *([operand_buffer((_STEP_KEYS, head_dim), fp8.WIDE)] if is_fp8 else []),
         ],
     )
     partials, lse = kernel(

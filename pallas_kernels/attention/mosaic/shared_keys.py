@@ -1,7 +1,7 @@
 """The compute-bound attention kernel, for dense prefill, where many rows read the same pages.
 
 It is warp-specialized: a producer warpgroup copies pages with TMA, and two consumer warpgroups
-each attend 64 queries to them.
+each attend 64 queries to them. The producer also widens FP8 values, once for both.
 """
 
 import functools
@@ -15,9 +15,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels.attention.contract import AttentionArgs
+from dsa_jax.pallas_kernels.attention.mosaic import fp8
 from dsa_jax.pallas_kernels.attention.mosaic.packing import QueryPacking
 from dsa_jax.pallas_kernels.attention.mosaic.softmax import OnlineSoftmax, mask_columns
-from dsa_jax.pallas_kernels.common.arrays import cdiv
+from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
 from dsa_jax.pallas_kernels.common.mosaic.launch import (
@@ -40,7 +41,8 @@ def shared_key_attention(
     rows, heads, head_dim = args.q.shape
     pages, page_size, kv_heads, _ = args.key_pages.shape
     spans, table_width = args.page_table.shape
-    dtype = args.q.dtype
+    dtype = args.key_pages.dtype
+    is_fp8 = dtype == FP8
     step_keys = 128 if head_dim <= 128 else 64
     copy_keys = math.gcd(page_size, step_keys)  # One TMA copy must stay within a page.
     ctas_per_span = cdiv(packing.pairs, _CONSUMERS * WGMMA_ROWS)
@@ -49,7 +51,7 @@ def shared_key_attention(
     def body(
         q: Ref, keys: Ref, values: Ref, table: Ref, lengths: Ref, length_range: Ref, out: Ref,
         q_smem: Ref, key_smem: Ref, value_smem: Ref,
-        keys_full: Ref, values_full: Ref, keys_empty: Ref, values_empty: Ref,
+        keys_full: Ref, values_full: Ref, keys_empty: Ref, values_empty: Ref, *staging: Ref,
     ) -> None:  # fmt: skip
         kv_head, work, warpgroup = map(lax.axis_index, ("kv_head", "work", "warpgroup"))
         # Later spans are longer. Starting with them lets the SMs finish together.
@@ -71,9 +73,10 @@ def shared_key_attention(
                     page = jnp.clip(table[span, lax.div(position, page_size)], 0, pages - 1)
                     slots.append(page * page_size + lax.rem(position, page_size))
 
-                def refill(source: Ref, smem: Ref, full: Ref, empty: Ref) -> None:
+                def wait_until_read(empty: Ref) -> None:
                     pl.when(step >= _STAGES)(lambda: plgpu.barrier_wait(empty.at[stage]))
 
+                def start_copy(source: Ref, smem: Ref, full: Ref) -> None:
                     @pl.when(step < steps)
                     def _() -> None:
                         for i, slot in enumerate(slots):
@@ -83,27 +86,46 @@ def shared_key_attention(
                                 full.at[stage],
                             )
 
-                refill(keys, key_smem, keys_full, keys_empty)
-                refill(values, value_smem, values_full, values_empty)
+                wait_until_read(keys_empty)
+                start_copy(keys, key_smem, keys_full)
+                if not is_fp8:
+                    wait_until_read(values_empty)
+                    start_copy(values, value_smem, values_full)
+                    return
+                narrow_smem, narrow_full = staging
+                start_copy(values, narrow_smem, narrow_full)
+                wait_until_read(values_empty)
+
+                @pl.when(step < steps)
+                def _() -> None:
+                    plgpu.barrier_wait(narrow_full.at[stage])
+                    fp8.widen(narrow_smem.at[stage], value_smem.at[stage], card)
+                    plgpu.commit_smem()
+                    plgpu.barrier_arrive(values_full.at[stage])
 
         @pl.when(warpgroup < _CONSUMERS)
         def _consumer() -> None:
             plgpu.set_max_registers(232, action="increase")
             pack = _CONSUMERS * lax.rem(work, ctas_per_span) + warpgroup
             row, q_index = packing.locate(span, kv_head, pack)
-            ops.async_gather_rows(q, q_index, q_smem.at[warpgroup])
-            ops.commit_group()
             end = ops.gather(lengths, row, PER_ROW)
-            ops.wait_group(0)
+            if is_fp8:
+                q_scales = fp8.split_queries(ops.gather_rows(q, q_index), q_smem.at[warpgroup])
+            else:
+                q_scales = None
+                ops.async_gather_rows(q, q_index, q_smem.at[warpgroup])
+                ops.commit_group()
+                ops.wait_group(0)
+            multiply = fp8.split_matmul_nt if is_fp8 else matmul_nt
 
             def attend(step: Int[Array, ""], softmax: OnlineSoftmax, masked: bool) -> OnlineSoftmax:
                 stage = lax.rem(step, _STAGES)
                 plgpu.barrier_wait(keys_full.at[stage])
-                qk = matmul_nt(q_smem.at[warpgroup], key_smem.at[stage])
+                qk = multiply(q_smem.at[warpgroup], key_smem.at[stage])
                 plgpu.barrier_arrive(keys_empty.at[stage])
                 if masked:
                     qk = mask_columns(qk, end - step * step_keys)
-                softmax, probs = softmax.add_keys(qk)
+                softmax, probs = softmax.add_keys(qk, q_scales, value_smem.dtype)
                 plgpu.barrier_wait(values_full.at[stage])
                 softmax = softmax.add_values(probs, value_smem.at[stage], ops)
                 plgpu.barrier_arrive(values_empty.at[stage])
@@ -126,12 +148,15 @@ def shared_key_attention(
         {"kv_head": kv_heads, "work": spans * ctas_per_span},
         num_threads=_CONSUMERS + 1,
         thread_name="warpgroup",
-        out_type=jax.ShapeDtypeStruct((rows * heads, head_dim), dtype),
+        out_type=jax.ShapeDtypeStruct((rows * heads, head_dim), args.q.dtype),
         scratch_types=[
-            operand_buffer((_CONSUMERS, WGMMA_ROWS, head_dim), dtype),
-            *[kv_buffer] * 2,
-            *[full_barrier] * 2,
+            operand_buffer((_CONSUMERS, *([2] if is_fp8 else []), WGMMA_ROWS, head_dim), dtype),
+            kv_buffer,
+            operand_buffer((_STAGES, step_keys, head_dim), fp8.WIDE) if is_fp8 else kv_buffer,
+            full_barrier,
+            plgpu.Barrier(num_barriers=_STAGES) if is_fp8 else full_barrier,
             *[empty_barrier] * 2,
+            *([kv_buffer, full_barrier] if is_fp8 else []),
         ],
     )
     span_lengths = args.lengths.reshape(spans, -1)

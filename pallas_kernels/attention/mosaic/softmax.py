@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,15 +42,24 @@ class OnlineSoftmax(NamedTuple):
             full((WGMMA_ROWS, head_dim), 0, MATRIX),
         )
 
-    def add_keys(self, qk: Float[Array, "64 N"]) -> tuple["OnlineSoftmax", Float[Array, "64 N"]]:
-        """Takes in N more keys. Returns the rescaled state and their unnormalized probabilities."""
-        scale = LOG2_E / math.sqrt(self.acc.shape[1])
-        row_max = jnp.maximum(self.row_max, qk.max(axis=1) * scale)
+    def add_keys(
+        self, qk: Float[Array, "64 N"], q_scales: Float[Array, " 64"] | None, dtype: DTypeLike
+    ) -> tuple["OnlineSoftmax", Float[Array, "64 N"]]:
+        """Takes in N more keys. Returns the rescaled state and their unnormalized probabilities.
+
+        `q_scales` multiply the rows of `qk`, and `dtype` is that of the values.
+        """
+        scale: Any = LOG2_E / math.sqrt(self.acc.shape[1])
+        row_scale = scale
+        if q_scales is not None:
+            row_scale = q_scales * scale
+            scale = per_row(row_scale, qk)
+        row_max = jnp.maximum(self.row_max, qk.max(axis=1) * row_scale)
         rescale = jnp.exp2(self.row_max - row_max)
         probs = jnp.exp2(qk * scale - per_row(row_max, qk))
         row_sum = self.row_sum * rescale + probs.sum(axis=1)
         acc = self.acc * per_row(rescale, self.acc)
-        return OnlineSoftmax(row_max, row_sum, acc), probs.astype(jnp.bfloat16)
+        return OnlineSoftmax(row_max, row_sum, acc), probs.astype(dtype)
 
     def add_values(
         self, probs: Float[Array, "64 N"], values: Ref, ops: Intrinsics

@@ -1,0 +1,156 @@
+"""Engines with `kv_cache_dtype="fp8"`.
+
+Float32 sums in another order can round a key the other way, so runs that should agree are compared
+by their typical error, against the error that FP8 itself makes.
+"""
+
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+from dsa_jax import LLM, SparseConfig
+from dsa_jax.entrypoints import cli
+from dsa_jax.errors import RefusalError
+from dsa_jax.pallas_kernels.common.arrays import FP8
+from dsa_jax.pallas_kernels.common.dispatch import choose_backend
+from dsa_jax.pallas_kernels.heads import KVCache
+from dsa_jax.runtime.footprint import footprint
+from dsa_jax.text.tokenizer import Tokenizer
+from tests import hlo
+from tests.cards import CARDS, need_fp8
+from tests.engine import numpy_model
+from tests.engine.test_sparse import mini_plan, mini_steps
+from tests.support import (
+    DATA,
+    NANO,
+    PLANS,
+    QWEN3_8B,
+    abstract_programs,
+    checkpoint,
+    greedy,
+    long_prompt,
+    output_logprobs,
+    planted_prompts,
+    prompt_logprobs,
+    small_llm,
+)
+
+FP8_CACHE = {"kv_cache_dtype": "fp8"}
+DENSE = SparseConfig(roles=["dense"] * 4)
+
+
+@pytest.fixture(autouse=True)
+def card_has_fp8():
+    need_fp8()
+
+
+def generate(llm, prompt, tokens=16):
+    """All ids, and the logprob of each but the first."""
+    [result] = llm.generate(prompt, greedy(tokens, prompt_logprobs=0, logprobs=0))
+    [output] = result.outputs
+    logprobs = [*prompt_logprobs(result), *output_logprobs(output)]
+    return result.prompt_token_ids + output.token_ids, np.array(logprobs)
+
+
+def assert_close(found, wanted, unrounded):
+    error, cost_of_fp8 = (np.median(np.abs(x - wanted)) for x in (found, unrounded))
+    assert error < cost_of_fp8 / 10
+
+
+def assert_matches_numpy(llm, plan, prompt_len):
+    ids, found = generate(llm, long_prompt(prompt_len))
+    wanted = numpy_model.next_token_logprobs(NANO, ids, prompt_len, plan, fp8_cache=True)
+    unrounded = numpy_model.next_token_logprobs(NANO, ids, prompt_len, plan)
+    for rows in (slice(None, -15), slice(-15, None)):  # The prefill's, and then the decoded.
+        assert_close(found[rows], wanted[rows], unrounded[rows])
+
+
+def test_dense_attention_matches_a_numpy_model_that_rounds_its_cache():
+    assert_matches_numpy(small_llm(**FP8_CACHE), DENSE, 150)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plan", PLANS, ids=["ratio 1", "ratio 2"])
+def test_sparse_attention_does_too(plan):
+    assert_matches_numpy(small_llm(sparse=plan, num_pages=32, **FP8_CACHE), plan, 451)
+
+
+@pytest.mark.slow
+def test_so_does_a_draft_after_a_handoff_between_meshes(devices):
+    devices(4)
+    meshes = {"mesh": {"tp": 2}, "prefill_mesh": {"cp": 2}, "prefill_page_size": 32}
+    llm = small_llm(draft=DATA / "nano-domino", **meshes, **FP8_CACHE)
+    assert_matches_numpy(llm, DENSE, 150)
+    assert sum(llm.generate(long_prompt(150), greedy(16))[0].metrics.accepted) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["hybrid", "qsa"])
+def test_other_families_match_a_float32_cache_of_rounded_values(name):
+    def run(**options):
+        return generate(small_llm(DATA / name, page_size=32, **options), long_prompt(100), 1)[1]
+
+    def write_rounded(cache, slots, *vectors, write=KVCache.write):
+        return write(cache, slots, *(x.astype(FP8).astype(x.dtype) for x in vectors))
+
+    found, unrounded = run(**FP8_CACHE), run()
+    jax.clear_caches()  # JAX does not know that its traces depend on the patch.
+    try:
+        with mock.patch.object(KVCache, "write", write_rounded):
+            wanted = run()
+    finally:
+        jax.clear_caches()
+    assert_close(found, wanted, unrounded)
+
+
+def test_the_plan_counts_a_byte_for_each_value_and_no_second_copy_of_the_keys(capsys):
+    def page(model, **options):
+        return footprint(abstract_programs(model, num_pages=8, **FP8_CACHE, **options)[1]).page
+
+    assert page(NANO, sparse=PLANS[0]) == page(NANO)
+    assert page(NANO, sparse=PLANS[1]) > page(NANO)  # The means of pairs are not the keys.
+    flags = "--kv-cache-dtype=fp8", "--sparse", "--num-pages=2048", "--device-memory=80GiB"
+    assert cli.run(["info", f"--model={QWEN3_8B}", *flags]) == 0
+    assert 36 * 2 * 8 * 128 * 131072 == 9 << 30
+    assert "9.0 GiB in FP8: 2,048 pages, 131,072 tokens" in capsys.readouterr().out
+
+
+def test_latent_attention_and_cards_without_fp8_are_refused(assume_card):
+    with pytest.raises(RefusalError, match=r"kv_cache_dtype='fp8' cannot .* latent attention"):
+        small_llm(DATA / "dsa", **FP8_CACHE)
+    assume_card(CARDS["A100"])
+    with pytest.raises(RefusalError, match="kv_cache_dtype='fp8' needs a GPU from Ada on"):
+        small_llm(**FP8_CACHE)
+
+
+@pytest.mark.slow
+def test_steps_lower_to_the_mosaic_kernels(assume_h100):
+    for kind, traced in mini_steps(8, **FP8_CACHE):
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert hlo.kernel_names(text) == hlo.KERNELS["mosaic"][kind]
+
+
+@pytest.mark.gpu
+def test_compiled_steps_hold_the_kernels_and_copy_no_cache():
+    for kind, traced in mini_steps(4096, **FP8_CACHE):
+        program = traced.lower().compile()
+        assert hlo.launched(program) == hlo.KERNELS[choose_backend(None).name][kind]
+        assert program.memory_analysis().temp_size_in_bytes < 4096 * 64 * 2 * 128  # One pool.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sparse", [False, mini_plan(256, 128)], ids=["dense", "sparse"])
+def test_mini_retrieves_as_many_codes_as_without(sparse):
+    mini, sizes = checkpoint("mini"), {"max_model_len": 8024, "num_pages": 1100, "max_num_seqs": 8}
+    planted = [planted_prompts(Tokenizer(mini), 8000, seed) for seed in range(4)]
+    prompts, codes = ([x for part in parts for x in part] for parts in zip(*planted, strict=True))
+
+    def retrieved(**options):
+        results = LLM(mini, sparse=sparse, **sizes, **options).generate(prompts, greedy(6))
+        return sum(map(str.startswith, (result.outputs[0].text for result in results), codes))
+
+    wanted, found = retrieved(), retrieved(**FP8_CACHE)
+    print(f"{found} of 32 codes with an FP8 cache, and {wanted} without")
+    assert found >= wanted >= 24
