@@ -38,11 +38,12 @@ class RequestMetrics:
         accepted: With a draft, how many proposals each round accepted, one completion after
             another.
         sparse_rows: How many of its rows attended to selected keys: those at the position
-            `max(dense_below, top_k)` or later. Each prompt token is a row, once for all `n`
-            completions. So is each generated token except a completion's last, which the model
-            never reads. It describes the result and not the work, so rows from the prefix cache
-            count, rows that were computed again count once, and a draft's rejected rows do not
-            count. It is 0 before the first token, and if no layer is sparse.
+            `max(dense_below, top_k)` or later, less any that the fast method keeps dense. Each
+            prompt token is a row, once for all `n` completions. So is each generated token except
+            a completion's last, which the model never reads. It describes the result and not the
+            work, so rows from the prefix cache count, rows that were computed again count once,
+            and a draft's rejected rows do not count. It is 0 before the first token, and if no
+            layer is sparse.
     """
 
     accepted: list[int] = dataclasses.field(default_factory=list)

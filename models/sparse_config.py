@@ -12,14 +12,16 @@ from dsa_jax.common.files import read_json
 from dsa_jax.errors import RefusalError
 from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, round_up
 from dsa_jax.pallas_kernels.selection import MAX_K
-from dsa_jax.pallas_kernels.tiles import TILE_ROWS
+from dsa_jax.pallas_kernels.tiles import SCORING_ROWS, STAGGERED_ROWS, TILE_ROWS
 
 Role = Literal["dense", "source", "consumer", "reuse"]
+Method = Literal["standard", "fast"]
 
 KEEP_FIRST, KEEP_LAST = 8, 128  # The first and latest tokens, which every row attends to.
 TAIL_ROWS = 128  # A prompt's last rows select for themselves, and not in tiles.
-# Where sparse attention overtakes dense on an H100, with the default budgets.
-DENSE_BELOW = 24576
+# Where sparse attention overtakes dense on an H100, with the default budgets. Tiles do so at half
+# the length at which single rows do, and the fast method lets them start there.
+DENSE_BELOW = {"standard": 24576, "fast": 12288}
 
 _FORMAT = "dsa-jax sparse plan"
 _DEFAULT_BUDGETS = 2048, 4096, 2048  # Tokens for a row, tokens for a tile, and candidate blocks.
@@ -41,7 +43,9 @@ class SparseConfig:
         roles: One for each layer. None is the safe plan: the first two attention layers are
             dense, and the others are sources.
         dense_below: Rows before this position, a multiple of 16, attend densely. None is 24,576
-            with the default budgets or larger ones, and 0 with smaller ones.
+            (12,288 for the fast method) with the default budgets or larger ones, and otherwise 0.
+        method: "standard", or "fast", which prefills faster. Its tiles score with half as many
+            queries, and its rows that select for themselves are dense up to twice `dense_below`.
         calibrated_for: The fingerprint of the only model that may use this plan. None is any.
     """
 
@@ -55,6 +59,7 @@ class SparseConfig:
     tile_top_k: int | None = None
     roles: Sequence[Role] | None = None
     dense_below: int | None = None
+    method: Method = "standard"
     calibrated_for: str | None = None
 
     def __post_init__(self) -> None:
@@ -72,6 +77,8 @@ class SparseConfig:
                 checked[name] = checks.multiple(name, getattr(self, name), TILE_ROWS, least)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+        if self.method not in get_args(Method):
+            raise RefusalError(f"method must be 'standard' or 'fast', not {self.method!r}")
         if self.top_k % ratio:
             raise RefusalError(f"top_k must be even at compress_ratio=2, not {self.top_k}")
         if self.block_size != BLOCK_SIZE:
@@ -107,24 +114,38 @@ class SparseConfig:
         return self.tile_top_k or round_up(2 * self.top_k, TILE_ROWS)
 
     @property
+    def scoring_rows(self) -> int:
+        """With how many of a tile's rows each head scores."""
+        return STAGGERED_ROWS if self.method == "fast" else SCORING_ROWS
+
+    @property
     def dense_length(self) -> int:
         """The longest context in which every row is dense."""
+        if self.query_tile == 1:
+            return self.row_dense_length
         return max(self._dense_below(), self.top_k)
+
+    @property
+    def row_dense_length(self) -> int:
+        """The longest context in which a row outside the tiles is dense."""
+        return max(self._dense_below() * (2 if self.method == "fast" else 1), self.top_k)
 
     def _dense_below(self) -> int:
         if self.dense_below is not None:
             return self.dense_below
-        return DENSE_BELOW if self._starts_late() else 0
+        return DENSE_BELOW[self.method] if self._starts_late() else 0
 
     def _starts_late(self) -> bool:
         # A larger budget is slower, so it pays no earlier than the default does.
         return (self.top_k, self.tile_tokens, self.candidate_blocks) >= _DEFAULT_BUDGETS
 
-    def sparse_rows(self, start: int, end: int) -> int:
+    def sparse_rows(self, start: int, end: int, prompt_len: int) -> int:
         """How many rows at the positions `[start, end)` select their keys in some layer."""
         if self.roles is not None and "source" not in self.roles:
             return 0
-        return max(end - max(start, self.dense_length), 0)
+        tail = self.tail_start(prompt_len)
+        ranges = (self.dense_length, tail), (max(tail, self.row_dense_length), end)
+        return sum(max(min(end, last) - max(start, first), 0) for first, last in ranges)
 
     def tail_start(self, prompt_len: int) -> int:
         """The first position of a request at which rows select for themselves."""
@@ -156,6 +177,8 @@ class SparseConfig:
         """Writes the plan as JSON. A failed write leaves an existing file as it was."""
         # Resolved, so that a later change of the defaults cannot change the plan.
         plan = {"format": _FORMAT, "version": self._VERSION, **self._resolved()}
+        if self.method == "standard":  # Readers that predate the field then still open the plan.
+            del plan["method"]
         target = Path(path).expanduser().resolve()
         partial = target.with_name(f".{target.name}.{os.getpid()}")
         try:
@@ -176,6 +199,8 @@ class SparseConfig:
             version = checks.integer("version", plan.pop("version", 2))
             if version > SparseConfig._VERSION:
                 raise RefusalError(f"version {version} needs a newer dsa-jax")
+            if version < 3 and "method" in plan:
+                raise RefusalError('method needs "version": 3')
             if version == 1:
                 plan = {"query_tile": 1, "dense_below": 0} | plan
             return cls(**plan) if version > 2 else Version2Plan(**plan)

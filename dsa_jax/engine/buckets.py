@@ -88,7 +88,8 @@ def likely_buckets(config: RunnerConfig, prefills: bool, decodes: bool) -> list[
 def _turning_points(limits: Limits) -> tuple[list[int], int]:
     """The positions at which attention can change, and the end of the longest sequence."""
     end = min(limits.cached_positions(limits.max_model_len), limits.num_pages * limits.page_size)
-    first_sparse = [limits.sparse.dense_length] if limits.sparse else []
+    sparse = limits.sparse
+    first_sparse = [sparse.dense_length, sparse.row_dense_length] if sparse else []
     return [*range(0, end, limits.page_size), *(x for x in first_sparse if x < end)], end
 
 
@@ -134,13 +135,13 @@ def _busiest(work: list[Work], spans: Iterable[int], limits: Limits) -> int:
 def _attention(stage: Stage | None, earliest: int, longest: int, limits: Limits) -> _Attention:
     """For rows that all lie in the positions `[earliest, longest)`. Decoding has no stage."""
     sparse = limits.sparse
-    if sparse is None or not limits.is_sparse(longest):
+    if sparse is None or not limits.is_sparse(longest, in_tiles=stage == "tiles"):
         return _Attention(None, limits.table_width(None))
     if stage == "tiles":
         sparsity = Sparsity(sparse, "tiles")
     else:
         # Within top_k, a row's selection is its whole context, so it needs no dense attention.
-        mixed = earliest < sparse.dense_length and sparse.dense_length > sparse.top_k
+        mixed = sparse.row_dense_length > max(earliest, sparse.top_k)
         sparsity = Sparsity(sparse, "mixed" if mixed else "rows")
     return _Attention(sparsity, limits.table_width(longest))
 

@@ -52,5 +52,5 @@ class Request:
         ends = [len(s.token_ids) - 1 for s in self.sequences if len(s.token_ids) > prompt_len]
         if self.sparse is None or not ends:
             return 0
-        generated = sum(self.sparse.sparse_rows(prompt_len, end) for end in ends)
-        return self.sparse.sparse_rows(0, prompt_len) + generated
+        generated = sum(self.sparse.sparse_rows(prompt_len, end, prompt_len) for end in ends)
+        return self.sparse.sparse_rows(0, prompt_len, prompt_len) + generated

@@ -31,7 +31,7 @@ def _obstacles(config: RunnerConfig | None) -> dict[str, str | None]:
         dtype = index_dtype(config.dtype, config.fp8_cache)
         obstacles["scoring"] = scoring_obstacle(dtype, spec.num_heads // tp, spec.head_dim)
         if config.sparse.query_tile > 1:
-            queries = tiles.SCORING_ROWS * spec.num_heads // max(spec.num_kv_heads, tp)
+            queries = config.sparse.scoring_rows * spec.num_heads // max(spec.num_kv_heads, tp)
             obstacles["tile scoring"] = tiles.mass_obstacle(dtype, queries, spec.head_dim)
     if any(config.fp8_formats):
         obstacles[_FP8_MATMUL] = dispatch.dtype_obstacle(config.dtype)

@@ -91,15 +91,13 @@ class Limits:
         sparse = self.sparse
         if sparse is None:
             return "dense", math.inf
-        # Within top_k, all stages give the same result, and a cut would only add steps.
-        has_dense_stage = sparse.dense_length > sparse.top_k
-        if has_dense_stage and position < sparse.dense_length:
-            return "dense", sparse.dense_length
         tail_start = sparse.tail_start(prompt_len)
-        has_tiles = tail_start > sparse.dense_length
-        if has_tiles and position < tail_start:
-            return "tiles", tail_start
-        return "rows", math.inf
+        before_tail = tail_start > max(sparse.dense_length, position)
+        dense_end = sparse.dense_length if before_tail else sparse.row_dense_length
+        # Within top_k, all stages give the same result, and a cut would only add steps.
+        if dense_end > max(sparse.top_k, position):
+            return "dense", dense_end
+        return ("tiles", tail_start) if before_tail else ("rows", math.inf)
 
     def span_rows(self, stage: Stage) -> int:
         if stage == "tiles":
@@ -109,9 +107,11 @@ class Limits:
     def padded_prefill_rows(self, rows: int) -> int:
         return _pad(rows, _PREFILL_ROWS, self.max_num_batched_tokens)
 
-    def is_sparse(self, context: int) -> bool:
+    def is_sparse(self, context: int, in_tiles: bool = False) -> bool:
         """Whether a row that sees this many positions selects among them."""
-        return self.sparse is not None and context > self.sparse.dense_length
+        if self.sparse is None:
+            return False
+        return context > (self.sparse.dense_length if in_tiles else self.sparse.row_dense_length)
 
     def decoding_is_plain(self, round_rows: int, sparse: bool) -> bool:
         """Whether decoding rows attend densely and keep no state, so that padding costs nothing."""
@@ -147,7 +147,7 @@ class Limits:
         widest = self.pages_for(self.cached_positions(self.max_model_len))
         if sparse_context is None or self.sparse is None:
             return widest
-        narrowest = self.pages_for(max(4 * self.sparse.top_k, 2 * self.sparse.dense_length))
+        narrowest = self.pages_for(max(4 * self.sparse.top_k, 2 * self.sparse.row_dense_length))
         widths = (narrowest * 4**i for i in range(10))
         # A width near the widest is not worth a program.
         useful = tuple(width for width in widths if width <= 0.75 * widest)

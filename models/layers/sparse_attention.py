@@ -3,6 +3,7 @@
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.layers.rows import Rows
@@ -12,6 +13,7 @@ from dsa_jax.pallas_kernels.attention.shared_prefix import shared_prefix_attenti
 from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, cdiv
 from dsa_jax.pallas_kernels.heads import KVCache, Queries
 from dsa_jax.sharding.collectives import sum_tp
+from dsa_jax.sharding.mesh import TP
 
 
 class Sparsity(NamedTuple):
@@ -54,13 +56,13 @@ def attend(
         return tiles.tile_attention(q, *pages, selected.latest, sparse.compress_ratio), selected
 
     # In mode "mixed", a row has length 0 for the kind of attention that it does not use.
-    dense_lengths = jnp.where(rows.lengths <= sparse.dense_length, rows.lengths, 0)
+    dense_lengths = jnp.where(rows.lengths <= sparse.row_dense_length, rows.lengths, 0)
     if role != "reuse":
         lengths = rows.lengths - dense_lengths if mode == "mixed" else rows.lengths
         selected = _select_for_rows(queries, cache, table, lengths, selected, role, sparse)
     out = attend_to_latest(q, *pages, selected)
     if mode == "mixed":
-        first_pages = table[:, : cdiv(sparse.dense_length, cache.keys.shape[1])]
+        first_pages = table[:, : cdiv(sparse.row_dense_length, cache.keys.shape[1])]
         out += paged_attention(q, *pages, first_pages, dense_lengths)
     return out, selected
 
@@ -111,6 +113,14 @@ def _select_for_rows(
     return Selected((found.slots, counts), found.blocks)
 
 
+def _scoring_rows(
+    x: Float[Array, "R H ..."], sparse: SparseConfig
+) -> Float[Array, "tiles J H ..."]:
+    if sparse.method == "standard":
+        return tiles.scoring_rows(x)
+    return tiles.staggered_rows(x, first_head=lax.axis_index(TP) * x.shape[1])
+
+
 def _select_for_tiles(
     queries: Queries,
     cache: KVCache,
@@ -119,11 +129,13 @@ def _select_for_tiles(
     role: Role,
     sparse: SparseConfig,
 ) -> Selected:
-    q, weights = tiles.scoring_rows(queries.for_index), tiles.scoring_rows(queries.weights)
+    q, weights = (_scoring_rows(x, sparse) for x in (queries.for_index, queries.weights))
     keys, ratio = cache.scored_keys, sparse.compress_ratio
     ends = rows.lengths[tiles.TILE_ROWS - 1 :: tiles.TILE_ROWS]
+    # With the fast method's few queries, scoring every block costs less than gathering candidates.
+    uses_candidates = sparse.has_consumers and sparse.method == "standard"
     blocks = selected.candidates
-    if role == "source":
+    if role == "source" or not uses_candidates:
         blocks = tiles.Blocks.all_of(rows.page_table, keys.shape[1] // BLOCK_SIZE)
     mass = sum_tp(tiles.tile_mass(q, keys, cache.index_scales, weights, blocks, ends, ratio))
 
@@ -131,7 +143,7 @@ def _select_for_tiles(
         return tiles.best_blocks(mass, blocks, ends, count, **selection_rules(sparse))
 
     selected = selected._replace(latest=best(sparse.tile_tokens // (BLOCK_SIZE * ratio)))
-    if role == "source" and sparse.has_consumers:
+    if role == "source" and uses_candidates:
         # At least the first block and the tile's own two.
         selected = selected._replace(candidates=best(max(sparse.candidate_blocks, 3)))
     return selected

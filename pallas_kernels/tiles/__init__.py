@@ -1,8 +1,9 @@
 """Sparse prefill: the 16 rows of a *tile* select blocks together, and attend to them together.
 
-Every fourth row is a *scoring row*. For each head of each scoring row, a block's logit is the
-largest of its keys' logits, and a softmax runs over the blocks scored. A block's *mass* is the sum
-of those softmaxes. Only blocks before the tile are scored, since its own are always kept.
+Each head scores with a few of the rows, its *scoring rows*. For each of those queries, a block's
+logit is the largest of its keys' logits, and a softmax runs over the blocks scored. A block's
+*mass* is the sum of those softmaxes. Only blocks before the tile are scored, since its own are
+always kept.
 
 `ends` counts the tokens up to each tile's end, and is 0 for a padding tile. A block is 8 index
 keys, and so 16 tokens at `compress_ratio=2`.
@@ -32,7 +33,8 @@ from dsa_jax.pallas_kernels.selection import top_k
 from dsa_jax.pallas_kernels.tiles.contract import MAX_QUERIES, BlockLogitArgs
 
 TILE_ROWS = 16
-SCORING_ROWS = 4  # In each tile.
+SCORING_ROWS = 4  # In each tile, if all heads have the same.
+STAGGERED_ROWS = 2  # If each head has its own.
 _REFERENCE_ELEMENTS = 1 << 25  # The most logits and key elements that the reference holds at once.
 
 
@@ -54,6 +56,20 @@ def scoring_rows(x: Float[Array, "R ..."]) -> Float[Array, "tiles J ..."]:
     """Picks each tile's scoring rows: the last of every four."""
     stride = TILE_ROWS // SCORING_ROWS
     return x.reshape(-1, TILE_ROWS, *x.shape[1:])[:, stride - 1 :: stride]
+
+
+def staggered_rows(
+    x: Float[Array, "R H ..."], first_head: Int[Array, ""] | int
+) -> Float[Array, "tiles J H ..."]:
+    """Picks each head's own scoring rows, so that every row of a tile has some heads that score.
+
+    Heads often look where others do, so two such rows select about as well as four common ones.
+    `first_head` is the number, in the whole model, of the first head in `x`.
+    """
+    stride, heads = TILE_ROWS // STAGGERED_ROWS, jnp.arange(x.shape[1])
+    # Steps of 3 reach all 8 offsets, and keep the few heads of one KV head far apart.
+    offsets = (-1 - 3 * (first_head + heads)) % stride
+    return x.reshape(-1, STAGGERED_ROWS, stride, *x.shape[1:])[:, :, offsets, heads]
 
 
 def mass_obstacle(dtype: DTypeLike, queries: int, head_dim: int) -> str | None:

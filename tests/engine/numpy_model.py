@@ -16,8 +16,12 @@ def select_tile(q, index_keys, end, candidates, plan):
     mass, before = np.zeros(len(among)), among * size < end - 16
     if before.any():
         blocks = index_keys[among[before, None] * 8 + np.arange(8)]
-        scale = np.full((4, q.shape[1]), q.shape[2] ** -0.5)
-        mass[before] = oracle.tile_mass(q[end - 13 : end : 4], blocks, scale)
+        scoring = q[end - 13 : end : 4]
+        if plan.method == "fast":
+            rows = [end - 9 - 3 * head % 8 for head in range(q.shape[1])]
+            scoring = np.stack([q[[row, row + 8], head] for head, row in enumerate(rows)], axis=1)
+        scale = np.full(scoring.shape[:2], q.shape[2] ** -0.5)
+        mass[before] = oracle.tile_mass(scoring, blocks, scale)
     mass = np.where(among == 0, 1e9, np.where(among * size >= end - 16 - 128, 1e6 + among, mass))
     best = among[np.argsort(-mass, kind="stable")]
     return np.sort(best[: (plan.tile_top_k or 2 * plan.top_k) // size]), np.sort(
@@ -50,7 +54,7 @@ def next_token_logprobs(folder, ids, prompt_len, plan, fp8_cache=False):
         return np.concatenate([turned.real, turned.imag], -1)
 
     x = weights["embed_tokens.weight"][ids]
-    selected, blocks = {}, {}
+    selected, blocks, fast = {}, {}, plan.method == "fast"
     tail = (prompt_len - 128) // 16 * 16 if plan.query_tile == 16 else 0
     for layer, role in enumerate(plan.roles):
         at = f"layers.{layer}"
@@ -68,10 +72,10 @@ def next_token_logprobs(folder, ids, prompt_len, plan, fp8_cache=False):
         mixed = np.empty_like(q)
         for row in range(len(x)):
             length = row + 1
-            if row < (plan.dense_below or 0):
+            if row < (plan.dense_below or 0) * (2 if fast and row >= tail else 1):
                 selected[row] = np.arange(length)
             elif role in ("source", "consumer") and row < tail:
-                candidates = blocks[row] if role == "consumer" else None
+                candidates = blocks[row] if role == "consumer" and not fast else None
                 chosen, published = select_tile(
                     index_q, index_keys, row // 16 * 16 + 16, candidates, plan
                 )

@@ -27,10 +27,13 @@ from tests.support import (
 )
 
 LATE_PLAN = SparseConfig(top_k=32, tile_top_k=48, candidate_blocks=24, dense_below=48)
+FAST_PLAN = SparseConfig(top_k=32, tile_top_k=48, dense_below=112, method="fast")
 MESHES = [{}, {"cp": 2}, {"dp": 2}]
 
 
-@pytest.mark.parametrize("sparse", [False, PLANS[0], LATE_PLAN], ids=["dense", "early", "late"])
+@pytest.mark.parametrize(
+    "sparse", [False, PLANS[0], LATE_PLAN, FAST_PLAN], ids=["dense", "early", "late", "fast"]
+)
 @pytest.mark.parametrize("draft", [None, DATA / "nano-domino"], ids=["plain", "draft"])
 def test_every_bucket_is_what_random_requests_come_to_need(sparse, draft):
     rng = random.Random(0)

@@ -32,12 +32,14 @@ from tests.support import (
 
 # Rows are dense to 240, in tiles to their tail, and then select for themselves.
 LATE = dataclasses.replace(PLANS[0], dense_below=240)
+# Tiles start at 176, and the other rows are dense to 352.
+FAST = dataclasses.replace(PLANS[0], dense_below=176, method="fast")
 
 
 @pytest.mark.parametrize(
     "plan",
-    [*PLANS, LATE, dataclasses.replace(PLANS[0], query_tile=1, tile_top_k=None)],
-    ids=["ratio 1", "ratio 2", "dense below 240", "no tiles"],
+    [*PLANS, LATE, FAST, dataclasses.replace(PLANS[0], query_tile=1, tile_top_k=None)],
+    ids=["ratio 1", "ratio 2", "dense below 240", "fast", "no tiles"],
 )
 def test_prefill_and_decode_match_a_numpy_model(plan):
     [result] = small_llm(sparse=plan, num_pages=32).generate(
@@ -82,6 +84,19 @@ def test_sparse_rows_needs_a_token_and_a_sparse_layer(model, sparse, rows):
     assert request.output().metrics.sparse_rows == 0
     request.sequences[0].append(1)
     assert request.output().metrics.sparse_rows == rows
+
+
+@pytest.mark.slow
+def test_a_fast_result_depends_on_its_request_alone_on_any_mesh(devices):
+    """The tails start at 320, 176 and 208. The second request turns sparse while it decodes."""
+    prompts, params = [long_prompt(n) for n in (451, 310, 340)], greedy(50, logprobs=0)
+    alone = small_llm(sparse=FAST, num_pages=32, enable_prefix_caching=False)
+    wanted = [alone.generate(prompt, params)[0] for prompt in prompts]
+    assert [result.metrics.sparse_rows for result in wanted] == [144 + 148, 7, 32 + 37]
+    devices(4)
+    assert_same(
+        small_llm(sparse=FAST, num_pages=32, mesh={"tp": 4}).generate(prompts, params), wanted
+    )
 
 
 @pytest.mark.slow

@@ -40,6 +40,21 @@ def test_version_2_opens():
 def test_version_3_opens():
     plan = SparseConfig.load(DATA / "plan-v3.json")
     assert plan == PLAN and (plan.tile_top_k, plan.dense_below) == (512, 0)
+    assert plan.method == "standard"
+
+
+def test_a_saved_plan_keeps_its_method(tmp_path):
+    SparseConfig(method="fast").save(tmp_path / "plan.json")
+    assert SparseConfig.load(tmp_path / "plan.json") == SparseConfig(method="fast")
+    assert SparseConfig(method="fast", dense_below=24576) != SparseConfig()
+
+
+@pytest.mark.parametrize(
+    ("prompt_len", "end", "rows"),
+    [(12400, 24576, 0), (16384, 16384, 3968), (16384, 24580, 3972), (32768, 32770, 20482)],
+)
+def test_the_fast_method_counts_its_tiles_and_its_late_rows(prompt_len, end, rows):
+    assert SparseConfig(method="fast").sparse_rows(0, end, prompt_len) == rows
 
 
 @pytest.mark.parametrize("version", [{}, {"version": 2}])
@@ -69,6 +84,9 @@ def test_the_safe_plan_counts_attention_layers():
         ({"candidate_blocks": 512}, 2048),
         ({"top_k": 512}, 512),
         ({"dense_below": 0}, 2048),
+        ({"method": "fast"}, 12288),
+        ({"method": "fast", "query_tile": 1}, 24576),
+        ({"method": "fast", "top_k": 512}, 512),
     ],
 )
 def test_a_larger_budget_stays_dense_at_least_as_long(budgets, dense_length):
@@ -79,6 +97,7 @@ def test_a_larger_budget_stays_dense_at_least_as_long(budgets, dense_length):
     ("text", "cause"),
     [
         ('{"version": 4, "new": 1}', "newer dsa-jax"),
+        ('{"method": "fast"}', 'needs "version": 3'),
         ('{"format": "other"}', "format"),
         ('{"topk": 64}', "did you mean 'top_k'"),
         ('{"top_k": 64,}', "not valid JSON"),
@@ -97,6 +116,7 @@ def test_bad_files(tmp_path, text, cause):
         ({"top_k": 4097}, "top_k"),
         ({"top_k": 33, "compress_ratio": 2}, "even"),
         ({"compress_ratio": 4}, "compress_ratio"),
+        ({"method": "quick"}, "'standard' or 'fast'"),
         ({"block_size": 16}, "block_size"),
         ({"query_tile": 8}, "query_tile must be 16 or 1"),
         ({"query_tile": 1, "tile_top_k": 4096}, "tile_top_k needs"),

@@ -183,6 +183,7 @@ def _sparse_parts(plan: SparseConfig | None) -> list[Any]:
         plan.query_tile,
         plan.tile_tokens,
         plan.dense_length,
+        *([] if plan.method == "standard" else [plan.method]),
     ]
 
 

@@ -31,6 +31,7 @@ def calibrate(
     query_tile: Annotated[int, flag("Prompt rows that share a selection, 16 or 1.")] = 16,
     tile_top_k: Annotated[int | None, flag("Tokens that a tile attends to.")] = None,
     dense_below: Annotated[int | None, flag("Rows before this position stay dense.")] = None,
+    method: Annotated[str | None, flag("How tiles select: fast or standard.")] = None,
     settings: EngineFlags,
     hosts: HostFlags,
 ) -> None:
@@ -48,6 +49,7 @@ def calibrate(
         "query_tile": query_tile,
         "tile_top_k": tile_top_k,
         "dense_below": dense_below,
+        "method": method,
     }
     budgets = {name: value for name, value in flags.items() if value is not None}
     run.budgets_for(run.SHORTEST_PASSAGE, budgets)  # Refuses a bad value before the model loads.

@@ -95,6 +95,7 @@ class Trials:
     def _empty_caches(self) -> list[LayerCache]:
         """For the probes, in which each `cp` rank works alone and so needs the whole cache."""
         config = self._config.with_limits(mesh=self._config.mesh._replace(cp=1), sparse=None)
+        config = dataclasses.replace(config, fp8_cache=False)  # They read the keys directly.
         self._require_room(config)
         replicas, sharding = config.mesh.dp, NamedSharding(self._mesh, CACHE)
         shapes = config.cache_shapes(replicas * config.limits.num_pages, seats=replicas)

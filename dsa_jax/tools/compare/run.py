@@ -150,7 +150,7 @@ def _summarize(
             name=case.prompt.name,
             prompt_tokens=len(case.prompt.ids),
             rows=case.rows,
-            sparse_rows=plan.sparse_rows(0, len(case.ids)) if plan else 0,
+            sparse_rows=plan.sparse_rows(0, len(case.ids), len(case.prompt.ids)) if plan else 0,
             kl=float(found.kl.mean()),
             top1_agreement=found.top1_agreement,
         )
