@@ -1,4 +1,4 @@
-"""Measures how far quantization="fp8" moves a model from bfloat16, as a KL divergence.
+"""Measures how far FP8 weights and an FP8 cache move a model from bfloat16, as a KL divergence.
 
 It runs the reference arithmetic in XLA, and then the kernels if the device has any. Exits with
 status 1 if the kernels' divergence is above --limit times the reference's.
@@ -43,19 +43,26 @@ def main() -> int:
 
     runner, wide = run(1024)
 
-    def divergence(rows: int, implementation: str) -> float:
-        _, hidden = run(rows, quantization="fp8", implementation=implementation)
+    def divergence(rows: int, options: dict[str, str], implementation: str) -> float:
+        _, hidden = run(rows, implementation=implementation, **options)
         return float(compare_runs(runner, wide, hidden).kl.mean())
 
     print(f"{args.model} on {jax.devices()[0].device_kind}: mean KL to bfloat16")
     backend, worst = choose_backend(args.implementation), 0.0
     # The rows in a step decide the arithmetic.
-    steps = {"weight-only": MAX_WEIGHT_ONLY_ROWS} | ({"W8A8": 1024} if has_fp8() else {})
-    for arithmetic, rows in steps.items():
-        reference = divergence(rows, "xla")
+    weights, cache = {"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}
+    cases = {"weight-only": (MAX_WEIGHT_ONLY_ROWS, weights)}
+    if has_fp8():
+        cases |= {
+            "W8A8": (1024, weights),
+            "cache": (1024, cache),
+            "W8A8, cache": (1024, weights | cache),
+        }
+    for arithmetic, case in cases.items():
+        reference = divergence(*case, "xla")
         print(f"{arithmetic:<12} reference {reference:.4f}", flush=True)
         if backend is not None:
-            found = divergence(rows, backend.name)
+            found = divergence(*case, backend.name)
             worst = max(worst, found / reference)
             print(f"{arithmetic:<12} {backend.name:<9} {found:.4f} ({found / reference:.2f}x)")
     return int(worst > args.limit)

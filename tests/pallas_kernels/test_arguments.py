@@ -70,6 +70,7 @@ def test_a_wrong_array_is_named(operation):
         (ops.select_consumer, "keep_last", -1),
         (ops.select_consumer, "implementation", ["xla"]),
         (ops.paged_attention, "value_pages", bf16((3, 16, 2, 32))),
+        (ops.paged_attention, "value_pages", np.zeros(PAGED["key_pages"].shape, FP8)),
     ],
 )
 def test_a_wrong_value_is_named(operation, name, value):
@@ -112,6 +113,10 @@ def test_triton_refuses_fp8_on_a_card_without_it(monkeypatch):
     q = np.zeros((4, 6, 64), FP8)
     with pytest.raises(ValueError, match="no FP8, so pass bfloat16"):
         ops.index_scores(q, q[:, 0], f32((4, 6)), implementation="triton")
+    with pytest.raises(ValueError, match="no FP8, so pass bfloat16"):
+        ops.selected_attention(
+            bf16(q.shape), q[None], q[None], i32((4, 2)), implementation="triton"
+        )
 
 
 class TestOnAnH100:

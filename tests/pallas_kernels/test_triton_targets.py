@@ -48,6 +48,8 @@ def calls(dim, skip_as_on_sm86=False):
         table, q = i32(1, 2048), shaped(narrow, rows, 32, dim)
         if not skip_as_on_sm86:
             yield ops.paged_attention, bf16(rows, 32, dim), pool, pool, table, i32(rows)
+        if narrow == FP8:
+            yield ops.paged_attention, bf16(rows, 32, dim), keys, keys, table, i32(rows)
         yield (
             scored(ops.paged_scores, score="mass"),
             scales,
@@ -84,11 +86,12 @@ def calls(dim, skip_as_on_sm86=False):
             )  # fmt: skip
         yield ops.grouped_matmul, bf16(512, 2048), bf16(8, 1536, 2048), i32(4)
         index = shaped(jnp.uint8, *keys.shape), scales
-        cache = heads.KVCache(pool, pool, *(index if narrow == FP8 else ()))
-        yield (
-            lambda joined, gains, *rest: heads.prepare_heads(joined, gains, 1e-6, *rest),
-            bf16(32, 48, dim), f32(2 * dim), (f32(32, 1, dim // 2),) * 2, cache, i32(32),
-        )  # fmt: skip
+        with_fp8 = [heads.KVCache(pool, pool, *index), heads.KVCache(index[0], index[0])]
+        for cache in with_fp8 if narrow == FP8 else [heads.KVCache(pool, pool)]:
+            yield (
+                lambda joined, gains, *rest: heads.prepare_heads(joined, gains, 1e-6, *rest),
+                bf16(32, 48, dim), f32(2 * dim), (f32(32, 1, dim // 2),) * 2, cache, i32(32),
+            )  # fmt: skip
 
 
 def lower_to_ptx(calls):
