@@ -9,6 +9,7 @@ from dsa_jax.models.layers.cache import CacheSizes, LayerCache
 from dsa_jax.models.layers.experts import ExpertsSpec
 from dsa_jax.models.layers.fp8_format import Fp8Format
 from dsa_jax.models.layers.latent_attention import LatentAttentionSpec
+from dsa_jax.models.layers.ngram_table import NgramTableSpec
 from dsa_jax.models.layers.residual import ResidualSpec
 from dsa_jax.models.sparse_config import Role, SparseConfig
 from dsa_jax.sharding.mesh import MeshShape
@@ -62,8 +63,13 @@ class ModelConfig:
 
     @property
     def parts(self) -> list[PartSpec]:
-        """The distinct mixers and feed-forwards."""
-        return list(dict.fromkeys(part for x in self.layers for part in (x.mixer, x.feed_forward)))
+        """The distinct parts of its blocks."""
+        return list(dict.fromkeys(part for x in self.layers for part in x.parts))
+
+    @property
+    def tables(self) -> list[NgramTableSpec]:
+        """The weights that stay in the host's memory."""
+        return [x.ngrams.table for x in self.layers if x.ngrams]
 
     @property
     def has_experts(self) -> bool:
@@ -95,4 +101,4 @@ class ModelConfig:
                 "a latent in place of keys and values, which has no FP8 form here"
             )
         roles = self.roles(sizes.sparse)
-        return [x.mixer.cache_shapes(sizes, r) for x, r in zip(self.layers, roles, strict=True)]
+        return [x.cache_shapes(sizes, r) for x, r in zip(self.layers, roles, strict=True)]

@@ -39,7 +39,7 @@ class Transformer(nnx.Module):
         output is the LM head's input.
         """
         x = jnp.tile(self.embedding(pad_for_matmuls(tokens)), self.config.residual.streams)
-        context = self.config.attention.context(segments)
+        context = self.config.attention.context(segments)._replace(tokens=tokens)
         sparse = next((s.sparsity.config for s in segments if s.sparsity is not None), None)
         outputs, written = [], []
         for block, cache, role in zip(self.blocks, caches, self.config.roles(sparse), strict=True):

@@ -172,6 +172,6 @@ def _cures(config: RunnerConfig, memory: DeviceMemory, given: Collection[str]) -
             pages = footprint(fitted).pages_within(memory.free)
             value = pages if name == "num_pages" else getattr(fitted.limits, name)
             yield f"lower {name} to {value}"
-    for tp in config.valid_tp_sizes():
+    for tp in (size for size in config.valid_tp_sizes() if size > config.mesh.tp):
         if _shrink(config.with_limits(mesh=config.mesh._replace(tp=tp)), memory.free, given):
             yield f"spread it over more devices with tp={tp}"

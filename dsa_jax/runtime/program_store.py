@@ -65,6 +65,8 @@ class ProgramStore:
         is_local = folder and "://" not in folder and not hosts.joined()
         if not is_local or mesh.devices.flat[0].platform not in PLATFORMS:
             return None
+        if config.model.tables:  # Its steps call Python functions, which no file can hold.
+            return None
         return ProgramStore(Path(folder) / "programs", config, mesh)
 
     def __contains__(self, key: Hashable) -> bool:

@@ -43,11 +43,11 @@ class WeightStore:
         self._arrays[0][parameter] = make(self._arrays[0].get(parameter))
 
     def to_host(self, drop_target: bool) -> None:
-        """Frees the devices' memory. A draft is always kept, since no update could restore it."""
+        """Frees the devices' memory. A draft and tables are kept: no update could restore them."""
         self._detach()
         self.is_on_host = True
         if drop_target:
-            self._arrays[0].clear()
+            self._arrays[0] = {x: self._arrays[0][x] for x in self.runner.config.model.tables}
         self._convert(lambda x: _HostCopy.of(x) if isinstance(x, jax.Array) else x)
 
     def to_devices(self) -> None:

@@ -37,6 +37,7 @@ class TensorChecker:
     def __init__(self, config: RunnerConfig) -> None:
         self.shapes = {x.name: x.shape for part in parameters(config)[0] for x in part.tensors}
         self._names = config.model.tensor_names
+        self._tables = tuple(spec.prefix for spec in config.model.tables)
         self._fused = fused_experts.fused_shapes(self.shapes)
         # A trainer lists a tied head too.
         self._accepted = {HEAD: (config.model.vocab_size, config.model.hidden_size)} | self.shapes
@@ -53,7 +54,9 @@ class TensorChecker:
         given, value = pair
         if given.startswith(self._names.ignored) or given.endswith(UNUSED_SUFFIXES):
             return {}
-        if (name := self._names.rename(given)) not in self._accepted:
+        if (name := self._names.rename(given)).startswith(self._tables):
+            raise RefusalError(f"{given} is part of an n-gram table, which cannot be updated")
+        if name not in self._accepted:
             checks.known_names("tensor", [given], self._accepted, list_all=False)
         if not isinstance(value, np.ndarray | jax.Array) or isinstance(value, jax.core.Tracer):
             raise RefusalError(f"{given} must be a NumPy or JAX array, not {type(value).__name__}")

@@ -15,6 +15,7 @@ from dsa_jax.models.drafts.config import DraftConfig
 from dsa_jax.models.drafts.dflash import Draft
 from dsa_jax.models.layers.fp8_format import Fp8Format
 from dsa_jax.models.layers.linear import project
+from dsa_jax.models.layers.ngram_table import NgramTable, NgramTableSpec
 from dsa_jax.models.layers.weights import Weights, declared_parameters
 from dsa_jax.models.loading.checkpoint import open_checkpoint
 from dsa_jax.models.loading.fingerprint import WeightSource
@@ -28,7 +29,8 @@ from dsa_jax.sharding.mesh import TP, WHOLE
 from dsa_jax.sharding.parameters import Parameter
 
 # The target's parameters and then the draft's, each with its array, or for FP8 its `Scaled`.
-type Arrays = list[dict[Parameter, Any]]
+# Any n-gram tables are among them.
+type Arrays = list[dict[Parameter | NgramTableSpec, Any]]
 
 
 class Models(NamedTuple):
@@ -85,6 +87,7 @@ def load_arrays(
     loaded = 0
     with progress.task("Loading weights", total) as report:
         for source, wanted, own in zip(sources, parameters(config), arrays, strict=True):
+            own.update(source.tables.items())
             for parameter in wanted:
                 loaded += math.prod(parameter.shape)
                 report(loaded)
@@ -95,7 +98,8 @@ def load_arrays(
 def build_models(config: RunnerConfig, arrays: Arrays, mesh: Mesh) -> Models:
     """Models that share these arrays."""
     getters = [own.__getitem__ for own in arrays]
-    return _build(config, getters, functools.partial(_project_embedding, mesh=mesh))
+    tables = {spec: arrays[0][spec] for spec in config.model.tables}
+    return _build(config, getters, tables, functools.partial(_project_embedding, mesh=mesh))
 
 
 def abstract_models(config: RunnerConfig, mesh: Mesh) -> Models:
@@ -108,16 +112,18 @@ def abstract_models(config: RunnerConfig, mesh: Mesh) -> Models:
         shape = embedding.shape[0], matrix.shape[0]
         return jax.ShapeDtypeStruct(shape, config.dtype, sharding=NamedSharding(mesh, WHOLE))
 
-    return _build(config, [get, get], project_embedding)
+    return _build(config, [get, get], {}, project_embedding)
 
 
 def _build(
     config: RunnerConfig,
     getters: list[Any],
+    tables: dict[NgramTableSpec, NgramTable],
     project_embedding: Callable[[Array, Array], Array],
 ) -> Models:
     dtype, tp, fp8_formats = config.dtype, config.mesh.tp, config.fp8_formats
-    target = Transformer(Weights(getters[0], dtype, tp, fp8_formats[0]), config.model)
+    weights = Weights(getters[0], dtype, tp, fp8_formats[0], tables=tables)
+    target = Transformer(weights, config.model)
     if config.draft is None:
         return Models(target, None)
     project_vocabulary = functools.partial(project_embedding, target.embedding.table.matrix)

@@ -13,6 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float
 
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
+from dsa_jax.models.layers.ngrams import NgramsSpec
 from dsa_jax.models.layers.residual import ResidualSpec
 from dsa_jax.models.layers.segments import Context, overlay
 from dsa_jax.models.layers.weights import Weights
@@ -57,6 +58,18 @@ class FeedForwardSpec(PartSpec, Protocol):
 class LayerSpec:
     mixer: MixerSpec
     feed_forward: FeedForwardSpec
+    ngrams: NgramsSpec | None = None  # Their embeddings join the residual ahead of the mixer.
+
+    @property
+    def parts(self) -> list[PartSpec]:
+        return [self.mixer, self.feed_forward, *([self.ngrams] if self.ngrams else [])]
+
+    def cache_shapes(self, sizes: CacheSizes, role: Role) -> LayerCache:
+        """The mixer's cache. With n-grams, the state is a pair of the mixer's and theirs."""
+        cache = self.mixer.cache_shapes(sizes, role)
+        if self.ngrams is None:
+            return cache
+        return cache._replace(state=(cache.state, self.ngrams.state_shapes(sizes)))
 
 
 class Block(nnx.Module):
@@ -66,13 +79,20 @@ class Block(nnx.Module):
         self.mixer_connection, self.feed_forward_connection = residual.connections(weights)
         self.mixer = spec.mixer.build(weights)
         self.feed_forward = spec.feed_forward.build(weights)
+        self.ngrams = spec.ngrams.build(weights) if spec.ngrams else None
 
     # Jitted, so that blocks of one kind and role are traced and lowered only once.
     @functools.partial(jax.jit, static_argnames="role")
     def __call__(
         self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
     ) -> tuple[Float[Array, "R E"], LayerCache, Context]:
+        if self.ngrams is not None:
+            mixer_state, ngram_state = cache.state
+            x, ngram_state = self.ngrams(x, ngram_state, context)
+            cache = cache._replace(state=mixer_state)
         mixed, cache, context = self.mixer(self.mixer_connection(x), cache, context, role)
+        if self.ngrams is not None:
+            cache = cache._replace(state=(cache.state, ngram_state))
         x = self.mixer_connection.add(x, mixed)
         real = overlay(context.segments, [own.rows.lengths > 0 for own in context.segments])
         out = self.feed_forward(self.feed_forward_connection(x), real)

@@ -22,8 +22,8 @@ from jaxtyping import Array, Bool, Float, Int
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.norm import NormSpec, RMSNorm
-from dsa_jax.models.layers.rows import JoinedRows, Rows
 from dsa_jax.models.layers.segments import Context, Segment, overlay
+from dsa_jax.models.layers.spans import Spans, slice_each
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.sparse_config import Role
 from dsa_jax.pallas_kernels import delta_rule
@@ -100,30 +100,6 @@ class DeltaNetSpec:
         return cp // self.cp_shares(cp, tp)
 
 
-class _Spans(NamedTuple):
-    """A segment's spans, as the recurrence sees them."""
-
-    seats: Int[Array, " S"]
-    reads: Int[Array, " S"]
-    writes: Int[Array, " S"]
-    starts: Int[Array, " S"]
-    real: Bool[Array, "S T"]  # False for padding.
-    counts: Int[Array, " S"]  # Real rows.
-    fresh: Bool[Array, " S"]  # It starts its sequence, so the seat's old state is ignored.
-    continues: Bool[Array, " S"]  # It follows the span before it, in the same prompt.
-
-    @staticmethod
-    def of(rows: Rows | JoinedRows) -> "_Spans":
-        assert rows.states is not None
-        seats, reads, writes = rows.states
-        real = rows.lengths.reshape(len(seats), -1) > 0
-        starts, counts = rows.positions[:: real.shape[1]], real.sum(1)
-        used = counts > 0
-        follows = (jnp.roll(seats, 1) == seats) & jnp.roll(used, 1).at[0].set(False)
-        fresh, continues = used & (starts == 0), used & follows
-        return _Spans(seats, reads, writes, starts, real, counts, fresh, continues)
-
-
 class _HeadWeights(NamedTuple):
     """The weights between the two projections, for the heads that a rank computes."""
 
@@ -173,7 +149,7 @@ class DeltaNet(nnx.Module):
         self, projected: Float[Array, "R N"], state: DeltaState, segment: Segment
     ) -> tuple[Float[Array, "R H*V"], DeltaState]:
         weights = _HeadWeights(self.conv[...], self.decay[...])
-        return self._mix(projected, state, _Spans.of(segment.rows), weights, segment.verifying)
+        return self._mix(projected, state, Spans.of(segment.rows), weights, segment.verifying)
 
     def _mix_own_heads(
         self, projected: Float[Array, "R N"], state: DeltaState, segment: Segment
@@ -191,7 +167,7 @@ class DeltaNet(nnx.Module):
         weights = _HeadWeights(own(self.conv[...], qkv), own(self.decay[...], [heads, heads]))
         projected = _by_share(projected, [*qkv, heads * spec.value_dim, heads, heads], shares)
         projected = joined.sort(rows_to_heads(projected))
-        out, state = self._mix(projected, state, _Spans.of(joined), weights, segment.verifying)
+        out, state = self._mix(projected, state, Spans.of(joined), weights, segment.verifying)
         out = heads_to_rows(joined.unsort(out), shares)
         return out.reshape(len(out), -1), state
 
@@ -199,7 +175,7 @@ class DeltaNet(nnx.Module):
         self,
         projected: Float[Array, "R N"],
         state: DeltaState,
-        spans: _Spans,
+        spans: Spans,
         weights: _HeadWeights,
         verifying: bool,
     ) -> tuple[Float[Array, "R H*V"], DeltaState]:
@@ -212,7 +188,9 @@ class DeltaNet(nnx.Module):
         accepted = jnp.zeros_like(spans.starts)
         if verifying:
             accepted = jnp.where(spans.fresh, 0, spans.starts - state.length[spans.seats, 0, 0])
-        window = self._conv_window(self._by_key_head(qkv, key_heads), state, spans, accepted)
+        reach = self.spec.conv_width - 1
+        earlier = slice_each(state.conv_inputs[spans.reads], accepted, reach)
+        window = spans.window(self._by_key_head(qkv, key_heads), earlier)
         inputs = self._rule_inputs(window, b, a, spans.real, weights)
 
         precision = PRECISION if dtype == jnp.float32 else None
@@ -221,7 +199,7 @@ class DeltaNet(nnx.Module):
             changes |= {"length": spans.starts[:, None, None]}
             changes["conv_inputs"] = pad_axis(window, 1, state.conv_inputs.shape[1])
         else:
-            last_inputs = _slice_each(window, spans.counts, self.spec.conv_width - 1)
+            last_inputs = slice_each(window, spans.counts, reach)
             changes = {
                 "conv_inputs": pad_axis(last_inputs, 1, state.conv_inputs.shape[1]),
                 "length": (spans.starts + spans.counts)[:, None, None],
@@ -234,28 +212,13 @@ class DeltaNet(nnx.Module):
 
         gate = _GATES[self.spec.output_gate](z.astype(jnp.float32)).reshape(*shape, heads, -1)
         out = (self.norm(out.swapaxes(1, 2)) * gate).astype(dtype).reshape(spans.real.size, -1)
-        return out, _store(state, spans, changes)
+        stored = {name: spans.store(getattr(state, name), x) for name, x in changes.items()}
+        return out, state._replace(**stored)
 
     def _by_key_head(self, x: Float[Array, "*B G*C"], heads: int) -> Float[Array, "*B G C"]:
         """Groups channels as a key head's q, k and values, which is the same on every mesh."""
         keys = heads * self.spec.key_dim
         return _by_share(x, [keys, keys, x.shape[-1] - 2 * keys], heads)
-
-    def _conv_window(
-        self,
-        qkv: Float[Array, "S T G C"],
-        state: DeltaState,
-        spans: _Spans,
-        accepted: Int[Array, " S"],
-    ) -> Float[Array, "S width-1+T G C"]:
-        """Each span's rows, after the earlier rows that its convolution reaches back to."""
-        reach = self.spec.conv_width - 1
-        earlier = _slice_each(state.conv_inputs[spans.reads], accepted, reach)
-        earlier = jnp.where(spans.fresh[:, None, None, None], 0, earlier)
-        if qkv.shape[1] >= reach:  # Shorter spans are decoding, and never continue one another.
-            previous_span = jnp.roll(qkv[:, -reach:], 1, axis=0)
-            earlier = jnp.where(spans.continues[:, None, None, None], previous_span, earlier)
-        return jnp.concatenate([earlier, qkv], axis=1)
 
     def _rule_inputs(
         self,
@@ -289,24 +252,8 @@ def _by_share(
     return jnp.concatenate([part.reshape(*x.shape[:-1], shares, -1) for part in parts], -1)
 
 
-def _slice_each(
-    x: Float[Array, "S N ..."], first: Int[Array, " S"], count: int
-) -> Float[Array, "S count ..."]:
-    return jax.vmap(lambda rows, at: lax.dynamic_slice_in_dim(rows, at, count))(x, first)
-
-
-def _store(state: DeltaState, spans: _Spans, changes: dict[str, Array]) -> DeltaState:
-    """Writes each sequence's last span, and the snapshots. The others are sent out of range."""
-    is_last = (spans.counts > 0) & ~jnp.roll(spans.continues, -1)
-    entries = jnp.where(is_last | (spans.writes != spans.seats), spans.writes, len(state.memory))
-    stored = {
-        name: getattr(state, name).at[entries].set(x, mode="drop") for name, x in changes.items()
-    }
-    return state._replace(**stored)
-
-
 def _decode(
-    memory: Float[Array, "seats 1 H K V"], spans: _Spans, inputs: delta_rule.Inputs
+    memory: Float[Array, "seats 1 H K V"], spans: Spans, inputs: delta_rule.Inputs
 ) -> tuple[Float[Array, "S H 1 V"], Float[Array, "S 1 H K V"]]:
     before = jnp.where(spans.fresh[:, None, None, None], 0, memory[spans.seats, 0])
     out, after = delta_rule.one_row(before, inputs)
@@ -314,7 +261,7 @@ def _decode(
 
 
 def _prefill(
-    memory: Float[Array, "seats 1 H K V"], spans: _Spans, inputs: delta_rule.Inputs, precision: Any
+    memory: Float[Array, "seats 1 H K V"], spans: Spans, inputs: delta_rule.Inputs, precision: Any
 ) -> tuple[Float[Array, "S H T V"], Float[Array, "seats 1 H K V"]]:
     """Each span is one chunk. Only the chunks' products with the memory run one after another."""
 

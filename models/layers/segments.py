@@ -58,6 +58,7 @@ class Context(NamedTuple):
     slots: Int[Array, " cp*R"]
     positions: Int[Array, " cp*R"]
     angles: Angles  # RoPE's, for the same rows.
+    tokens: Int[Array, " R"] | None = None  # This rank's, for layers that embed n-grams.
 
     @staticmethod
     def of(segments: Sequence[Segment], angles: Callable[[Array], Angles]) -> "Context":

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from flax import nnx
 
 from dsa_jax.models.layers.fp8_format import Fp8Format
 from dsa_jax.models.layers.fp8_matrix import Fp8Matrix
+from dsa_jax.models.layers.ngram_table import NgramTable, NgramTableSpec
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.sharding.fp8_parameters import Fp8Parameter
 from dsa_jax.sharding.parameters import LogicalAxis, Parameter, Tensor
@@ -28,6 +29,8 @@ class Weights:
     tp: int = 1
     fp8: Fp8Format | None = None  # Says which matrices are held in FP8 instead.
     prefix: str = ""
+    # What stays on the host. A module that is built only for its shapes has none.
+    tables: Mapping[NgramTableSpec, NgramTable] = dataclasses.field(default_factory=dict)
 
     def __truediv__(self, name: object) -> "Weights":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")

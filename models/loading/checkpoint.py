@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from dsa_jax.common.warn import warn
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.config import ModelConfig
+from dsa_jax.models.layers.ngram_table import NgramTable, NgramTableSpec
 from dsa_jax.models.loading import fused_experts, orbax_files, safetensors_files
 from dsa_jax.models.loading.hub import Location
 from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv
@@ -43,7 +44,7 @@ class Checkpoint:
     """
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
-        self._folder = folder
+        self._folder, self._table_specs = folder, config.tables
         self.tensors = _find_tensors(folder, config)
         self.tie_embeddings = config.tie_embeddings
         if config.tie_embeddings and HEAD in self.tensors:
@@ -60,8 +61,8 @@ class Checkpoint:
         self.fp8 = dataclasses.replace(config.fp8, stored=stored) if config.fp8 else None
 
     def check(self, parameters: Iterable[Parameter]) -> None:
-        """Refuses the files unless they hold exactly the tensors of these parameters."""
-        needed = set()
+        """Refuses the files unless they hold exactly these parameters' tensors, and any tables."""
+        needed = {name for spec in self._table_specs for name in self._check_table(spec)}
         for tensor in (tensor for parameter in parameters for tensor in parameter.tensors):
             needed.add(tensor.name)
             if self._require(tensor.name, tensor.shape).dtype == "F8_E4M3":
@@ -77,6 +78,36 @@ class Checkpoint:
                     f"{stored.file} has tensor {name}, which config.json has no use for"
                 )
 
+    def _check_table(self, spec: NgramTableSpec) -> list[str]:
+        """Returns the names of its tensors."""
+        floats, dtypes = spec.shards, {self._require(x.name, x.shape).dtype for x in spec.shards}
+        if len(dtypes) > 1:
+            raise RefusalError(f"the shards of {spec.prefix}ngram_embedding differ in dtype")
+        if dtypes == {"F8_E4M3"}:
+            self._require(spec.scale.name, spec.scale.shape)
+            floats.append(spec.scale)
+        self._require(spec.multipliers.name, spec.multipliers.shape, {"I64"})
+        for name, values in spec.layout.items():
+            found = self._require(name, (len(values),), {"I64"}).read((slice(None),)).tolist()
+            if found != list(values):
+                raise RefusalError(f"tensor {name} is {found}, but config.json needs {[*values]}")
+        return [*(x.name for x in floats), spec.multipliers.name, *spec.layout]
+
+    @functools.cached_property
+    def tables(self) -> dict[NgramTableSpec, NgramTable]:
+        """The checked n-gram tables. They are read once, for all the meshes of an engine."""
+
+        def whole(tensor: Tensor) -> np.ndarray:
+            stored = self.tensors[tensor.name]
+            assert not isinstance(stored, fused_experts.StoredPart)
+            return stored.keep_on_host()
+
+        def table(spec: NgramTableSpec) -> NgramTable:
+            scale = float(whole(spec.scale)[0]) if spec.scale.name in self.tensors else 1.0
+            return NgramTable(spec, list(map(whole, spec.shards)), whole(spec.multipliers), scale)
+
+        return {spec: table(spec) for spec in self._table_specs}
+
     def _require_scales(self, scales: str, name: str) -> None:
         if scales not in self.tensors:
             raise RefusalError(f"{self._folder} has no tensor {scales}, and {name} is FP8")
@@ -86,7 +117,9 @@ class Checkpoint:
         is_squeezed = [n for n in found if n != 1] == [n for n in shape if n != 1]
         self._require(scales, found if len(found) < 2 and is_squeezed else shape)
 
-    def _require(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+    def _require(
+        self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = safetensors_files.FLOATS
+    ) -> StoredTensor:
         stored = self.tensors.get(name)
         if stored is None:
             reason = ", and tie_word_embeddings is false" if name == HEAD else ""
@@ -96,7 +129,7 @@ class Checkpoint:
                 f"tensor {name} in {stored.file} has shape {list(stored.shape)}, "
                 f"but config.json needs {list(shape)}"
             )
-        if stored.dtype not in safetensors_files.DTYPES:
+        if stored.dtype not in dtypes:
             raise RefusalError(
                 f"tensor {name} in {stored.file} is {stored.dtype}, which is not supported"
             )
@@ -153,7 +186,10 @@ def open_checkpoint(location: Location, config: ModelConfig, progress: bool) -> 
     """Downloads the weights if need be. FP8 tensors without scales are refused before that."""
     if config.fp8:
         dtypes, names = location.preview_dtypes(), config.tensor_names
+        tables = tuple(spec.prefix for spec in config.tables)  # Their shards share one scale.
         for name, dtype in dtypes.items():
+            if names.rename(name).startswith(tables):
+                continue
             is_owned = names.rename(name).startswith(names.owned)
             is_used = is_owned and not name.startswith(names.ignored)
             scales = name + config.fp8.scale_suffix
@@ -190,7 +226,7 @@ def _find_tensors(folder: Path, config: ModelConfig) -> dict[str, StoredTensor]:
 def _equal(a: StoredTensor, b: StoredTensor) -> bool:
     if a is b:
         return True
-    if a.shape != b.shape or not a.shape or {a.dtype, b.dtype} - safetensors_files.DTYPES.keys():
+    if a.shape != b.shape or not a.shape or {a.dtype, b.dtype} - safetensors_files.FLOATS.keys():
         return False
     for first in range(0, a.shape[0], _COMPARED_ROWS):
         rows = (slice(first, min(first + _COMPARED_ROWS, a.shape[0])),)

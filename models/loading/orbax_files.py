@@ -53,6 +53,10 @@ class ChunkedTensor(NamedTuple):
                 "convert the model again"
             ) from None
 
+    def keep_on_host(self) -> np.ndarray:
+        """All of it, in this process's memory."""
+        return self.read(tuple(slice(0, n) for n in self.shape))
+
 
 def is_converted(folder: Path) -> bool:
     return (folder / MANIFEST).exists()

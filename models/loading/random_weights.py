@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from dsa_jax.models.config import ModelConfig
+from dsa_jax.models.layers.ngram_table import NgramTable, NgramTableSpec
 from dsa_jax.models.loading.checkpoint import EMBEDDING
 from dsa_jax.sharding.parameters import Index, Parameter, Tensor
 
@@ -27,11 +28,23 @@ class RandomWeights:
     def __init__(self, config: ModelConfig) -> None:
         self.tie_embeddings, self.fp8 = config.tie_embeddings, config.fp8
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._has_experts = config.has_experts
+        self._has_experts, self._table_specs = config.has_experts, config.tables
 
     def check(self, parameters: Iterable[Parameter]) -> None:
         """Takes on the tensors of these parameters."""
         self.shapes = {x.name: x.shape for parameter in parameters for x in parameter.tensors}
+
+    @functools.cached_property
+    def tables(self) -> dict[NgramTableSpec, NgramTable]:
+        """A table's shards are all one array, so that a benchmark needs little host memory."""
+
+        def table(spec: NgramTableSpec) -> NgramTable:
+            first, generator = spec.shards[0], np.random.default_rng(_seed(spec.prefix))
+            shard = _DEVIATION * generator.standard_normal(first.shape, np.float32)
+            multipliers = generator.integers(1 << 40, size=spec.ngram_size)
+            return NgramTable(spec, [shard.astype(jnp.bfloat16)] * len(spec.shards), multipliers)
+
+        return {spec: table(spec) for spec in self._table_specs}
 
     def read(self, tensor: Tensor, index: Index, dtype: DTypeLike) -> Float[Array, "..."]:
         if len(tensor.shape) == 1:

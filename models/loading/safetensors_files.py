@@ -1,6 +1,7 @@
 """Where each tensor lies in a folder of safetensors files."""
 
 import json
+import mmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +14,14 @@ from dsa_jax.models.loading import file_names
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.sharding.parameters import Index
 
-DTYPES: dict[str, Any] = {
+FLOATS: dict[str, Any] = {
     "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,
     "BF16": jnp.bfloat16,
     "F8_E4M3": FP8,
 }
+DTYPES = FLOATS | {"I64": np.int64}  # A hash's constants are integers.
 
 
 class MappedTensor(NamedTuple):
@@ -31,8 +33,16 @@ class MappedTensor(NamedTuple):
     shape: tuple[int, ...]
 
     def read(self, index: Index) -> np.ndarray:
-        whole = np.memmap(self.file, DTYPES[self.dtype], "r", self.offset, self.shape)
-        return np.array(whole[index], subok=False)
+        return np.array(self._map()[index])
+
+    def keep_on_host(self) -> np.ndarray:
+        """All of it, in the system's file cache, which the processes of a host share."""
+        whole = self._map()
+        whole.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max()  # Brings every page in.
+        return whole
+
+    def _map(self) -> np.ndarray:
+        return np.asarray(np.memmap(self.file, DTYPES[self.dtype], "r", self.offset, self.shape))
 
 
 def find_tensors(folder: Path) -> dict[str, MappedTensor]:

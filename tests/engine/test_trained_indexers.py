@@ -34,8 +34,11 @@ from tests.support import (
     traced_step,
 )
 
-QSA, DSA, MODELS = DATA / "qsa", DATA / "dsa", ["qsa", "dsa"]
-V32, GLM5 = (ROOT / "scripts" / f"{name}-shape" for name in ("deepseek-v3.2", "glm-5"))
+MODELS = ["qsa", "qsa-ngram", "dsa"]
+QSA, NGRAM, DSA = (DATA / name for name in MODELS)
+V32, GLM5, FLASH_NEXT = (
+    ROOT / "scripts" / f"{name}-shape" for name in ("deepseek-v3.2", "glm-5", "qwen3.8-flash-next")
+)
 SIZES = {"max_model_len": 704, "page_size": 32, "num_pages": 24, "max_num_batched_tokens": 64}
 
 
@@ -73,9 +76,12 @@ def test_expected_tokens_on_meshes(devices, name, options):
     assert_reproduces(engine(DATA / name, **options), expected(name)[2:4], 12)
 
 
-@pytest.mark.parametrize("name", ["qsa", pytest.param("dsa", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["qsa", *(pytest.param(name, marks=pytest.mark.slow) for name in MODELS[1:])]
+)
 def test_the_last_prompt_row_selects_what_transformers_does(name):
-    runner = engine(DATA / name)._engine.runner
+    llm = engine(DATA / name)
+    runner = llm._engine.runner
     graphdef, weights = GraphDef.split(runner.models.target, runner.mesh)
 
     @jax.jit
@@ -87,6 +93,7 @@ def test_the_last_prompt_row_selects_what_transformers_does(name):
         rows = rows._replace(states=StateEntries(*[0 * spans] * 3))
         x = jnp.tile(model.embedding(tokens), model.config.residual.streams)
         context, found = model.config.attention.context([Segment(rows)]), {}
+        context = context._replace(tokens=tokens)
         for i, (block, cache) in enumerate(zip(model.blocks, caches, strict=True)):
             x, _, context = block(x, cache, context, "dense")
             if i in model.config.attention_layers:
@@ -176,7 +183,11 @@ def test_a_config_says_in_three_ways_which_layers_select(tmp_path, changes, own)
         (DSA, {}, {"draft": DATA / "nano-domino"}, "drafts are not supported for a deepseek_v32"),
         (QSA, {}, {"page_size": 16}, "a multiple of 32, not 16"),
         (QSA, {}, {"prefill_mesh": {"tp": 1}, "prefill_page_size": 48}, "a multiple of 32, not 48"),
-        (DATA / "qsa-ngram", {}, {}, "n-gram tables"),
+        (NGRAM, {"ple_layer_ids": [5]}, {}, "ple_layer_ids.* from 1 to 4"),
+        (NGRAM, {"ple_embed_dim": 66}, {}, "4 n-gram heads do not divide"),
+        (NGRAM, {"ple_conv_kernel_size": 12}, {}, "ple_conv_kernel_size.* from 2 to 11"),
+        (NGRAM, {"split_ngram_parts": 8}, {}, r"shard_0.*has shape \[256, 16\]"),
+        (NGRAM, {"ngram_vocab_size_base": 997}, {}, r"vocab_sizes is \[1009.*needs \[997"),
         (QSA, {"indexer_budget": 30}, {}, "does not divide indexer_budget"),
         (QSA, {"indexer_head_dim": 8}, {}, "the 16 channels that rotate"),
         (DSA, {"indexer_types": ["shared", "full", "full"]}, {}, "layer 0 has no indexer"),
@@ -188,7 +199,7 @@ def test_a_config_says_in_three_ways_which_layers_select(tmp_path, changes, own)
 )
 def test_what_cannot_work_is_refused_with_its_cause(devices, model, changes, options, cause):
     devices(8)
-    overrides = {"text_config": changes} if changes and model == QSA else changes
+    overrides = {"text_config": changes} if changes and model != DSA else changes
     with pytest.raises(RefusalError, match=cause):
         engine(model, hf_overrides=overrides, **options)
 
@@ -199,22 +210,27 @@ def test_there_is_nothing_to_calibrate():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "billions"), [(V32, 671), (GLM5, 744)], ids=["V3.2", "GLM-5"])
-def test_info_plans_a_published_shape_or_says_that_it_does_not_fit(capsys, model, billions):
+@pytest.mark.parametrize(
+    ("model", "billions", "cards"),
+    [(V32, 671, 8), (GLM5, 744, 8), (FLASH_NEXT, 180 - 51, 2)],
+    ids=["V3.2", "GLM-5", "Flash-Next"],
+)
+def test_info_plans_a_published_shape_or_says_that_it_does_not_fit(capsys, model, billions, cards):
     def info(cards, memory):
         flags = f"--mesh=tp={cards}", f"--device-memory={memory}", "--quantization=fp8"
         return cli.run(["info", f"--model={model}", *flags]), "".join(capsys.readouterr())
 
-    status, shown = info(8, "141GB")
-    weights = float(shown.partition("weights")[2].split()[0]) * 2**30
-    assert status == 0 and math.isclose(8 * weights, billions * 1e9, rel_tol=0.05)
+    status, shown = info(cards, "141GB")
+    weights = float(shown.partition("\nweights")[2].split()[0]) * 2**30
+    assert status == 0 and math.isclose(cards * weights, billions * 1e9, rel_tol=0.05)
+    assert ("51,200,245,760 weights, which stay in the host's" in shown) == (model == FLASH_NEXT)
     if model == V32:
         status, shown = info(8, "80GiB")
         assert status != 0 and "does not fit" in shown and "tp=16" in shown
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [QSA, DSA], ids=MODELS)
+@pytest.mark.parametrize("model", [QSA, DSA], ids=["qsa", "dsa"])
 def test_a_step_lowers_with_the_scoring_and_top_k_kernels(assume_h100, model):
     step = traced_step(model, "prefill", 1024, 256, num_pages=32)
     names = hlo.kernel_names(text := step.lower(lowering_platforms=("cuda",)).as_text())

@@ -1,6 +1,7 @@
 """`dsa-jax info`."""
 
 import collections
+import math
 from typing import TYPE_CHECKING, Annotated
 
 import pydantic
@@ -94,6 +95,8 @@ def _show_model(config: "RunnerConfig") -> None:
     )
     if indexer := attention.indexer:
         _show("indexer", f"trained, selects {indexer.budget:,} tokens for each row")
+    if values := sum(math.prod(x.shape) for table in model.tables for x in table.shards):
+        _show("n-grams", f"{values:,} weights, which stay in the host's memory as they are stored")
     if sparse := config.sparse:
         roles = model.roles(sparse)
         counts = collections.Counter(roles[i] for i in model.attention_layers)

@@ -1,0 +1,161 @@
+"""Adds embeddings of each row's last few tokens to the residual streams, ahead of a block.
+
+The newest tokens are known only on the device, so the step calls back to the host for the table's
+rows. A sequence keeps its last tokens and the inputs of a short convolution.
+"""
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float, Int, Shaped
+
+from dsa_jax.models.layers.cache import CacheSizes
+from dsa_jax.models.layers.linear import Linear
+from dsa_jax.models.layers.ngram_table import NgramTableSpec
+from dsa_jax.models.layers.norm import NormSpec, RMSNorm
+from dsa_jax.models.layers.segments import Context, overlay
+from dsa_jax.models.layers.spans import Spans, slice_each
+from dsa_jax.models.layers.weights import Weights
+from dsa_jax.pallas_kernels.common.arrays import pad_axis, round_up
+from dsa_jax.sharding.collectives import gather_cp, gather_tp, own_rows
+from dsa_jax.sharding.mesh import TP, MeshShape
+
+# A span takes earlier rows only from the span just before it, and a prompt's spans have 32 rows.
+MAX_REACH = 32
+
+
+class NgramState(NamedTuple):
+    """The rows just before a sequence's next position. Every rank has all of both arrays."""
+
+    tokens: Int[Array, "seats n-1 tp*cp"]
+    conv_inputs: Float[Array, "seats reach tp*cp streams*E"]
+
+
+@dataclasses.dataclass(frozen=True)
+class NgramsSpec:
+    table: NgramTableSpec
+    hidden_size: int
+    streams: int
+    conv_width: int
+    norm: NormSpec
+
+    @property
+    def reach(self) -> int:
+        """The earlier rows that the convolution spans. Its taps are `ngram_size` rows apart."""
+        return (self.conv_width - 1) * self.table.ngram_size
+
+    def build(self, weights: Weights) -> "Ngrams":
+        return Ngrams(weights / "ple", self)
+
+    def state_shapes(self, sizes: CacheSizes) -> NgramState:
+        ranks, width = sizes.tp * sizes.cp, self.streams * self.hidden_size
+        tokens = jax.ShapeDtypeStruct((sizes.seats, self.table.ngram_size - 1, ranks), jnp.int32)
+        inputs = jax.ShapeDtypeStruct((sizes.seats, self.reach, ranks, width), sizes.dtype)
+        return NgramState._make([tokens, inputs])
+
+    def mesh_obstacle(self, mesh: MeshShape) -> str | None:
+        return None
+
+    def workspace_per_row(self, mesh: MeshShape, itemsize: int) -> int:
+        return (2 + 3 * mesh.cp) * self.streams * self.hidden_size * itemsize
+
+
+class Ngrams(nnx.Module):
+    def __init__(self, weights: Weights, spec: NgramsSpec) -> None:
+        self.spec, width = spec, spec.streams * spec.hidden_size
+        # Weakly, or JAX's caches of traces would keep the table after its engine is gone.
+        table = weights.tables.get(spec.table)
+        self.table = None if table is None else weakref.ref(table)
+        key, value = (
+            weights.tensor(f"{name}_proj", outputs, spec.table.width, quantizable=False)
+            for name, outputs in (("key", width), ("value", spec.hidden_size))
+        )
+        self.key_value = Linear(weights, key, value, axes=(None, None))
+        self.key_norm, self.query_norm, self.conv_norm = (
+            RMSNorm(weights, f"norm_{name}", width, spec.norm, groups=spec.streams)
+            for name in ("key", "query", "conv")
+        )
+        self.conv = weights.elementwise(weights.tensor("conv1d", width, 1, spec.conv_width))
+
+    def __call__(
+        self, x: Float[Array, "R streams*E"], state: NgramState, context: Context
+    ) -> tuple[Float[Array, "R streams*E"], NgramState]:
+        assert context.tokens is not None
+        spec, rows, size = self.spec, len(context.tokens), self.spec.table.ngram_size
+
+        def latest_first(window: Int[Array, "S n-1+T"]) -> Int[Array, "S T n"]:
+            return jnp.stack(_taps(window, size, dilation=1)[::-1], axis=2)
+
+        def convolve(window: Float[Array, "S reach+T C"]) -> Float[Array, "S T C"]:
+            pairs = zip(self.conv[...][:, 0].T, _taps(window, spec.conv_width, size), strict=True)
+            return jax.nn.silu(sum(weight * tap for weight, tap in pairs)).astype(x.dtype)
+
+        eos_id = spec.table.eos_id
+        ngrams, tokens = _slide(latest_first, context.tokens, state.tokens, context, eos_id)
+        values = self._gate(x, pad_axis(self._look_up(ngrams, x.dtype), 0, len(x)))
+        normed = self.conv_norm(values[:rows])
+        convolved, conv_inputs = _slide(convolve, normed, state.conv_inputs, context)
+        return x + (values + pad_axis(convolved, 0, len(x))), NgramState(tokens, conv_inputs)
+
+    def _look_up(self, ngrams: Int[Array, "R n"], dtype: np.dtype) -> Float[Array, "R W"]:
+        """Each `tp` rank fetches a share of the rows from its host."""
+        ranks, (rows, size) = lax.axis_size(TP), ngrams.shape
+        shares = pad_axis(ngrams, 0, round_up(rows, ranks)).reshape(ranks, -1, size)
+        reference, shape = self.table, (shares.shape[1], self.spec.table.width)
+
+        def on_host(own: Int[Array, "share n"]) -> Float[np.ndarray, "share W"]:
+            table = reference() if reference else None
+            assert table is not None, "the engine that holds this model's n-gram table is gone"
+            return table.look_up(np.asarray(own), dtype)
+
+        result = jax.ShapeDtypeStruct(shape, dtype)
+        found = jax.pure_callback(on_host, result, shares[lax.axis_index(TP)])
+        return gather_tp(found, axis=0)[:rows]
+
+    def _gate(
+        self, x: Float[Array, "R streams*E"], embeddings: Float[Array, "R W"]
+    ) -> Float[Array, "R streams*E"]:
+        """Each stream takes the embeddings' value by how well it agrees with their key."""
+        keys, value = jnp.split(self.key_value(embeddings), [x.shape[1]], axis=1)
+        products = self.key_norm(keys).astype(jnp.float32) * self.query_norm(x)
+        scores = products.reshape(len(x), self.spec.streams, -1).sum(2) / math.sqrt(value.shape[1])
+        gates = jax.nn.sigmoid(jnp.sign(scores) * jnp.sqrt(jnp.maximum(jnp.abs(scores), 1e-6)))
+        return (gates[:, :, None] * value[:, None]).reshape(x.shape).astype(x.dtype)
+
+
+def _taps(
+    window: Shaped[Array, "S reach+T ..."], count: int, dilation: int
+) -> list[Shaped[Array, "S T ..."]]:
+    """What each tap of a causal convolution reads, from the earliest on."""
+    rows = window.shape[1] - (count - 1) * dilation
+    return [window[:, i * dilation : i * dilation + rows] for i in range(count)]
+
+
+def _slide(
+    function: Callable[[Shaped[Array, "S reach+T ..."]], Shaped[Array, "S T N"]],
+    rows: Shaped[Array, "R ..."],
+    state: Shaped[Array, "seats reach 1 ..."],
+    context: Context,
+    before_start: int = 0,
+) -> tuple[Shaped[Array, "R N"], Shaped[Array, "seats reach 1 ..."]]:
+    """Applies `function` to each span and the rows before it, and keeps the last in the state."""
+    outputs = []
+    for segment in context.segments:
+        own, joined = segment.take(rows), segment.joined
+        spans = Spans.of(segment.rows if joined is None else joined)
+        if joined is not None:  # The span before may be another `cp` rank's.
+            own = joined.sort(gather_cp(own))
+        by_span = own.reshape(*spans.real.shape, *own.shape[1:])
+        window = spans.window(by_span, state[spans.reads, :, 0], before_start)
+        state = spans.store(state, slice_each(window, spans.counts, state.shape[1])[:, :, None])
+        out = function(window).reshape(len(own), -1)
+        outputs.append(out if joined is None else own_rows(joined.unsort(out)))
+    return overlay(context.segments, outputs), state

@@ -1,0 +1,66 @@
+"""A segment's spans, as a layer that keeps a state for each sequence sees them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int, Shaped
+
+from dsa_jax.models.layers.rows import JoinedRows, Rows
+
+
+class Spans(NamedTuple):
+    """S spans of T rows. The first three fields are `StateEntries`."""
+
+    seats: Int[Array, " S"]
+    reads: Int[Array, " S"]
+    writes: Int[Array, " S"]
+    starts: Int[Array, " S"]
+    real: Bool[Array, "S T"]  # False for padding.
+    counts: Int[Array, " S"]  # Real rows.
+    fresh: Bool[Array, " S"]  # It starts its sequence, so the seat's old state is ignored.
+    continues: Bool[Array, " S"]  # It follows the span before it, in the same prompt.
+
+    @staticmethod
+    def of(rows: Rows | JoinedRows) -> "Spans":
+        assert rows.states is not None
+        seats, reads, writes = rows.states
+        real = rows.lengths.reshape(len(seats), -1) > 0
+        starts, counts = rows.positions[:: real.shape[1]], real.sum(1)
+        used = counts > 0
+        follows = (jnp.roll(seats, 1) == seats) & jnp.roll(used, 1).at[0].set(False)
+        fresh, continues = used & (starts == 0), used & follows
+        return Spans(seats, reads, writes, starts, real, counts, fresh, continues)
+
+    def window(
+        self,
+        rows: Shaped[Array, "S T ..."],
+        stored: Shaped[Array, "S reach ..."],
+        before_start: int = 0,
+    ) -> Shaped[Array, "S reach+T ..."]:
+        """Each span's rows, after the earlier ones that a convolution reaches back to.
+
+        Those are `stored` in the state, or lie in the span before, or are all `before_start`.
+        """
+        reach, other_axes = stored.shape[1], range(1, rows.ndim)
+        earlier = jnp.where(jnp.expand_dims(self.fresh, other_axes), before_start, stored)
+        if rows.shape[1] >= reach:  # Shorter spans are decoding, and never continue one another.
+            previous_span = jnp.roll(rows[:, -reach:], 1, axis=0)
+            earlier = jnp.where(jnp.expand_dims(self.continues, other_axes), previous_span, earlier)
+        return jnp.concatenate([earlier, rows], axis=1)
+
+    def store(
+        self, state: Shaped[Array, "entries ..."], values: Shaped[Array, "S ..."]
+    ) -> Shaped[Array, "entries ..."]:
+        """Writes each sequence's last span, and the snapshots. The others are sent out of range."""
+        is_last = (self.counts > 0) & ~jnp.roll(self.continues, -1)
+        entries = jnp.where(is_last | (self.writes != self.seats), self.writes, len(state))
+        return state.at[entries].set(values, mode="drop")
+
+
+def slice_each(
+    x: Shaped[Array, "S N ..."], first: Int[Array, " S"], count: int
+) -> Shaped[Array, "S count ..."]:
+    """`count` rows of each span, from a row of its own on."""
+    return jax.vmap(lambda rows, at: lax.dynamic_slice_in_dim(rows, at, count))(x, first)
