@@ -18,6 +18,8 @@ from dsa_jax.pallas_kernels.common.dispatch import choose_backend
 from dsa_jax.pallas_kernels.heads import KVCache
 from dsa_jax.runtime.footprint import footprint
 from dsa_jax.text.tokenizer import Tokenizer
+from dsa_jax.tools.calibration.text import plant_facts
+from dsa_jax.tools.calibration.trials import Trials
 from tests import hlo
 from tests.cards import CARDS, need_fp8
 from tests.engine import numpy_model
@@ -154,3 +156,13 @@ def test_mini_retrieves_as_many_codes_as_without(sparse):
     wanted, found = retrieved(), retrieved(**FP8_CACHE)
     print(f"{found} of 32 codes with an FP8 cache, and {wanted} without")
     assert found >= wanted >= 24
+
+
+@pytest.mark.slow
+def test_calibration_probes_the_unrounded_keys():
+    def misses(**options):
+        engine = small_llm(max_model_len=641, num_pages=41, **options)._engine
+        trials = Trials(engine.runner, engine.progress, plant_facts(Tokenizer(NANO), None, 640))
+        return trials.misses(SparseConfig(top_k=160, candidate_blocks=24)).under
+
+    np.testing.assert_array_equal(misses(**FP8_CACHE), misses())

@@ -10,6 +10,7 @@ import safetensors.numpy
 import dsa_jax
 from dsa_jax import RefusalError
 from dsa_jax.entrypoints import cli
+from dsa_jax.pallas_kernels.common.dispatch import has_fp8
 from dsa_jax.text.tokenizer import Tokenizer
 from dsa_jax.tools.calibration.text import default_text
 from dsa_jax.tools.compare import run, timing
@@ -175,6 +176,9 @@ def test_an_answer_is_compared_up_to_its_end():
 def test_fp8_is_compared_with_the_unquantized_weights():
     found = compare(long_prompt(100), quantization="fp8")
     assert 1e-5 < found.kl < 0.05 and not any("Both runs" in note for note in found.notes)
+    if has_fp8():
+        found = compare(long_prompt(100), kv_cache_dtype="fp8")
+        assert 1e-5 < found.kl < 0.05 and not any("Both runs" in note for note in found.notes)
     found = compare(long_prompt(100), DATA / "nano-fp8")
     assert found.kl == 0 and found.notes[0].startswith("This checkpoint is in FP8")
 

@@ -202,12 +202,17 @@ def bench_attention() -> Iterator[Result]:
             jax.nn.dot_product_attention, is_causal=rows > 1, implementation="cudnn"
         )
         unpaged = (x.reshape(1, context, 8, 128) for x in (keys, values))
+        flops = 4 * 32 * 128 * rows * (2 * context - rows + 1) // 2
         yield _compare(
             f"paged {name} attention, {context // K}K keys, Qwen3-8B's heads",
             functools.partial(_time_attention, (q, keys, values, table, lengths)),
             {"cuDNN, unpaged": time_jax(cudnn, q[None], *unpaged)},
-            flops=4 * 32 * 128 * rows * (2 * context - rows + 1) // 2,
+            flops,
         )
+        if has_fp8():
+            fp8 = q, keys.astype(FP8), values.astype(FP8), table, lengths
+            work = f"paged {name} attention, {context // K}K FP8 keys, Qwen3-8B's heads"
+            yield _compare(work, functools.partial(_time_attention, fp8), {}, flops)
     order = np.random.default_rng(0).random((128, 128 * K)).argpartition(2048)
     slots = jnp.asarray(np.sort(order[:, :2048]), jnp.int32)
     operands = _normal(0, (128, 32, 128), jnp.bfloat16), keys, values, slots

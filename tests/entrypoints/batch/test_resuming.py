@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from dsa_jax.entrypoints.batch.output_file import OutputFile
+from dsa_jax.pallas_kernels.common.dispatch import has_fp8
 from tests.support import DATA, NANO, changed_config, changed_weights, expected, run_python
 
 PROMPTS = [case["prompt"] for case in expected("nano")]
@@ -184,6 +185,7 @@ def test_other_results_are_never_mixed_in(finished, tmp_path):
         f"--model={other_weights}",
         f"--model={other_template}",
         "--dtype=bfloat16",
+        *(["--kv-cache-dtype=fp8"] if has_fp8() else []),
         "--temperature=0",
         '--chat-template-kwargs={"enable_thinking": false}',
         "--sparse",
