@@ -103,6 +103,11 @@ class EngineConfig(pydantic.BaseModel, frozen=True, strict=True):
     prefill_page_size: PageSize | None = Field(
         None, description="The page size of the prefill mesh. By default, that of the mesh."
     )
+    capture_collectives: bool = Field(
+        False,
+        description="Record a GPU mesh's collectives into CUDA graphs, so that a step is a few "
+        "launches. Time it first: it can slow or hang some programs.",
+    )
     sparse: Any = Field(
         False, description="True for the safe plan, a SparseConfig, or the path of a saved plan."
     )

@@ -12,6 +12,14 @@ from jaxtyping import Array, Shaped
 
 from dsa_jax.sharding.mesh import CP, ROW_AXES, TP
 
+# A compiler option that records collectives into a program's CUDA graph, where each would
+# otherwise end it. It replaces XLA's list of what is recorded, so it repeats the defaults.
+CAPTURE_COLLECTIVES = {
+    "xla_gpu_enable_command_buffer": (
+        "COLLECTIVES,CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION"
+    )
+}
+
 
 def on_ranks(mesh: Mesh, inputs: tuple[Any, ...], outputs: Any) -> Callable[..., Any]:
     """`shard_map` as a decorator: each device runs the function on its own shards.

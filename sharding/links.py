@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import transfer
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 from jaxtyping import Array, Shaped
 
 from dsa_jax.pallas_kernels.common.dispatch import default_device
@@ -64,7 +64,7 @@ class _ProcessLink(Link):
         arrays, offered = [], self._stages - 1
         for i, (data, sender, receiver) in enumerate(pieces):
             if receiver.process_index == jax.process_index():
-                sharding = SingleDeviceSharding(receiver)
+                sharding = make_single_device_sharding(receiver)
                 shape = jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=sharding)
                 arrays.append(self._connect(sender.process_index).pull(offered << 32 | i, shape))
         return jax.block_until_ready(arrays)

@@ -25,6 +25,7 @@ from dsa_jax.sampling.masks import Biases, Masks
 from dsa_jax.sampling.settings import PACKED_WORDS
 from dsa_jax.sampling_params import MAX_BIASED_TOKENS
 from dsa_jax.sharding import hosts
+from dsa_jax.sharding.collectives import CAPTURE_COLLECTIVES
 from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, LOGITS, WHOLE
 
 # What a sampler does besides drawing. Each level includes the one before it.
@@ -142,11 +143,12 @@ class Programs:
             return self.trace(key).lower()
 
     def _compile(self, key: ProgramKey, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        options = CAPTURE_COLLECTIVES if self._config.capture_collectives else {}
         if is_autotuned(key) and self._may_autotune:
             with self._autotuning:  # The workspace has room for one copy of a weight.
-                program = lowered.compile()
+                program = lowered.compile(options)
         else:
-            program = lowered.compile(_NO_AUTOTUNING if self._is_on_gpu else None)
+            program = lowered.compile(options | (_NO_AUTOTUNING if self._is_on_gpu else {}))
         if self._store:
             self._store.save(key, program)
         return program

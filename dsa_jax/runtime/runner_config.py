@@ -33,6 +33,7 @@ from dsa_jax.sharding.mesh import MeshShape
 
 _DEFAULT_MODEL_LEN = 32768
 BACKGROUND_PLATFORMS = ("gpu",)  # A CPU needs its cores for the steps.
+CUDA_GRAPH_PLATFORMS = ("gpu",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +65,7 @@ class RunnerConfig:
     implementation: Implementation | None
     random_weights: bool
     background_compilation: bool
+    capture_collectives: bool
     has_handoff: bool  # It is one side of an engine that prefills and decodes on different meshes.
 
     @property
@@ -175,6 +177,7 @@ def resolve(settings: EngineConfig) -> list[RunnerConfig]:
         implementation=settings.implementation,
         random_weights=settings.random_weights,
         background_compilation=_compiles_in_background(settings),
+        capture_collectives=_captures_collectives(settings),
         has_handoff=settings.prefill_mesh is not None,
     )
     config = config.with_limits(has_state=total_bytes(config.cache_shapes(pages=0, seats=1)) > 0)
@@ -197,6 +200,16 @@ def _compiles_in_background(settings: EngineConfig) -> bool:
             "background_compilation cannot run on several processes, which compile in one order"
         )
     return settings.background_compilation
+
+
+def _captures_collectives(settings: EngineConfig) -> bool:
+    if not settings.capture_collectives:
+        return False
+    if all(MeshShape(**mesh or {}).size == 1 for mesh in (settings.mesh, settings.prefill_mesh)):
+        raise RefusalError("capture_collectives needs a mesh of several devices")
+    if (device := default_device()).platform not in CUDA_GRAPH_PLATFORMS:
+        raise RefusalError(f"capture_collectives needs GPUs, not {device.device_kind} devices")
+    return True
 
 
 def _max_model_len(settings: EngineConfig, model: ModelConfig) -> int:

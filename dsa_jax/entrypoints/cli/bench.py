@@ -22,7 +22,7 @@ def bench(
         list[str] | None,
         flag(
             "top-k, scoring, consumer, attention, matmul or experts. With --model: contexts, "
-            "throughput, sampling, draft, start, traffic, vllm or transformers. Repeatable."
+            "throughput, sampling, draft, mesh, start, traffic, vllm or transformers. Repeatable."
         ),
     ] = None,
     as_json: Annotated[bool, flag("Print JSON, and the table on stderr.", "--json")] = False,
@@ -90,16 +90,18 @@ def _kernels(names: list[str] | None) -> tuple[dict[str, Any], Any]:
 
 
 def _workloads(names: list[str], config: EngineConfig) -> tuple[dict[str, Any], Any]:
+    from dsa_jax.tools.bench.mesh import meshes
     from dsa_jax.tools.bench.processes import IN_OWN_PROCESS
     from dsa_jax.tools.bench.report import row_table
     from dsa_jax.tools.bench.workloads import WORKLOADS
 
     # Those in processes of their own go first, before this one takes the GPU's memory.
-    suites = IN_OWN_PROCESS | WORKLOADS
+    here = WORKLOADS | {"mesh": meshes}
+    suites = IN_OWN_PROCESS | here
     checks.known_names("suite for --model", names, suites)
     found: dict[str, list[dict[str, Any]]] = {}
-    for name in sorted(dict.fromkeys(names), key=lambda name: name in WORKLOADS):
-        for row in suites[name](_undisturbed(config) if name in WORKLOADS else config):
+    for name in sorted(dict.fromkeys(names), key=lambda name: name in here):
+        for row in suites[name](_undisturbed(config) if name in here else config):
             print(name, json.dumps(row), file=sys.stderr, flush=True)  # A suite takes minutes.
             found.setdefault(name, []).append(row)
     report = _header() | {"suites": found}

@@ -14,6 +14,7 @@ class Kernel(NamedTuple):
     start: float  # Microseconds.
     duration: float
     in_graph: bool  # It was launched as part of a CUDA graph.
+    launch: int = 0  # Names the host's call. The kernels of one graph share it.
 
 
 @contextlib.contextmanager
@@ -30,10 +31,9 @@ def traced() -> Iterator[list[Kernel]]:
     for plane in [x for x in profile.planes if x.name.startswith("/device:GPU")][:1]:
         for line in (x for x in plane.lines if x.name.startswith("Stream")):
             for event in line.events:
-                in_graph = bool(dict(event.stats).get("cuda_graph_id"))
-                kernels.append(
-                    Kernel(event.name, event.start_ns / 1e3, event.duration_ns / 1e3, in_graph)
-                )
+                stats, times = dict(event.stats), (event.start_ns / 1e3, event.duration_ns / 1e3)
+                in_graph = bool(stats.get("cuda_graph_id"))
+                kernels.append(Kernel(event.name, *times, in_graph, int(stats["correlation_id"])))
     kernels.sort(key=lambda kernel: kernel.start)
 
 
