@@ -142,18 +142,20 @@ def test_the_kernels_are_as_close_to_float32_as_the_reference_arithmetic(name):
 
 MOCKED = """
 import sys, jax
-jax.config.update("jax_mock_gpu_topology", "1x8x1")
+jax.config.update("jax_mock_gpu_topology", f"1x{sys.argv[3]}x1")
 from tests.hlo import launched
 from tests.support import traced_step
 
-options = {"quantization": "fp8", "mesh": {"tp": 8}, "implementation": sys.argv[2]}
+options = {"quantization": "fp8", "mesh": {"tp": int(sys.argv[3])}, "implementation": sys.argv[2]}
 print(*launched(traced_step(sys.argv[1], "decode", 1024, num_pages=9, **options).lower().compile()))
 """
 
 
 @pytest.mark.gpu
-def test_one_rank_of_the_235b_shape_compiles():
+@pytest.mark.parametrize("tp", [4, 8])
+def test_one_rank_of_the_235b_shape_compiles(tp):
     # XLA would wait for the mocked processes' share of the autotuning.
     alone = {"CUDA_VISIBLE_DEVICES": "0", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
-    kernels = run_python("-c", MOCKED, QWEN3_235B, choose_backend(None).name, env=alone).split()
+    name = choose_backend(None).name
+    kernels = run_python("-c", MOCKED, QWEN3_235B, name, tp, env=alone).split()
     assert {"streaming_matmul", "scaled_matmul"} & set(kernels)

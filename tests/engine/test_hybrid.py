@@ -50,13 +50,14 @@ def test_expected_tokens_alone_and_batched_chunked_and_preempted(devices, mesh):
 
 
 @pytest.mark.slow
-def test_cp_ranks_share_out_the_heads_and_resume_from_snapshots(devices):
-    devices(2)
-    llm = small_llm(HYBRID, mesh={"cp": 2}, max_num_batched_tokens=64, cp_layout="zigzag")
+@pytest.mark.parametrize("cp", [2, 4])  # At 4, ranks repeat the two key heads.
+def test_cp_ranks_share_out_the_heads_and_resume_from_snapshots(devices, cp):
+    devices(cp)
+    llm = small_llm(HYBRID, mesh={"cp": cp}, max_num_batched_tokens=64, cp_layout="zigzag")
     first, again = (assert_reproduces(llm, CASES, 8) for _ in range(2))
     assert first[-1].num_cached_tokens < again[-1].num_cached_tokens
     memory = llm._engine.runner.caches[0].state.memory
-    assert [shard.data.shape[2] for shard in memory.addressable_shards] == [2, 2]
+    assert [shard.data.shape[2] for shard in memory.addressable_shards] == [2] * cp
 
 
 def assert_as_if_alone(llm, prompts):

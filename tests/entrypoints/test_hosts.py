@@ -2,24 +2,28 @@
 
 import json
 import random
-import socket
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from dsa_jax import RefusalError, init_distributed
+from dsa_jax import RefusalError, SparseConfig, init_distributed
 from dsa_jax.entrypoints import cli
 from dsa_jax.sharding import hosts
 from dsa_jax.text.tokenizer import Tokenizer
 from tests.entrypoints.server.process import eventually
+from tests.ranks import free_address
 from tests.support import (
+    DATA,
     NANO,
+    PLANS,
     SMALL_FLAGS,
     environment_with,
     expected,
     greedy,
+    long_prompt,
+    output_logprobs,
     prompt_logprobs,
     small_llm,
     token_ids,
@@ -48,11 +52,6 @@ print("RESULT", json.dumps([refusal, *found, prompt_logprobs(sampled[0]).tolist(
 while True:
     llm.generate(prompts, greedy())
 """
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 @pytest.fixture
@@ -276,6 +275,42 @@ def test_four_processes_hand_over_a_drafted_hybrid_and_reshard_it(start):
     assert results_of(start, 4, FOUR_PROCESSES) == [
         [[x["accepted"] for x in own] for own in rounds]
     ]
+
+
+SPARSE_HANDOFF = """
+import psutil
+llm = small_llm(**{options!r})
+[found] = llm.generate({prompt}, greedy(8, logprobs=0))
+assert_idle(llm)
+[output], listening = found.outputs, psutil.Process().net_connections("tcp")
+addresses = {{x.laddr.ip.removeprefix("::ffff:") for x in listening if x.status == "LISTEN"}}
+result(output.token_ids, output_logprobs(output), sorted(addresses))
+"""
+ONE_SOURCE = SparseConfig(top_k=160, tile_top_k=176, roles=["source"] * 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("count", "name", "plan", "sides"),
+    [
+        (2, "hybrid", ONE_SOURCE, {"prefill_mesh": {}, "draft": str(DATA / "hybrid-domino")}),
+        (4, "nano", PLANS[1], {"prefill_mesh": {"tp": 2}, "mesh": {"dp": 2}}),
+    ],
+    ids=["two", "four"],
+)
+def test_processes_hand_over_index_keys_and_listen_only_on_loopback(
+    start, tmp_path, count, name, plan, sides
+):
+    plan.save(tmp_path / "plan.json")
+    options = {"model": str(DATA / name), "sparse": str(tmp_path / "plan.json"), "max_num_seqs": 1}
+    options["max_num_batched_tokens"], prompt = 256, long_prompt(231, name)
+    script = SPARSE_HANDOFF.format(
+        options=options | sides | {"prefill_page_size": 64}, prompt=prompt
+    )
+    [(tokens, logprobs, addresses)] = results_of(start, count, script)
+    [wanted] = small_llm(**options).generate(prompt, greedy(8, logprobs=0))[0].outputs
+    assert tokens == wanted.token_ids and addresses == ["127.0.0.1"]
+    np.testing.assert_allclose(logprobs, output_logprobs(wanted), atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow
