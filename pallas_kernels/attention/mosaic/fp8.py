@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from dsa_jax.pallas_kernels.common.arrays import FP8, fp8_scale
@@ -34,6 +35,11 @@ _WIDEN_4 = """{{
     cvt.rn.f16x2.e4m3x2 {1}, high;
 }}"""
 _LOADS_IN_FLIGHT = 4
+
+
+def query_shape(head_dim: int, key_dtype: DTypeLike) -> tuple[int, ...]:
+    """The shape of 64 queries in shared memory, where they have the dtype of the keys."""
+    return (2, WGMMA_ROWS, head_dim) if key_dtype == FP8 else (WGMMA_ROWS, head_dim)
 
 
 def split_queries(q: Float[Array, "64 D"], terms: Ref) -> Float[Array, " 64"]:

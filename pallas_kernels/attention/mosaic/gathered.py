@@ -67,7 +67,9 @@ def gathered_attention(
             kv_head, rest = lax.div(work, spans * packs), lax.rem(work, spans * packs)
         span, pack = lax.div(rest, packs), lax.rem(rest, packs)
         row, q_index = packing.locate(span, kv_head, pack)
-        if not is_fp8:
+        if is_fp8:
+            queries = ops.gather_rows(q, q_index)
+        else:
             ops.async_gather_rows(q, q_index, q_smem)
         end = ops.gather(lengths, row, PER_ROW)
         start, span_start = None, 0
@@ -101,7 +103,7 @@ def gathered_attention(
         page_ids = [load_page_ids(step) for step in range(stages)]
         for step in range(stages - 1):
             start_copy(step, page_ids[step])
-        q_scales = fp8.split_queries(ops.gather_rows(q, q_index), q_smem) if is_fp8 else None
+        q_scales = fp8.split_queries(queries, q_smem) if is_fp8 else None
 
         def attend(step: Int[Array, ""], carry: _Carry) -> _Carry:
             softmax, page = carry
@@ -109,18 +111,17 @@ def gathered_attention(
             start_copy(step + stages - 1, page)
             page = load_page_ids(step + stages)
             stage = lax.rem(step, stages)
-            step_values = value_smem.at[stage]
             if is_fp8:
                 qk = fp8.split_matmul_nt(q_smem, key_smem.at[stage])
                 [step_values] = wide_smem
                 fp8.widen(value_smem.at[stage], step_values, card)
             else:
-                qk = matmul_nt(q_smem, key_smem.at[stage])
+                qk, step_values = matmul_nt(q_smem, key_smem.at[stage]), value_smem.at[stage]
             offset = first + step * _STEP_KEYS
             qk = mask_columns(qk, end - offset, None if start is None else start - offset)
             softmax, probs = softmax.add_keys(qk, q_scales, step_values.dtype)
             if is_fp8:
-                plgpu.commit_smem()
+                plgpu.commit_smem()  # Only now, so that the softmax hides the widening's stores.
             return softmax.add_values(probs, step_values, ops), page
 
         steps = lax.div(jnp.maximum(last - first, 0) + (_STEP_KEYS - 1), _STEP_KEYS)
@@ -141,7 +142,7 @@ def gathered_attention(
             jax.ShapeDtypeStruct((splits, rows * heads), jnp.float32),
         ],
         scratch_types=[
-            operand_buffer((2, WGMMA_ROWS, head_dim) if is_fp8 else (WGMMA_ROWS, head_dim), dtype),
+            operand_buffer(fp8.query_shape(head_dim, dtype), dtype),
             operand_buffer((stages, _STEP_KEYS, head_dim), dtype),
             operand_buffer((stages, _STEP_KEYS, head_dim), dtype),
             *([operand_buffer((_STEP_KEYS, head_dim), fp8.WIDE)] if is_fp8 else []),

@@ -51,7 +51,7 @@ def shared_key_attention(
     def body(
         q: Ref, keys: Ref, values: Ref, table: Ref, lengths: Ref, length_range: Ref, out: Ref,
         q_smem: Ref, key_smem: Ref, value_smem: Ref,
-        keys_full: Ref, values_full: Ref, keys_empty: Ref, values_empty: Ref, *staging: Ref,
+        keys_full: Ref, values_full: Ref, keys_empty: Ref, values_empty: Ref, *fp8_staging: Ref,
     ) -> None:  # fmt: skip
         kv_head, work, warpgroup = map(lax.axis_index, ("kv_head", "work", "warpgroup"))
         # Later spans are longer. Starting with them lets the SMs finish together.
@@ -61,6 +61,21 @@ def shared_key_attention(
         @pl.when(warpgroup == _CONSUMERS)
         def _producer() -> None:
             plgpu.set_max_registers(40, action="decrease")
+
+            def wait_until_free(empty: Ref, step: Int[Array, ""]) -> None:
+                stage = lax.rem(step, _STAGES)
+                pl.when(step >= _STAGES)(lambda: plgpu.barrier_wait(empty.at[stage]))
+
+            def widen_values(step: Int[Array, ""]) -> None:
+                wait_until_free(values_empty, step)
+
+                @pl.when((step >= 0) & (step < steps))
+                def _() -> None:
+                    (narrow_smem, narrow_full), stage = fp8_staging, lax.rem(step, _STAGES)
+                    plgpu.barrier_wait(narrow_full.at[stage])
+                    fp8.widen(narrow_smem.at[stage], value_smem.at[stage], card)
+                    plgpu.commit_smem()
+                    plgpu.barrier_arrive(values_full.at[stage])
 
             # The extra steps only wait, so that no barrier has an arrival left at the end.
             @pl.loop(0, steps + _STAGES)
@@ -73,9 +88,6 @@ def shared_key_attention(
                     page = jnp.clip(table[span, lax.div(position, page_size)], 0, pages - 1)
                     slots.append(page * page_size + lax.rem(position, page_size))
 
-                def wait_until_read(empty: Ref) -> None:
-                    pl.when(step >= _STAGES)(lambda: plgpu.barrier_wait(empty.at[stage]))
-
                 def start_copy(source: Ref, smem: Ref, full: Ref) -> None:
                     @pl.when(step < steps)
                     def _() -> None:
@@ -86,22 +98,17 @@ def shared_key_attention(
                                 full.at[stage],
                             )
 
-                wait_until_read(keys_empty)
+                wait_until_free(keys_empty, step)
                 start_copy(keys, key_smem, keys_full)
-                if not is_fp8:
-                    wait_until_read(values_empty)
+                if is_fp8:
+                    start_copy(values, *fp8_staging)
+                    widen_values(step - 1)  # A step behind, so that their copy has arrived.
+                else:
+                    wait_until_free(values_empty, step)
                     start_copy(values, value_smem, values_full)
-                    return
-                narrow_smem, narrow_full = staging
-                start_copy(values, narrow_smem, narrow_full)
-                wait_until_read(values_empty)
 
-                @pl.when(step < steps)
-                def _() -> None:
-                    plgpu.barrier_wait(narrow_full.at[stage])
-                    fp8.widen(narrow_smem.at[stage], value_smem.at[stage], card)
-                    plgpu.commit_smem()
-                    plgpu.barrier_arrive(values_full.at[stage])
+            if is_fp8:
+                wait_until_free(values_empty, steps + _STAGES - 1)
 
         @pl.when(warpgroup < _CONSUMERS)
         def _consumer() -> None:
@@ -150,7 +157,7 @@ def shared_key_attention(
         thread_name="warpgroup",
         out_type=jax.ShapeDtypeStruct((rows * heads, head_dim), args.q.dtype),
         scratch_types=[
-            operand_buffer((_CONSUMERS, *([2] if is_fp8 else []), WGMMA_ROWS, head_dim), dtype),
+            operand_buffer((_CONSUMERS, *fp8.query_shape(head_dim, dtype)), dtype),
             kv_buffer,
             operand_buffer((_STAGES, step_keys, head_dim), fp8.WIDE) if is_fp8 else kv_buffer,
             full_barrier,
