@@ -24,7 +24,7 @@ from dsa_jax.sharding.collectives import sum_tp
 from dsa_jax.sharding.mesh import TP, MeshShape
 from dsa_jax.sharding.parameters import Tensor
 
-MAX_EXPERTS = 1 << 10  # Choosing compares each pair of them.
+MAX_EXPERTS = 1 << 10  # Sorting compares every (row, expert) pair with each of them.
 
 
 @dataclasses.dataclass(frozen=True)
