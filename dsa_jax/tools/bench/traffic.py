@@ -81,7 +81,10 @@ def on_vllm(settings: EngineConfig, sizes: Sizes) -> dict[str, Any]:
         llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
 
     vocab_size = llm.llm_engine.model_config.get_vocab_size()
-    figures = dict(_measure(generate, vocab_size, sizes, began))
+    try:
+        figures = dict(_measure(generate, vocab_size, sizes, began))
+    finally:
+        llm.llm_engine.engine_core.shutdown()  # This process would wait for vLLM's own.
     return {"engine": f"vLLM {importlib.metadata.version('vllm')}"} | figures
 
 
