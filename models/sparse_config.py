@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,6 +26,8 @@ DENSE_BELOW = {"standard": 24576, "fast": 12288}
 
 _FORMAT = "dsa-jax sparse plan"
 _DEFAULT_BUDGETS = 2048, 4096, 2048  # Tokens for a row, tokens for a tile, and candidate blocks.
+# A tile's tokens for each of a row's. The fast method's extra ones make up for its fewer queries.
+_TILE_FACTOR = {"standard": 2, "fast": 2.25}
 _SAFE_DENSE_LAYERS = 2
 
 
@@ -39,7 +42,8 @@ class SparseConfig:
         block_size: Keys in a block. Only 8.
         compress_ratio: Tokens that share an index key, 1 or 2.
         query_tile: Prompt rows that share a selection: 16, or 1 for none.
-        tile_top_k: Tokens that such a tile attends to, a multiple of 16. None is twice `top_k`.
+        tile_top_k: Tokens that such a tile attends to, a multiple of 16. None is twice `top_k`,
+            or 2.25 times for the fast method.
         roles: One for each layer. None is the safe plan: the first two attention layers are
             dense, and the others are sources.
         dense_below: Rows before this position, a multiple of 16, attend densely. None is 24,576
@@ -111,7 +115,9 @@ class SparseConfig:
     @property
     def tile_tokens(self) -> int:
         """`tile_top_k`, or its default."""
-        return self.tile_top_k or round_up(2 * self.top_k, TILE_ROWS)
+        return self.tile_top_k or round_up(
+            math.ceil(_TILE_FACTOR[self.method] * self.top_k), TILE_ROWS
+        )
 
     @property
     def scoring_rows(self) -> int:

@@ -252,7 +252,7 @@ def _speculation(settings: EngineConfig, target: ModelConfig) -> Speculation | N
 
 def _sparse_plan(sparse: Any) -> SparseConfig | None:
     if isinstance(sparse, bool):
-        return SparseConfig() if sparse else None
+        return SparseConfig(method="fast") if sparse else None
     if isinstance(sparse, str | os.PathLike):
         return SparseConfig.load(sparse)
     if not isinstance(sparse, SparseConfig):

@@ -46,7 +46,7 @@ def test_version_3_opens():
 def test_a_saved_plan_keeps_its_method(tmp_path):
     SparseConfig(method="fast").save(tmp_path / "plan.json")
     assert SparseConfig.load(tmp_path / "plan.json") == SparseConfig(method="fast")
-    assert SparseConfig(method="fast", dense_below=24576) != SparseConfig()
+    assert SparseConfig(method="fast", dense_below=24576, tile_top_k=4096) != SparseConfig()
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def test_versions_that_jax_triton_cannot_use_are_named(monkeypatch):
         (
             H100,
             {"implementation": "mosaic", "sparse": True},
-            {"num_attention_heads": 66},
+            {"num_attention_heads": 66, "num_key_value_heads": 1},
             "queries",
         ),
     ],

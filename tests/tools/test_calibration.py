@@ -160,7 +160,7 @@ def test_calibrating_leaves_the_engine_whole_and_the_plan_fits_this_model_alone(
         "--max-num-batched-tokens=128",
     ]
     command = ["calibrate", f"--model={NANO}", "--top-k=160", "--candidate-blocks=24", *sizes]
-    assert cli.run([*command, f"--output={tmp_path / 'plan.json'}"]) == 0
+    assert cli.run([*command, "--method=standard", f"--output={tmp_path / 'plan.json'}"]) == 0
     assert capsys.readouterr().out == report and SparseConfig.load(tmp_path / "plan.json") == plan
 
     small_llm(sparse=plan, dtype="bfloat16")
@@ -192,6 +192,7 @@ def test_budgets_that_were_not_given_suit_the_length(tokens, given, top_k, candi
 def test_a_short_model_calibrates_with_no_arguments():
     plan = small_llm(**SIZES).calibrate()
     assert (plan.top_k, plan.candidate_blocks, len(plan.roles)) == (256, 32, 4)
+    assert (plan.method, plan.tile_tokens) == ("fast", 576)
 
 
 @pytest.mark.parametrize(

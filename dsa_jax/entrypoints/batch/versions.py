@@ -20,6 +20,8 @@ from dsa_jax.errors import RefusalError
 from dsa_jax.models.sparse_config import SparseConfig, Version2Plan
 from dsa_jax.protocol.requests import RequestDefaults
 
+_REQUEST_ID = r"(?P<settings>[0-9a-f]{12})-(?P<request>[0-9a-f]{24})(-(?P<line>[0-9]{1,18}))?"
+
 
 class RowMatch(NamedTuple):
     """How a stored row relates to today's input.
@@ -64,13 +66,11 @@ class OutputVersion(abc.ABC):
         """Finds a stored row's line. Refuses a row that belongs to another input."""
 
 
-class Version2(OutputVersion):
+class Version3(OutputVersion):
     """A row belongs to the request with its `custom_id`, wherever that is in the input."""
 
-    NUMBER = 2
-    ROW_ID = re.compile(
-        r"dsa-jax-2-(?P<settings>[0-9a-f]{12})-(?P<request>[0-9a-f]{24})(-(?P<line>[0-9]{1,18}))?"
-    )
+    NUMBER = 3
+    ROW_ID = re.compile(f"dsa-jax-3-{_REQUEST_ID}")
 
     def settings_digest(self, engine: Engine, defaults: RequestDefaults) -> str:
         tokenizer, rope = engine.processor.tokenizer, engine.config.model.attention.rope
@@ -95,7 +95,7 @@ class Version2(OutputVersion):
         return configured
 
     def row_id(self, settings_digest: str, line: Line, failed: bool) -> str:
-        row_id = f"dsa-jax-2-{settings_digest}-{line.digest()}"
+        row_id = f"dsa-jax-{self.NUMBER}-{settings_digest}-{line.digest()}"
         # An error's message quotes the line's number, so it holds only while the line stays put.
         return f"{row_id}-{line.number}" if failed else row_id
 
@@ -112,6 +112,16 @@ class Version2(OutputVersion):
             return RowMatch(line=None, same_request=False)
         has_moved = number is not None and number != entry.number
         return RowMatch(line=None if has_moved else entry.number, same_request=True)
+
+
+class Version2(Version3):
+    """As version 3, but `sparse=True` stands for the standard method."""
+
+    NUMBER = 2
+    ROW_ID = re.compile(f"dsa-jax-2-{_REQUEST_ID}")
+
+    def engine_config(self, config: EngineConfig) -> EngineConfig:
+        return config.replace(sparse=SparseConfig()) if config.sparse is True else config
 
 
 class Version1(OutputVersion):
@@ -168,7 +178,7 @@ class Version1(OutputVersion):
         return RowMatch(line=number, same_request=True)
 
 
-VERSIONS: dict[int, type[OutputVersion]] = {1: Version1, 2: Version2}
+VERSIONS: dict[int, type[OutputVersion]] = {1: Version1, 2: Version2, 3: Version3}
 NEWEST_VERSION = max(VERSIONS)
 
 

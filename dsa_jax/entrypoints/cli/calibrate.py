@@ -31,7 +31,7 @@ def calibrate(
     query_tile: Annotated[int, flag("Prompt rows that share a selection, 16 or 1.")] = 16,
     tile_top_k: Annotated[int | None, flag("Tokens that a tile attends to.")] = None,
     dense_below: Annotated[int | None, flag("Rows before this position stay dense.")] = None,
-    method: Annotated[str | None, flag("How tiles select: fast or standard.")] = None,
+    method: Annotated[str | None, flag("How tiles select: fast, the default, or standard.")] = None,
     settings: EngineFlags,
     hosts: HostFlags,
 ) -> None:

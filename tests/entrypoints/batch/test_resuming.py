@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from dsa_jax import SparseConfig
 from dsa_jax.entrypoints.batch.output_file import OutputFile
 from dsa_jax.pallas_kernels.common.dispatch import has_fp8
 from tests.support import DATA, NANO, changed_config, changed_weights, expected, run_python
@@ -137,7 +138,9 @@ def test_version_1_resumes(files):
 
 
 @pytest.mark.parametrize(
-    ("folder", "flags"), [(RELEASE_OUTPUTS, []), (DATA / "batch-v2", ["--top-k=20"])], ids=[1, 2]
+    ("folder", "flags"),
+    [(RELEASE_OUTPUTS, []), *((DATA / f"batch-v{n}", ["--top-k=20"]) for n in (2, 3))],
+    ids=[1, 2, 3],
 )
 def test_a_stored_output_resumes_with_the_ids_and_texts_that_it_had(files, folder, flags):
     shutil.copy(folder / "in.jsonl", files.input)
@@ -162,6 +165,22 @@ def test_version_1_keeps_the_sparse_defaults_of_its_release(files, name, flags):
     shutil.copy(RELEASE_OUTPUTS / "sparse-in.jsonl", files.input)
     shutil.copy(RELEASE_OUTPUTS / f"{name}.jsonl", files.output)
     assert "1 from earlier runs" in files.run(*flags, status=1)
+
+
+@pytest.mark.filterwarnings("ignore:attention stays dense")
+@pytest.mark.parametrize(
+    ("version", "method", "other"), [(2, "standard", "fast"), (3, "fast", "standard")]
+)
+def test_an_output_resumes_with_the_sparse_method_that_it_was_begun_with(
+    files, tmp_path, version, method, other
+):
+    shutil.copy(RELEASE_OUTPUTS / "sparse-in.jsonl", files.input)
+    shutil.copy(DATA / f"batch-v{version}" / "sparse-true.jsonl", files.output)
+    assert "1 from earlier runs" in files.run("--sparse", status=1)
+    SparseConfig(method=method).save(plan := tmp_path / "plan.json")
+    assert "1 from earlier runs" in files.run(f"--sparse-plan={plan}", status=1)
+    SparseConfig(method=other).save(plan)
+    assert "another model" in files.run(f"--sparse-plan={plan}", status=2)
 
 
 def test_version_1_allows_no_change_to_its_input(files):
