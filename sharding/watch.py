@@ -103,8 +103,9 @@ class Watch:
         sys.excepthook = on_exception
         # It runs before JAX's own handler, which waits for all processes.
         atexit.register(lambda: self._send(self.joint_calls))
-        # When process 0 dies, XLA aborts the others within milliseconds, and has no setting against
-        # that. C's `sleep` as the handler holds the abort for 6 s, which is the signal's number.
+        # When process 0 dies, XLA aborts the others within milliseconds, even with
+        # `jax_enable_recoverability`, and a handler in Python would run too late. C's `sleep` as
+        # the handler holds the abort for 6 s, which is the signal's number.
         libc = ctypes.CDLL(None)
         libc.signal(signal.SIGABRT, libc.sleep)
         _in_background(self._end_at_first_failure)
