@@ -8,7 +8,6 @@ from dsa_jax.models.layers.block import LayerSpec, PartSpec
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
 from dsa_jax.models.layers.experts import ExpertsSpec
 from dsa_jax.models.layers.fp8_format import Fp8Format
-from dsa_jax.models.layers.latent_attention import LatentAttentionSpec
 from dsa_jax.models.layers.ngram_table import NgramTableSpec
 from dsa_jax.models.layers.residual import ResidualSpec
 from dsa_jax.models.sparse_config import Role, SparseConfig
@@ -95,10 +94,5 @@ class ModelConfig:
             )
 
     def cache_shapes(self, sizes: CacheSizes) -> list[LayerCache]:
-        if sizes.fp8 and isinstance(self.attention, LatentAttentionSpec):
-            raise RefusalError(
-                f"kv_cache_dtype='fp8' cannot run {self.model_type}: its latent attention caches "
-                "a latent in place of keys and values, which has no FP8 form here"
-            )
         roles = self.roles(sizes.sparse)
         return [x.cache_shapes(sizes, r) for x, r in zip(self.layers, roles, strict=True)]

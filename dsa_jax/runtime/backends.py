@@ -4,8 +4,10 @@ import functools
 
 from dsa_jax.common.warn import warn
 from dsa_jax.models.layers.attention import index_dtype
+from dsa_jax.models.layers.latent_attention import LatentAttentionSpec
 from dsa_jax.pallas_kernels import tiles
 from dsa_jax.pallas_kernels.common import dispatch
+from dsa_jax.pallas_kernels.latent import latent_obstacle
 from dsa_jax.pallas_kernels.scoring import scoring_obstacle
 from dsa_jax.runtime.runner_config import RunnerConfig
 
@@ -22,7 +24,12 @@ def _obstacles(config: RunnerConfig | None) -> dict[str, str | None]:
     if config is None:
         return obstacles | dict.fromkeys((*_WHEN_SPARSE, _FP8_MATMUL, _GROUPED_MATMUL))
     for body in config.bodies.values():
-        if obstacle := dispatch.head_obstacle(config.dtype, body.attention.head_dim):
+        attention = body.attention
+        if isinstance(attention, LatentAttentionSpec):  # Its norms and RoPE have no kernel.
+            sizes = attention.head_dim, attention.latent_dim
+            obstacles["attention"] = latent_obstacle(config.dtype, *sizes, config.implementation)
+            del obstacles["norms and RoPE"]
+        elif obstacle := dispatch.head_obstacle(config.dtype, attention.head_dim):
             obstacles |= dict.fromkeys(_ON_HEADS, obstacle)
     if indexer := config.model.attention.indexer:
         obstacles["scoring"] = scoring_obstacle(config.dtype, indexer.num_heads, indexer.head_dim)

@@ -17,11 +17,13 @@ from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.norm import NormSpec
 from dsa_jax.models.layers.rope import Rope
 from dsa_jax.models.layers.segments import Context, Segment, overlay
-from dsa_jax.models.layers.sparse_attention import Selected, attend, attend_to_latest
+from dsa_jax.models.layers.sparse_attention import Selected, attend
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.sparse_config import Role
+from dsa_jax.pallas_kernels.attention import attend_to_slots
+from dsa_jax.pallas_kernels.attention.union import max_tile_rows
 from dsa_jax.pallas_kernels.common.arrays import FP8, pad_axis
-from dsa_jax.pallas_kernels.common.dispatch import has_fp8
+from dsa_jax.pallas_kernels.common.dispatch import choose_backend, has_fp8
 from dsa_jax.pallas_kernels.heads import (
     KVCache,
     Queries,
@@ -30,7 +32,7 @@ from dsa_jax.pallas_kernels.heads import (
     prepare_heads,
 )
 from dsa_jax.sharding.collectives import gather_cp, own_rows
-from dsa_jax.sharding.mesh import CP, MeshShape
+from dsa_jax.sharding.mesh import CP, TP, MeshShape
 from dsa_jax.sharding.parameters import Tensor
 
 _SELECTING_ROLES = "source", "consumer"
@@ -185,12 +187,19 @@ class IndexedAttention(Attention):
         self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
     ) -> tuple[Float[Array, "R E"], LayerCache, Context]:
         kv, index = cache.paged
-        index, context = self.indexer(x, x, index, context)
+        index, context = self.indexer(x, x, index, context, self._tile_rows(kv))
         out, cache, context = super().__call__(x, LayerCache(kv), context, role)
         return out, LayerCache((cache.paged, index)), context
 
     def _attend(
         self, queries: Queries, cache: KVCache, segment: Segment, role: Role
     ) -> tuple[Float[Array, "R H D"], Selected]:
-        out = attend_to_latest(queries.heads, *cache.pages, segment.selected)
+        out = attend_to_slots(queries.heads, *cache.pages, *segment.selected.latest)
         return out, segment.selected
+
+    def _tile_rows(self, cache: KVCache) -> int:
+        """The rows that may share a list of slots."""
+        # Row masks have run on a GPU only in Mosaic, over a bfloat16 cache.
+        if cache.is_fp8 or ((backend := choose_backend(None)) and backend.name == "triton"):
+            return 1
+        return max_tile_rows(self.spec.num_heads // lax.axis_size(TP) // cache.keys.shape[2])

@@ -5,12 +5,13 @@ so a block that a chunk or a cached prefix left open needs no state.
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.layers.cache import CacheSizes
@@ -19,9 +20,10 @@ from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.norm import NormSpec, RMSNorm
 from dsa_jax.models.layers.rope import Rope
 from dsa_jax.models.layers.rows import Rows
-from dsa_jax.models.layers.segments import Context
+from dsa_jax.models.layers.segments import Context, Segment
 from dsa_jax.models.layers.weights import Weights
-from dsa_jax.pallas_kernels import select_source
+from dsa_jax.pallas_kernels import Selection, select_source
+from dsa_jax.pallas_kernels.attention.union import union
 from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, pad_axis
 from dsa_jax.pallas_kernels.heads import put_slots
 from dsa_jax.sharding.collectives import gather_cp, own_rows
@@ -60,7 +62,7 @@ class BlockIndexerSpec:
 
     def workspace_per_row(self, mesh: MeshShape) -> int:
         keys = mesh.cp * self.block_tokens
-        return 4 * (2 * self.budget + 2 * (self.num_heads + keys) * self.head_dim)
+        return 4 * (4 * self.budget + 2 * (self.num_heads + keys) * self.head_dim)
 
 
 class BlockIndexer(nnx.Module):
@@ -77,12 +79,18 @@ class BlockIndexer(nnx.Module):
         query_input: Float[Array, "R E"],
         pages: BlockKeys,
         context: Context,
+        tile_rows: int = 1,
     ) -> tuple[BlockKeys, Context]:
         spec, positions = self.spec, own_rows(context.positions)
         qk = self.qk(x).reshape(len(x), -1, spec.head_dim)[: len(positions)]
         q = spec.rope.rotate(self.q_norm(qk[:, :-1]), positions, spec.rope_width).astype(x.dtype)
         pages = self._write(pages, gather_cp(qk[:, -1:]), context)
-        return pages, with_selections(context, lambda s: self._select(s.take(q), pages, s.rows))
+
+        def select(segment: Segment) -> Slots:
+            best = self._best_blocks(segment.take(q), pages, segment.rows)
+            return as_slots(best, segment.rows, spec.block_tokens, pages.raw.shape[1], tile_rows)
+
+        return pages, with_selections(context, select)
 
     def _write(self, pages: BlockKeys, keys: Float[Array, "R 1 D"], context: Context) -> BlockKeys:
         """The row that completes a block pools it."""
@@ -95,17 +103,46 @@ class BlockIndexer(nnx.Module):
         )
         return BlockKeys(raw, put_slots(pages.pooled, blocks, pooled.astype(raw.dtype)))
 
-    def _select(self, q: Float[Array, "R H D"], pages: BlockKeys, rows: Rows) -> Slots:
-        size, budget = self.spec.block_tokens, self.spec.budget
-        (blocks, open_tokens), weights = jnp.divmod(rows.lengths, size), jnp.ones(q.shape[:2])
-        best = select_source(
-            q, pages.pooled, weights, rows.page_table, blocks, budget // size, num_blocks=None
+    def _best_blocks(self, q: Float[Array, "R H D"], pages: BlockKeys, rows: Rows) -> Selection:
+        spec, size = self.spec, self.spec.block_tokens
+        blocks, weights = rows.lengths // size, jnp.ones(q.shape[:2])
+        return select_source(
+            q, pages.pooled, weights, rows.page_table, blocks, spec.budget // size, num_blocks=None
         )
-        in_blocks = (size * best.slots[:, :, None] + jnp.arange(size)).reshape(len(q), budget)
-        columns, count = jnp.arange(budget + size), jnp.minimum(size * blocks, budget)
-        # The open block ends at the row's own slot.
-        in_open_block = (rows.slots + 1 - open_tokens - count)[:, None] + columns
-        slots = jnp.where(
-            columns < count[:, None], pad_axis(in_blocks, 1, len(columns)), in_open_block
-        )
-        return slots, count + open_tokens
+
+
+def as_slots(best: Selection, rows: Rows, size: int, page_size: int, tile_rows: int) -> Slots:
+    """The tokens of the `best` blocks of this `size`, and of each row's open block.
+
+    Neighbouring rows choose mostly the same blocks, so up to `tile_rows` of a span share a list.
+    """
+    (spans, table_width), (blocks, open_tokens) = rows.page_table.shape, divmod(rows.lengths, size)
+    tile_rows, offsets = math.gcd(tile_rows, len(rows.lengths) // spans), jnp.arange(size)
+    first_open = rows.slots + 1 - open_tokens  # The open block ends at the row's own slot.
+
+    def tokens_of(block_slots: Int[Array, "S n"]) -> Int[Array, "S n*size"]:
+        return (size * block_slots[:, :, None] + offsets).reshape(len(block_slots), -1)
+
+    if tile_rows == 1:
+        in_blocks = tokens_of(best.slots)
+        columns = jnp.arange(in_blocks.shape[1] + size)
+        count = jnp.minimum(size * blocks, in_blocks.shape[1])
+        in_open_block = (first_open - count)[:, None] + columns
+        in_blocks = pad_axis(in_blocks, 1, len(columns))
+        slots = jnp.where(columns < count[:, None], in_blocks, in_open_block)
+        return Slots(slots, count + open_tokens)
+
+    def by_tile(x: Int[Array, "R n"]) -> Int[Array, "S T n"]:
+        return x.reshape(-1, tile_rows, x.shape[1])
+
+    joined = union(by_tile(best.positions), by_tile(best.slots), table_width * page_size // size)
+    # Each row's open block comes first, for that row alone.
+    is_open = by_tile(offsets < open_tokens[:, None])
+    open_masks = (is_open << jnp.arange(tile_rows)[:, None]).reshape(len(is_open), -1)
+    open_slots = (first_open[:, None] + offsets).reshape(open_masks.shape)
+    counts = size * (tile_rows + joined.counts).repeat(tile_rows)
+    return Slots(
+        jnp.concatenate([open_slots, tokens_of(joined.entries)], axis=1),
+        jnp.where(rows.lengths > 0, counts, 0),
+        jnp.concatenate([open_masks, joined.row_masks.repeat(size, axis=1)], axis=1),
+    )

@@ -6,7 +6,7 @@ of it and repeats its work, and each `cp` rank selects for its own rows.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jaxtyping import Array, Float, Int
 
@@ -16,14 +16,28 @@ from dsa_jax.models.layers.sparse_attention import Selected
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.sharding.mesh import MeshShape
 
-type Slots = tuple[Int[Array, "R k"], Int[Array, " R"]]  # Each row's slots, and how many it has.
+
+class Slots(NamedTuple):
+    """A list of slots for each row, or with `row_masks` for each tile of rows."""
+
+    slots: Int[Array, "S k"]
+    counts: Int[Array, " R"]  # How much of its list a row reads.
+    row_masks: Int[Array, "S k"] | None = None  # Bit t says that the tile's row t chose the slot.
 
 
 class Indexer(Protocol):
     def __call__(
-        self, x: Float[Array, "R E"], query_input: Float[Array, "R Q"], pages: Any, context: Context
+        self,
+        x: Float[Array, "R E"],
+        query_input: Float[Array, "R Q"],
+        pages: Any,
+        context: Context,
+        tile_rows: int = 1,
     ) -> tuple[Any, Context]:
-        """Writes the rows' index keys to its pages, and each segment's selection to the context."""
+        """Writes the rows' index keys to its pages, and each segment's selection to the context.
+
+        Up to `tile_rows` neighbouring rows may share a list of slots.
+        """
 
 
 class IndexerSpec(Protocol):

@@ -17,12 +17,13 @@ from dsa_jax.models.layers.block import Mixer
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.norm import NormSpec, RMSNorm
-from dsa_jax.models.layers.segments import Context, overlay
-from dsa_jax.models.layers.sparse_attention import attend_to_latest
+from dsa_jax.models.layers.segments import Context, Segment, overlay
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.sparse_config import Role
 from dsa_jax.pallas_kernels.common.arrays import PRECISION, pad_axis
 from dsa_jax.pallas_kernels.heads import put_slots
+from dsa_jax.pallas_kernels.heads.cache import as_floats, as_fp8_bytes
+from dsa_jax.pallas_kernels.latent import latent_attention
 from dsa_jax.sharding.collectives import gather_cp, own_rows
 from dsa_jax.sharding.mesh import MeshShape
 from dsa_jax.sharding.parameters import Tensor
@@ -62,14 +63,15 @@ class LatentAttentionSpec(AttentionSpec):
     def cache_shapes(self, sizes: CacheSizes, role: Role) -> LayerCache:
         shape = sizes.pages, sizes.page_size, sizes.tp, self.head_dim
         index = self.indexer.cache_shapes(sizes) if self.indexer else None
-        return LayerCache(paged=(jax.ShapeDtypeStruct(shape, sizes.dtype), index))
+        latents = jax.ShapeDtypeStruct(shape, jnp.uint8 if sizes.fp8 else sizes.dtype)
+        return LayerCache(paged=(latents, index))
 
     def mesh_obstacle(self, mesh: MeshShape) -> str | None:
         return f"{self.num_heads} heads" if self.num_heads % mesh.tp else None
 
     def workspace_per_row(self, mesh: MeshShape, itemsize: int) -> int:
-        # XLA attends in float32.
-        heads = 4 * (4 * self.num_heads // mesh.tp + mesh.cp) * self.head_dim
+        # Enough for XLA, which attends in float32, and for a kernel, which pads to 64 heads.
+        heads = 4 * (max(4 * self.num_heads // mesh.tp, 96) + mesh.cp) * self.head_dim
         selecting = self.indexer.workspace_per_row(mesh) if self.indexer else 0
         return heads + selecting + 4 * self.hidden_size * itemsize
 
@@ -106,6 +108,7 @@ class LatentAttention(nnx.Module):
             index, context = self.indexer(x, low_q, index, context)
         latent, key = jnp.split(kv[: len(positions), None], [spec.latent_dim], axis=2)
         entries = jnp.concatenate([self.latent_norm(latent), rotate(key).astype(x.dtype)], axis=2)
+        entries = as_fp8_bytes(entries) if pages.dtype == jnp.uint8 else entries
         pages = put_slots(pages, context.slots, gather_cp(entries))
 
         by_head = self.kv.matrix.reshape(-1, spec.key_dim + spec.value_dim, spec.latent_dim)
@@ -113,13 +116,15 @@ class LatentAttention(nnx.Module):
         q = self.q(low_q).reshape(len(x), len(by_head), -1)[: len(positions)]
         q, q_rope = jnp.split(q, [spec.key_dim], axis=2)
         q = jnp.einsum("rhn,hnc->rhc", q, to_keys, precision=precision)
-        # Attention divides by the root of the width, and the model has a scale of its own.
-        q = jnp.concatenate([q, rotate(q_rope)], axis=2) * (spec.scale * spec.head_dim**0.5)
+        q = jnp.concatenate([q, rotate(q_rope).astype(x.dtype)], axis=2)
 
-        outputs = [
-            attend_to_latest(segment.take(q).astype(x.dtype), pages, pages, segment.selected)
-            for segment in context.segments
-        ]
-        out = overlay(context.segments, outputs)[:, :, : spec.latent_dim]
+        def attend(segment: Segment) -> Float[Array, "rows H C"]:
+            slots, counts, _ = segment.selected.latest
+            keys = as_floats(pages)
+            return latent_attention(
+                segment.take(q), keys, slots, counts, spec.latent_dim, spec.scale
+            )
+
+        out = overlay(context.segments, list(map(attend, context.segments)))
         out = jnp.einsum("rhc,hvc->rhv", pad_axis(out, 0, len(x)), to_values, precision=precision)
         return self.output(out.reshape(len(x), -1)), LayerCache((pages, index)), context

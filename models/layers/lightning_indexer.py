@@ -1,15 +1,16 @@
 """DeepSeek's trained indexer, which scores every token by one small key.
 
-DeepSeek scores in FP8, and this does not. In a small test model, FP8 flipped so many selections
-that it doubled the error of the logprobs.
+It scores in FP8, as DeepSeek does, only with an FP8 cache. In a small test model, FP8 flipped so
+many selections that it doubled the error of the logprobs.
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, Shaped
 
 from dsa_jax.models.layers.cache import CacheSizes
 from dsa_jax.models.layers.indexer import Slots, with_selections
@@ -17,13 +18,28 @@ from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.rope import Rope
 from dsa_jax.models.layers.segments import Context, Segment
 from dsa_jax.models.layers.weights import Weights
-from dsa_jax.pallas_kernels import select_source
+from dsa_jax.pallas_kernels import quantize_fp8, select_source
 from dsa_jax.pallas_kernels.heads import put_slots
+from dsa_jax.pallas_kernels.heads.cache import as_floats
 from dsa_jax.sharding.collectives import gather_cp, own_rows
 from dsa_jax.sharding.mesh import MeshShape
 from dsa_jax.sharding.parameters import Tensor
 
 _NORM_EPS = 1e-6
+
+
+class IndexKeys(NamedTuple):
+    """The indexer's pages. In FP8, keys are stored as uint8 and each has a scale."""
+
+    keys: Shaped[Array, "pages P 1 D"]
+    scales: Float[Array, "pages P 1"] | None
+
+    def write(self, slots: Int[Array, " R"], keys: Float[Array, "R 1 D"]) -> "IndexKeys":
+        if self.scales is None:
+            return IndexKeys(put_slots(self.keys, slots, keys), None)
+        keys, scales = quantize_fp8(keys)
+        stored = put_slots(self.keys, slots, keys.view(jnp.uint8))
+        return IndexKeys(stored, put_slots(self.scales, slots, scales))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +56,14 @@ class LightningIndexerSpec:
     def build(self, weights: Weights) -> "LightningIndexer":
         return LightningIndexer(weights, self)
 
-    def cache_shapes(self, sizes: CacheSizes) -> jax.ShapeDtypeStruct:
-        shape = sizes.pages, sizes.page_size, sizes.tp, self.head_dim
-        return jax.ShapeDtypeStruct(shape, sizes.dtype)
+    def cache_shapes(self, sizes: CacheSizes) -> IndexKeys:
+        shape = sizes.pages, sizes.page_size, sizes.tp
+        keys = jax.ShapeDtypeStruct(
+            (*shape, self.head_dim), jnp.uint8 if sizes.fp8 else sizes.dtype
+        )
+        return IndexKeys._make(
+            [keys, jax.ShapeDtypeStruct(shape, jnp.float32) if sizes.fp8 else None]
+        )
 
     def workspace_per_row(self, mesh: MeshShape) -> int:
         return 4 * (2 * self.budget + 2 * (self.num_heads + mesh.cp) * self.head_dim)
@@ -63,9 +84,10 @@ class LightningIndexer(nnx.Module):
         self,
         x: Float[Array, "R E"],
         query_input: Float[Array, "R Q"],
-        pages: Float[Array, "pages P 1 D"],
+        pages: IndexKeys,
         context: Context,
-    ) -> tuple[Float[Array, "pages P 1 D"], Context]:
+        tile_rows: int = 1,
+    ) -> tuple[IndexKeys, Context]:
         spec, positions = self.spec, own_rows(context.positions)
 
         def rotate(heads: Float[Array, "R H*D"]) -> Float[Array, "rows H D"]:
@@ -77,24 +99,25 @@ class LightningIndexer(nnx.Module):
         gain, bias = jnp.split(self.k_norm[...], 2)
         k = self.k(x).astype(jnp.float32)
         k = gain * jax.nn.standardize(k, variance=k.var(1, keepdims=True), epsilon=_NORM_EPS) + bias
-        q, pages = (
-            rotate(self.q(query_input)),
-            put_slots(pages, context.slots, gather_cp(rotate(k))),
-        )
+        q, pages = rotate(self.q(query_input)), pages.write(context.slots, gather_cp(rotate(k)))
         # The model's constant factors are left out, since they change no ranking.
         weights = self.head_weights(x, jnp.float32)[: len(positions)]
+        if pages.scales is not None:
+            q, q_scales = quantize_fp8(q)
+            weights *= q_scales
 
         def select(segment: Segment) -> Slots:
             (own_q, own_weights), rows = segment.take((q, weights)), segment.rows
             best = select_source(
                 own_q,
-                pages,
+                as_floats(pages.keys),
                 own_weights,
                 rows.page_table,
                 rows.lengths,
                 spec.budget,
+                key_scales=pages.scales,
                 num_blocks=None,
             )
-            return best.slots, jnp.minimum(rows.lengths, spec.budget)
+            return Slots(best.slots, jnp.minimum(rows.lengths, spec.budget))
 
         return pages, with_selections(context, select)

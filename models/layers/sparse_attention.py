@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 from dsa_jax.models.layers.rows import Rows
 from dsa_jax.models.sparse_config import KEEP_FIRST, KEEP_LAST, Role, SparseConfig
 from dsa_jax.pallas_kernels import paged_attention, select_consumer, select_source, tiles
+from dsa_jax.pallas_kernels.attention import attend_to_slots
 from dsa_jax.pallas_kernels.attention.shared_prefix import shared_prefix_attention
 from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, cdiv
 from dsa_jax.pallas_kernels.heads import KVCache, Queries
@@ -60,23 +61,11 @@ def attend(
     if role != "reuse":
         lengths = rows.lengths - dense_lengths if mode == "mixed" else rows.lengths
         selected = _select_for_rows(queries, cache, table, lengths, selected, role, sparse)
-    out = attend_to_latest(q, *pages, selected)
+    out = attend_to_slots(q, *pages, *selected.latest)
     if mode == "mixed":
         first_pages = table[:, : cdiv(sparse.row_dense_length, cache.keys.shape[1])]
         out += paged_attention(q, *pages, first_pages, dense_lengths)
     return out, selected
-
-
-def attend_to_latest(
-    q: Float[Array, "R H D"],
-    key_pages: Float[Array, "pages P G D"],
-    value_pages: Float[Array, "pages P G D"],
-    selected: Selected,
-) -> Float[Array, "R H D"]:
-    """Attends each row to the slots that were last selected for it."""
-    # A list of slots is a page table whose pages hold one key.
-    keys, values = (x.reshape(-1, 1, *x.shape[2:]) for x in (key_pages, value_pages))
-    return paged_attention(q, keys, values, *selected.latest)
 
 
 def selection_rules(sparse: SparseConfig) -> dict[str, Any]:

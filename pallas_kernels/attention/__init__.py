@@ -3,11 +3,13 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from dsa_jax.errors import RefusalError
 from dsa_jax.pallas_kernels.attention.contract import AttentionArgs
 from dsa_jax.pallas_kernels.common import dispatch
 from dsa_jax.pallas_kernels.common.arrays import FP8
-from dsa_jax.pallas_kernels.common.checks import Axes
+from dsa_jax.pallas_kernels.common.checks import Axes, check_count, check_positive
 from dsa_jax.pallas_kernels.common.dispatch import Implementation
+from dsa_jax.pallas_kernels.latent import latent_attention
 
 
 def paged_attention(
@@ -37,19 +39,52 @@ def paged_attention(
 def selected_attention(
     q: Float[Array, "R H D"],
     key_pages: Float[Array, "pages P G D"],
-    value_pages: Float[Array, "pages P G D"],
+    value_pages: Float[Array, "pages P G D"] | None,
     slots: Int[Array, "R K"],
     *,
+    scale: float | None = None,
+    value_dim: int | None = None,
+    implementation: Implementation | None = None,
+) -> Float[Array, "R H V"]:
+    """Attends each row to its own list of slots (`page * P + offset`), up to the first -1.
+
+    `scale` multiplies the logits, and is `D ** -0.5` by default. For latent attention (MLA), give
+    `value_dim` and no `value_pages`: there is one KV head, whose first channels are the value.
+    """
+    if (value_pages is None) == (value_dim is None):
+        raise RefusalError("value_pages or value_dim must be given, and not both")
+    axes = _check_qkv(q, key_pages, key_pages if value_pages is None else value_pages)
+    axes.check("slots", slots, "rows selected", jnp.int32)
+    usual_scale, width = axes["head_dim"] ** -0.5, axes["selected"]
+    scale = usual_scale if scale is None else check_positive("scale", scale)
+    counts = jnp.where(slots < 0, jnp.arange(width, dtype=jnp.int32), width).min(1)
+    if value_pages is not None:
+        operands, factor = (q, key_pages, value_pages, slots, counts), scale / usual_scale
+        return attend_to_slots(*operands, logit_factor=factor, implementation=implementation)
+    check_count("value_dim", value_dim, axes["head_dim"])
+    if axes["kv_heads"] != 1:
+        raise RefusalError(f"key_pages must have 1 KV head with value_dim, not {axes['kv_heads']}")
+    assert value_dim is not None
+    return latent_attention(q, key_pages, slots, counts, int(value_dim), scale, implementation)
+
+
+def attend_to_slots(
+    q: Float[Array, "R H D"],
+    key_pages: Float[Array, "pages P G D"],
+    value_pages: Float[Array, "pages P G D"],
+    slots: Int[Array, "S K"],
+    counts: Int[Array, " R"],
+    row_masks: Int[Array, "S K"] | None = None,
+    *,
+    logit_factor: float = 1.0,
     implementation: Implementation | None = None,
 ) -> Float[Array, "R H D"]:
-    """Attends each row to its own list of slots (`page * P + offset`), up to the first -1."""
-    axes = _check_qkv(q, key_pages, value_pages)
-    axes.check("slots", slots, "rows selected", jnp.int32)
-    width = axes["selected"]
-    lengths = jnp.where(slots < 0, jnp.arange(width, dtype=jnp.int32), width).min(1)
+    """Attends each row to the first `count` slots of its span's list. See `AttentionArgs`."""
     # A list of slots is a page table whose pages hold one key.
     keys, values = (x.reshape(-1, 1, *x.shape[2:]) for x in (key_pages, value_pages))
-    return paged_attention(q, keys, values, slots, lengths, implementation=implementation)
+    backend = dispatch.choose_backend(implementation, attention_obstacle(q, key_pages))
+    args = AttentionArgs(q, keys, values, slots, None, counts, row_masks, logit_factor)
+    return dispatch.run(__name__, "paged_attention", args, backend)
 
 
 def attention_obstacle(

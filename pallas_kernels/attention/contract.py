@@ -22,6 +22,9 @@ class AttentionArgs:
     page_table: Int[Array, "S W"]  # Each span of R / S adjacent rows shares a table row.
     starts: Int[Array, " R"] | None  # None stands for 0.
     lengths: Int[Array, " R"]
+    # If given, row t of a span sees only those positions of its range whose mask has bit t set.
+    row_masks: Int[Array, "S W*P"] | None = None
+    logit_factor: float = 1.0  # Multiplies the logits, on top of `D ** -0.5`.
 
 
 class Partials(NamedTuple):

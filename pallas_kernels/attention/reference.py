@@ -38,6 +38,7 @@ def partial_attention(args: AttentionArgs) -> Partials:
         table: Int[Array, "S W"],
         starts: Int[Array, "S T"] | None,
         lengths: Int[Array, "S T"],
+        row_masks: Int[Array, "S N"] | None,
     ) -> tuple[Float[Array, "S T G J D"], Float[Array, "S T G J 1"]]:
         def step(i: Int[Array, ""], state: _State) -> _State:
             row_max, row_sum, acc = state
@@ -51,6 +52,9 @@ def partial_attention(args: AttentionArgs) -> Partials:
             visible = positions < lengths[..., None, None, None]
             if starts is not None:
                 visible &= positions >= starts[..., None, None, None]
+            if row_masks is not None:
+                own = row_masks[:, None, positions] >> jnp.arange(q.shape[1])[:, None]
+                visible &= (own & 1 == 1)[:, :, None, None]
             logits = jnp.where(visible, logits, -jnp.inf)
             new_max = jnp.maximum(row_max, logits.max(-1, keepdims=True))
             rescale = jnp.exp(row_max - new_max)
@@ -65,12 +69,13 @@ def partial_attention(args: AttentionArgs) -> Partials:
         row_sum = jnp.maximum(row_sum, 1e-30)
         return acc / row_sum, row_max * LOG2_E + jnp.log2(row_sum)
 
-    scaled_q = args.q.astype(jnp.float32) * head_dim**-0.5
+    scaled_q = args.q.astype(jnp.float32) * (args.logit_factor * head_dim**-0.5)
     by_span = (
         scaled_q.reshape(spans, len(args.q) // spans, kv_heads, -1, head_dim),
         pad_axis(args.page_table, 1, cdiv(table_width, step_pages) * step_pages),
         None if args.starts is None else args.starts.reshape(spans, -1),
         jnp.clip(args.lengths, 0, table_width * page_size).reshape(spans, -1),
+        args.row_masks,
     )
     outputs, lse = map_chunks(attend, by_span, _SPANS_PER_CHUNK)
     return Partials(outputs.reshape(1, *args.q.shape), lse.reshape(1, *args.q.shape[:2]))

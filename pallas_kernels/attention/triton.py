@@ -32,13 +32,18 @@ _STAGES = 5  # Triton divides these between the loads of page ids and the loads 
 
 
 def paged_attention(args: AttentionArgs, card: Card) -> Float[Array, "R H D"]:
-    q = args.q
-    (rows, heads, head_dim), (partials, lse) = q.shape, _attend(args, q.dtype, card)
-    if len(partials) == 1:
-        return partials[0]
+    return merge_splits(_attend(args, args.q.dtype, card), args.q.dtype, card)
+
+
+def merge_splits(splits: Partials, dtype: DTypeLike, card: Card) -> Float[Array, "R H D"]:
+    """The attention to all keys. A single split must already have `dtype`."""
+    count, rows, heads, head_dim = splits.outputs.shape
+    if count == 1:
+        return splits.outputs[0]
+    result = jax.ShapeDtypeStruct((rows, heads, head_dim), dtype)
     return launch(
-        dsa_merge_splits, Grid(card, rows * heads), jax.ShapeDtypeStruct(q.shape, q.dtype),
-        partials=partials, lse=lse, splits=len(partials), D=head_dim, MAX_SPLITS=_MAX_SPLITS,
+        dsa_merge_splits, Grid(card, rows * heads), result,
+        partials=splits.outputs, lse=splits.lse, splits=count, D=head_dim, MAX_SPLITS=_MAX_SPLITS,
     )  # fmt: skip
 
 
@@ -66,7 +71,8 @@ def _attend(args: AttentionArgs, unsplit_dtype: DTypeLike, card: Card) -> Partia
         q=q, keys=args.key_pages, values=args.value_pages, table=args.page_table,
         starts=args.starts, lengths=args.lengths, spans=spans, splits=splits, pages=pages,
         table_width=table_width, SPAN_ROWS=rows // spans, H=heads, G=kv_heads, D=head_dim,
-        PAGE=page_size, PACK=pack, STEP=step_keys,
+        PAGE=page_size, PACK=pack, STEP=step_keys, row_masks=args.row_masks,
+        FACTOR=args.logit_factor,
     )  # fmt: skip
     return Partials(partials, lse)
 
@@ -88,9 +94,9 @@ def _plan(pairs: int, head_dim: int, card: Card) -> tuple[int, int, int]:
 def dsa_paged_attention(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, starts: tl.tensor,
     lengths: tl.tensor, spans: tl.tensor, splits: tl.tensor, pages: tl.tensor,
-    table_width: tl.tensor, partials: tl.tensor, lse: tl.tensor,
+    table_width: tl.tensor, row_masks: tl.tensor, partials: tl.tensor, lse: tl.tensor,
     SPAN_ROWS: tl.constexpr, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr,
-    PAGE: tl.constexpr, PACK: tl.constexpr, STEP: tl.constexpr,
+    PAGE: tl.constexpr, PACK: tl.constexpr, STEP: tl.constexpr, FACTOR: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes one split's attention output for a pack, and its base-2 log-sum-exp."""
     pairs: tl.constexpr = SPAN_ROWS * H // G
@@ -118,19 +124,20 @@ def dsa_paged_attention(
     first = min_start + split * split_keys
     last = tl.minimum(first + split_keys, max_end)
     # Large packs run a first loop without masks, over the keys that all of their rows see.
+    has_plain_loop: tl.constexpr = starts is None and row_masks is None and PACK >= 64
     mask_from = first
-    if starts is None and PACK >= 64:
+    if has_plain_loop:
         mask_from = tl.maximum(tl.minimum(tl.min(end), last) // STEP * STEP, first)
 
     queries = tl.load(vector_pointers(q, q_index, D))
     # FP8 becomes float16 in one instruction, and bfloat16 in several.
     wide: tl.constexpr = tl.float16 if values.dtype.element_ty == tl.float8e4nv else tl.bfloat16
     table += span.to(tl.int64) * table_width
-    scale: tl.constexpr = LOG2_E * D**-0.5
+    scale: tl.constexpr = LOG2_E * FACTOR * D**-0.5
     row_max = tl.full((PACK,), MIN_LOGIT, tl.float32)
     row_sum = tl.zeros((PACK,), tl.float32)
     acc = tl.zeros((PACK, D), tl.float32)
-    for masked in tl.static_range(0 if starts is None and PACK >= 64 else 1, 2):
+    for masked in tl.static_range(0 if has_plain_loop else 1, 2):
         for offset in range(mask_from if masked else first, last if masked else mask_from, STEP):
             position = tl.multiple_of(offset, STEP if starts is None else 1) + tl.arange(0, STEP)
             clamped = tl.minimum(position, last - 1) if masked else position
@@ -141,6 +148,9 @@ def dsa_paged_attention(
                 visible = position < end[:, None]
                 if starts is not None:
                     visible &= position >= start[:, None]
+                if row_masks is not None:
+                    masks = tl.load(row_masks + span.to(tl.int64) * table_width * PAGE + clamped)
+                    visible &= (masks[None, :] >> (pair // (H // G))[:, None]) & 1 == 1
                 qk = tl.where(visible, qk, MINUS_INF)
             new_max = tl.maximum(row_max, tl.max(qk, 1) * scale)
             rescale = tl.exp2(row_max - new_max)

@@ -1,5 +1,6 @@
 """Argument checks. Each raises a `RefusalError` that starts with the argument's name."""
 
+import math
 from typing import Any
 
 import jax
@@ -55,3 +56,11 @@ def check_count(name: str, value: Any, maximum: int, minimum: int = 1) -> None:
     is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
     if not is_integer or not minimum <= value <= maximum:
         raise RefusalError(f"{name} must be an integer from {minimum} to {maximum}, not {value!r}")
+
+
+def check_positive(name: str, value: Any) -> float:
+    """Requires a finite number above 0 that is known before tracing, and returns it."""
+    is_number = isinstance(value, int | float | np.floating) and not isinstance(value, bool)
+    if not is_number or not 0 < value < math.inf:
+        raise RefusalError(f"{name} must be a finite Python number above 0, not {value!r}")
+    return float(value)

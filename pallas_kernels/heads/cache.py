@@ -30,19 +30,19 @@ class KVCache(NamedTuple):
     @property
     def pages(self) -> tuple[Float[Array, "pages P G D"], Float[Array, "pages P G D"]]:
         """The keys and the values as attention takes them."""
-        return _as_floats(self.keys), _as_floats(self.values)
+        return as_floats(self.keys), as_floats(self.values)
 
     @property
     def scored_keys(self) -> Float[Array, "pages P/ratio G D"]:
         """The index keys, or else the keys, as scoring takes them."""
-        return _as_floats(self.keys if self.index_keys is None else self.index_keys)
+        return as_floats(self.keys if self.index_keys is None else self.index_keys)
 
     def write(
         self, slots: Int[Array, " R"], keys: Float[Array, "R G D"], values: Float[Array, "R G D"]
     ) -> "KVCache":
         """Stores keys and values, and the index keys made from them. A negative slot is skipped."""
         if self.is_fp8:
-            keys, values = _as_fp8_bytes(keys), _as_fp8_bytes(values)
+            keys, values = as_fp8_bytes(keys), as_fp8_bytes(values)
         written = self._replace(
             keys=put_slots(self.keys, slots, keys), values=put_slots(self.values, slots, values)
         )
@@ -58,7 +58,7 @@ class KVCache(NamedTuple):
         keys_by_slot = self.keys.reshape(-1, *self.keys.shape[2:])
 
         def read(slots: Int[Array, " R"]) -> Float[Array, "R G D"]:
-            return _as_floats(keys_by_slot[jnp.maximum(slots, 0)]).astype(jnp.float32)
+            return as_floats(keys_by_slot[jnp.maximum(slots, 0)]).astype(jnp.float32)
 
         keys = read(slots)
         if self.index_keys.shape[1] < self.keys.shape[1]:
@@ -74,11 +74,11 @@ class KVCache(NamedTuple):
         return self._replace(index_keys=index_keys, index_scales=index_scales)
 
 
-def _as_floats(stored: Shaped[Array, "*S"]) -> Float[Array, "*S"]:
+def as_floats(stored: Shaped[Array, "*S"]) -> Float[Array, "*S"]:
     return stored.view(FP8) if stored.dtype == jnp.uint8 else stored
 
 
-def _as_fp8_bytes(x: Float[Array, "*S"]) -> Shaped[Array, "*S"]:
+def as_fp8_bytes(x: Float[Array, "*S"]) -> Shaped[Array, "*S"]:
     return jnp.clip(x, -FP8_MAX, FP8_MAX).astype(FP8).view(jnp.uint8)
 
 

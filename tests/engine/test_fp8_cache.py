@@ -119,9 +119,7 @@ def test_the_plan_counts_a_byte_for_each_value_and_no_second_copy_of_the_keys(ca
     assert "9.0 GiB in FP8: 2,048 pages, 131,072 tokens" in capsys.readouterr().out
 
 
-def test_latent_attention_and_cards_without_fp8_are_refused(assume_card):
-    with pytest.raises(RefusalError, match=r"kv_cache_dtype='fp8' cannot .* latent attention"):
-        small_llm(DATA / "dsa", **FP8_CACHE)
+def test_cards_without_fp8_are_refused(assume_card):
     assume_card(CARDS["A100"])
     with pytest.raises(RefusalError, match="kv_cache_dtype='fp8' needs a GPU from Ada on"):
         small_llm(**FP8_CACHE)

@@ -14,10 +14,12 @@ from dsa_jax.models.layers.cache import cache_specs
 from dsa_jax.models.layers.rows import Rows, StateEntries
 from dsa_jax.models.layers.segments import Segment
 from dsa_jax.models.registry import load_config
+from dsa_jax.pallas_kernels.common.dispatch import choose_backend
 from dsa_jax.runtime.step_types import GraphDef
 from dsa_jax.sharding.collectives import on_ranks
 from dsa_jax.sharding.mesh import WHOLE
 from tests import hlo
+from tests.cards import need_fp8
 from tests.fp8 import QWEN, quantized, quantized_checkpoint
 from tests.support import (
     DATA,
@@ -40,6 +42,16 @@ V32, GLM5, FLASH_NEXT = (
     ROOT / "scripts" / f"{name}-shape" for name in ("deepseek-v3.2", "glm-5", "qwen3.8-flash-next")
 )
 SIZES = {"max_model_len": 704, "page_size": 32, "num_pages": 24, "max_num_batched_tokens": 64}
+
+
+def slots_of(row, selection):
+    """What a row attends to, in ascending order, from its own list or from its tile's."""
+    slots, counts, row_masks = jax.device_get(selection)
+    tile, bit = divmod(row, len(counts) // len(slots))
+    chosen = np.arange(slots.shape[1]) < counts[row]
+    if row_masks is not None:
+        chosen &= row_masks[tile] >> bit & 1 == 1
+    return sorted(slots[tile, chosen].tolist())
 
 
 def engine(model, **options):
@@ -97,13 +109,13 @@ def test_the_last_prompt_row_selects_what_transformers_does(name):
         for i, (block, cache) in enumerate(zip(model.blocks, caches, strict=True)):
             x, _, context = block(x, cache, context, "dense")
             if i in model.config.attention_layers:
-                found[str(i)] = [part[length - 1] for part in context.segments[0].selected.latest]
+                found[str(i)] = context.segments[0].selected.latest
         return found
 
     for case in expected(name):
         ids = case["prompt_ids"]
         found = select(weights, runner.caches, np.pad(ids, (0, 608 - len(ids))), len(ids))
-        selected = {layer: slots[:count].tolist() for layer, (slots, count) in found.items()}
+        selected = {layer: slots_of(len(ids) - 1, latest) for layer, latest in found.items()}
         assert selected == case["selected"]
 
 
@@ -125,11 +137,30 @@ def test_the_other_families_give_transformers_tokens(tmp_path, name):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "transformers_error"), [("qsa", 0.016), ("dsa", 0.071)])
 def test_bfloat16_is_about_as_close_to_float32_as_transformers_is(name, transformers_error):
-    llm, cases = engine(DATA / name, dtype="bfloat16"), expected(name)
+    """On a GPU that has kernels, it names them, so that no operation can run in XLA instead."""
+    backend = choose_backend(None)
+    llm = engine(DATA / name, dtype="bfloat16", implementation=backend and backend.name)
+    assert logprob_error(llm, name) < 1.5 * transformers_error
+
+
+@pytest.mark.slow
+def test_an_fp8_cache_of_latents_and_index_keys_stays_far_closer_than_dense_attention():
+    """Attending densely, as if the indexer were broken, gives 0.55."""
+    need_fp8()
+    llm = engine(DSA, dtype="bfloat16", kv_cache_dtype="fp8")
+    latents, index = llm._engine.runner.caches[0].paged
+    assert latents.dtype == index.keys.dtype == np.uint8
+    assert logprob_error(llm, "dsa") < 0.55 / 2
+
+
+def logprob_error(llm, name):
+    """The mean distance from float32's logprobs, with float32's tokens forced."""
+    cases = expected(name)
     prompts = [case["prompt_ids"] + case["greedy_ids"] for case in cases]
     found = [prompt_logprobs(x)[-48:] for x in llm.generate(prompts, greedy(1, prompt_logprobs=0))]
     error = np.abs(np.array(found) - [case["greedy_logprobs"] for case in cases]).mean()
-    assert error < 1.5 * transformers_error
+    print(f"{name}: mean logprob error {error:.4f}")
+    return error
 
 
 @pytest.mark.slow
@@ -235,4 +266,4 @@ def test_a_step_lowers_with_the_scoring_and_top_k_kernels(assume_h100, model):
     step = traced_step(model, "prefill", 1024, 256, num_pages=32)
     names = hlo.kernel_names(text := step.lower(lowering_platforms=("cuda",)).as_text())
     assert "top_k" in names and "dsa_tile_relu" in text
-    assert ("gathered_attention" in names) == (model == QSA)
+    assert ("gathered_attention" if model == QSA else "latent_attention") in names

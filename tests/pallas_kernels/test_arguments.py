@@ -69,6 +69,8 @@ def test_a_wrong_array_is_named(operation):
         (ops.select_source, "memory_budget", 0),
         (ops.select_consumer, "keep_last", -1),
         (ops.select_consumer, "implementation", ["xla"]),
+        *((ops.selected_attention, "scale", x) for x in (0, -1.0, np.nan, np.inf, True, "1")),
+        (ops.selected_attention, "value_pages", None),
         (ops.paged_attention, "value_pages", bf16((3, 16, 2, 32))),
         (ops.paged_attention, "value_pages", np.zeros(PAGED["key_pages"].shape, FP8)),
     ],

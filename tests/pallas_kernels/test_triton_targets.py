@@ -18,6 +18,7 @@ from tests.cards import CARDS, need_triton
 KERNELS = {
     "dsa_block_logits",
     "dsa_group_maxima",
+    "dsa_latent_attention",
     "dsa_merge_splits",
     "dsa_paged_attention",
     "dsa_prepare_heads",
@@ -75,6 +76,8 @@ def calls(dim, skip_as_on_sm86=False):
     )
     if dim == 128:
         yield ops.selected_attention, bf16(32, 32, dim), pool, pool, i32(32, 2048)
+        latent = functools.partial(ops.selected_attention, value_dim=512, implementation="triton")
+        yield latent, bf16(32, 16, 576), shaped(narrow, 2048, 64, 1, 576), None, i32(32, 2048)
         if not skip_as_on_sm86:
             yield lambda x, ends: ops.top_k(x, 2048, ends=ends), f32(64, 131072), i32(64)
         weights = shaped(FP8, 4096, 4096), f32(32, 32)

@@ -19,13 +19,17 @@ from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
 from dsa_jax.pallas_kernels.common.mosaic.launch import (
+    PER_COLUMN,
     PER_ROW,
     WGMMA_ROWS,
     Ref,
+    full,
     iota,
     launch,
     matmul_nt,
     operand_buffer,
+    per_column,
+    per_row,
 )
 
 _STEP_KEYS = 64
@@ -58,8 +62,8 @@ def gathered_attention(
 
     def body(
         q: Ref, keys: Ref, values: Ref, table: Ref, lengths: Ref, max_lengths: Ref,
-        window: list[Ref], out: Ref, lse: Ref, q_smem: Ref, key_smem: Ref, value_smem: Ref,
-        *wide_smem: Ref,
+        window: list[Ref], row_masks: list[Ref], out: Ref, lse: Ref, q_smem: Ref, key_smem: Ref,
+        value_smem: Ref, *wide_smem: Ref,
     ) -> None:  # fmt: skip
         split, work = lax.axis_index("split"), lax.axis_index("work")
         kv_head, rest = lax.rem(work, kv_heads), lax.div(work, kv_heads)
@@ -104,21 +108,29 @@ def gathered_attention(
         for step in range(stages - 1):
             start_copy(step, page_ids[step])
         q_scales = fp8.split_queries(queries, q_smem) if is_fp8 else None
+        if args.logit_factor != 1:
+            factors = full(WGMMA_ROWS, args.logit_factor, PER_ROW)
+            q_scales = factors if q_scales is None else q_scales * factors
 
         def attend(step: Int[Array, ""], carry: _Carry) -> _Carry:
             softmax, page = carry
             ops.wait_group(stages - 2)
             start_copy(step + stages - 1, page)
             page = load_page_ids(step + stages)
-            stage = lax.rem(step, stages)
+            stage, offset = lax.rem(step, stages), first + step * _STEP_KEYS
+            columns = offset + iota(_STEP_KEYS, PER_COLUMN)
+            # Loaded before the product, which hides the wait.
+            masks = [ops.gather(ref.at[span], columns, PER_COLUMN) for ref in row_masks]
             if is_fp8:
                 qk = fp8.split_matmul_nt(q_smem, key_smem.at[stage])
                 [step_values] = wide_smem
                 fp8.widen(value_smem.at[stage], step_values, card)
             else:
                 qk, step_values = matmul_nt(q_smem, key_smem.at[stage]), value_smem.at[stage]
-            offset = first + step * _STEP_KEYS
             qk = mask_columns(qk, end - offset, None if start is None else start - offset)
+            if masks:
+                own_bit = per_row(1 << (row - span * packing.span_rows), qk)
+                qk = jnp.where(per_column(masks[0], qk) & own_bit != 0, qk, -jnp.inf)
             softmax, probs = softmax.add_keys(qk, q_scales, step_values.dtype)
             if is_fp8:
                 plgpu.commit_smem()  # Only now, so that the softmax hides the widening's stores.
@@ -154,5 +166,6 @@ def gathered_attention(
         args.lengths,
         args.lengths.reshape(spans, -1).max(1),
         [] if args.starts is None else [args.starts, args.starts.reshape(spans, -1).min(1)],
+        [] if args.row_masks is None else [args.row_masks],
     )
     return Partials(partials.reshape(splits, *args.q.shape), lse.reshape(splits, rows, heads))

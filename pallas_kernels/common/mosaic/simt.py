@@ -97,6 +97,24 @@ def ptx(code: str, *operands: Operand, results: int = 0, when: Word | None = Non
     return [Word(llvm.extractvalue(i32, out, [i])) for i in range(results)]
 
 
+# Hopper converts e4m3 only to float16. Instead, `prmt` sign-extends both bytes to 16 bits, and a
+# shift and a mask put their fields where bfloat16 has them. The exponent bias then differs by 120,
+# which the multiplication corrects exactly, for subnormals too.
+_WIDEN_PAIR = """{{
+    .reg .b32 pair, two_to_120;
+    prmt.b32 pair, {1}, 0, {2};
+    shl.b32 pair, pair, 4;
+    and.b32 pair, pair, 0x87F087F0;
+    mov.b32 two_to_120, 0x7B807B80;
+    mul.rn.bf16x2 {0}, pair, two_to_120;
+}}"""
+
+
+def fp8_pair_to_bf16(word: Word, upper: bool = False) -> Word:
+    """Converts the two e4m3 values in the lower or the `upper` half of a word."""
+    return ptx(_WIDEN_PAIR, word, 0xB3A2 if upper else 0x9180, results=1)[0]
+
+
 def _access_format(count: int) -> str:
     """The type suffix and register list of an access to `count` words."""
     if count == 1:

@@ -20,20 +20,14 @@ from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.intrinsics import thread_index, thread_words
 from dsa_jax.pallas_kernels.common.mosaic.launch import MATRIX, Ref, matmul_nt, operand_transforms
-from dsa_jax.pallas_kernels.common.mosaic.simt import ThreadBlock, Word, address, ptx
+from dsa_jax.pallas_kernels.common.mosaic.simt import (
+    ThreadBlock,
+    Word,
+    address,
+    fp8_pair_to_bf16,
+    ptx,
+)
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
-
-# Hopper converts e4m3 only to float16. Instead, `prmt` sign-extends both bytes to 16 bits, and a
-# shift and a mask put their fields where bfloat16 has them. The exponent bias then differs by 120,
-# which the multiplication corrects exactly, for subnormals too.
-_WIDEN_PAIR = """{{
-    .reg .b32 pair, two_to_120;
-    prmt.b32 pair, {1}, 0, 0x9180;
-    shl.b32 pair, pair, 4;
-    and.b32 pair, pair, 0x87F087F0;
-    mov.b32 two_to_120, 0x7B807B80;
-    mul.rn.bf16x2 {0}, pair, two_to_120;
-}}"""
 
 
 def mixed_matmul_nt(weights: Ref, x: Ref, card: Card) -> Float[Array, "64 rows"]:
@@ -66,7 +60,7 @@ def _load_as_bf16(weights: Ref) -> Float[Array, "64 128"]:
             offset = lower_row * bytes_per_8_rows + 8 * right_half
             [by_place[at]] = ptx("ld.shared.u16 {}, [{}];", chunks[chunk] + offset, results=1)
         for at, pair in np.ndenumerate(by_place):
-            by_place[at] = llvm.bitcast(pair_type, ptx(_WIDEN_PAIR, pair, results=1)[0].value)
+            by_place[at] = llvm.bitcast(pair_type, fp8_pair_to_bf16(pair).value)
         return mgpu.FragmentedArray(
             _registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None
         )

@@ -1,0 +1,83 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dsa_jax.pallas_kernels import selected_attention
+from dsa_jax.pallas_kernels.common.arrays import FP8
+from dsa_jax.pallas_kernels.latent import latent_obstacle
+from tests.cards import CARDS, need_triton, on_gpu
+from tests.pallas_kernels import oracle
+from tests.pallas_kernels.test_attention import operands
+
+SCALE = 0.03
+
+
+def check(implementation, heads, counts, dtype=jnp.bfloat16):
+    rng, width = np.random.default_rng(heads), max(counts)
+    q, keys, _ = operands(rng, len(counts), heads, 1, 576, width // 16 + 2, 16, dtype)
+    by_slot = oracle.f64(keys).reshape(-1, 576)
+    slots = np.stack([oracle.padded(rng.permutation(len(by_slot))[:n], width) for n in counts])
+
+    def attend():
+        options = {"scale": SCALE, "value_dim": 512, "implementation": implementation}
+        return np.asarray(selected_attention(q, keys, None, slots, **options))
+
+    found = attend()
+    assert found.dtype == q.dtype and found.shape == (len(counts), heads, 512)
+    for _ in range(10 if on_gpu() else 0):
+        np.testing.assert_array_equal(attend(), found)
+    for r, count in enumerate(counts):
+        own = by_slot[slots[r, :count]]
+        weights = np.exp(SCALE * oracle.f64(q[r]) @ own.T)
+        wanted = weights / weights.sum(1, keepdims=True) @ own[:, :512]
+        # bf16 rounds the weights and the result, each by up to 2^-8 of values that reach 4.
+        np.testing.assert_allclose(oracle.f64(found[r]), wanted, atol=2e-2, rtol=0)
+
+
+def test_rows_of_any_length(implementation):
+    check(implementation, 3, [130, 0, 1])
+
+
+@pytest.mark.slow
+def test_one_row_is_split_and_keys_can_be_fp8(implementation):
+    check(implementation, 66, [200], FP8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "rows", "dtype"), [(128, 16, jnp.bfloat16), (128, 40, FP8), (16, 140, jnp.bfloat16)]
+)
+def test_published_shapes(kernels, heads, rows, dtype):
+    ragged = np.random.default_rng(0).integers(2049, size=rows)
+    check(kernels, heads, [2048, 0, 64, 65, *ragged][:rows], dtype)
+
+
+def test_what_is_no_latent_attention_is_refused(assume_h100):
+    q, keys, values = operands(np.random.default_rng(0), 2, 4, 2, 64, 3, 16)
+    slots, one_head = np.zeros((2, 4), np.int32), keys[:, :, :1]
+    for pages, options, cause in (
+        ((keys, values), {"value_dim": 32}, "not both"),
+        ((keys, None), {"value_dim": 32}, "1 KV head"),
+        ((one_head, None), {"value_dim": 65}, "value_dim must be an integer from 1 to 64"),
+        ((one_head, None), {"value_dim": 32, "implementation": "mosaic"}, "keys of 576"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            selected_attention(q, *pages, slots, **options)
+    assert selected_attention(q, one_head, None, slots, value_dim=32).shape == (2, 4, 32)
+
+
+def test_the_triton_kernel_runs_only_if_it_is_named(assume_card):
+    need_triton()
+    assume_card(CARDS["A100"])
+    assert "implementation='triton'" in latent_obstacle(jnp.bfloat16, 576, 512, None)
+    assert latent_obstacle(jnp.bfloat16, 576, 512, "triton") is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "dtype"), [(1, FP8), (256, jnp.bfloat16)])
+def test_the_mosaic_kernel_lowers(assume_h100, rows, dtype):
+    shapes = ((rows, 128, 576), jnp.bfloat16), ((64, 64, 1, 576), dtype), ((rows, 2048), jnp.int32)
+    attend = jax.jit(lambda q, keys, slots: selected_attention(q, keys, None, slots, value_dim=512))
+    traced = attend.trace(*(jax.ShapeDtypeStruct(*x) for x in shapes))
+    assert "dsa_latent_attention" in traced.lower(lowering_platforms=("cuda",)).as_text()
