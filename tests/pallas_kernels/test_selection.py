@@ -142,6 +142,16 @@ def test_an_ordinary_row_is_read_once(k):
         assert bytes_read < 1.05 * scores[row].nbytes
 
 
+@pytest.mark.parametrize("tie", [0.0, -1.0, np.inf, -np.inf, np.nan])
+def test_a_row_of_ties_is_read_little_more_than_once(tie):
+    noise = np.random.default_rng(0).standard_normal((1, 131072))
+    scores = np.where(noise > 3, noise, tie).astype(np.float32)
+    plan = plan_top_k(H100, 2048, 131072, 2048)
+    found, bytes_read = emulator.run_row(scores, 0, 0, 131072, 2048, plan)
+    np.testing.assert_array_equal(found, oracle.top_k(scores, 2048)[0])
+    assert bytes_read < 1.1 * scores.nbytes
+
+
 @pytest.mark.parametrize("sm_count", [80, 108, 114, 132, 148, 224])
 @pytest.mark.parametrize("shared_memory", [163 << 10, 227 << 10])
 def test_plan_fits_any_card(sm_count, shared_memory):

@@ -4,6 +4,9 @@ A sample of the row gives a threshold. One pass over the row keeps the scores th
 *survivors*, in shared memory, and a radix select over them finds the k-th score. If the survivors
 are too few or too many, the same select runs over the row itself. So a bad guess costs time, and
 never changes the answer.
+
+If too many scores equal the threshold, only those above it survive the pass. The row's first ties
+then fill the survivors up to k.
 """
 
 import dataclasses
@@ -12,11 +15,18 @@ from collections.abc import Sequence
 from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.pallas_kernels.common.mosaic.simt import Operand, State, ThreadBlock, Word
 from dsa_jax.pallas_kernels.selection.mosaic.plan import COUNTERS, SAMPLES_PER_THREAD, TopKPlan
-from dsa_jax.pallas_kernels.selection.mosaic.radix import LOWEST_KEY, radix_select
+from dsa_jax.pallas_kernels.selection.mosaic.radix import (
+    INFINITY_BITS,
+    LOWEST_KEY,
+    exclusive_scan,
+    ordered_key,
+    radix_select,
+)
 from dsa_jax.pallas_kernels.selection.mosaic.reader import RowReader, Score, Visitor
 from dsa_jax.pallas_kernels.selection.mosaic.writer import ResultWriter
 
 _MAX_GUESSES = 2  # Of the four counters, each guess has one, and the full select has the other two.
+_TIES_PER_THREAD = 8  # The adjacent columns that a thread searches for ties in one step.
 
 
 @dataclasses.dataclass
@@ -68,10 +78,13 @@ class RowTopK:
         """The rank in the sample to take as the threshold, or 0 for a row too short to sample."""
         cta, size = self.cta, self.plan.sample_size
         # The margin is several standard deviations, even when a thread's samples are all alike.
-        with_margin = (self.k + self.k // 4) * size // self.length + 48
-        midway = (self.k + self.plan.capacity) // 2 * size // self.length
+        with_margin = self._rank_in_sample(self.k + self.k // 4) + 48
+        midway = self._rank_in_sample((self.k + self.plan.capacity) // 2)
         sample_rank = cta.maximum(cta.minimum(cta.minimum(with_margin, midway), size), 1)
         return cta.select(self.length >= size + 2 * SAMPLES_PER_THREAD, sample_rank, 0)
+
+    def _rank_in_sample(self, rank_in_row: int) -> Word:
+        return rank_in_row * self.plan.sample_size // self.length
 
     def _guess_and_verify(
         self, guesses: Word, sample_rank: Word, _threshold: Word, _kept: Word
@@ -80,15 +93,19 @@ class RowTopK:
         cta = self.cta
         sample = self.reader.sample()
         self.reader.prefetch(*self.reader.aligned(*self._own_columns()), 0)
-        threshold = radix_select(
+        cut = radix_select(
             cta,
             self.plan.threads,
             lambda visitor: visitor(sample),
             LOWEST_KEY,
             sample_rank,
             tolerance=sample_rank >> 3,
-        ).low
-        kept = self._keep_survivors(threshold, COUNTERS + 4 * guesses)
+        )
+        threshold, reaching = cut.low, sample_rank - cut.quota + cut.size
+        midway = self._rank_in_sample((self.k + self.plan.capacity) // 2)
+        crowded = (cut.shift == 0) & (reaching > midway)
+        kept = self._keep_survivors(threshold + cta.select(crowded, 1, 0), COUNTERS + 4 * guesses)
+        kept = self._add_first_ties(threshold, kept, cta.select(crowded, self.length, 0))
         doubled = cta.minimum(2 * sample_rank, self.plan.sample_size)
         return guesses + 1, cta.select(kept < self.k, doubled, sample_rank >> 1), threshold, kept
 
@@ -100,10 +117,9 @@ class RowTopK:
     def _keep_survivors(self, low: Word, counter: Word) -> Word:
         """Collects the scores whose key is at least `low` in rank 0, and returns their count."""
         cta, plan = self.cta, self.plan
-        # As float bits, so that the pass over the row needs no keys.
+        # As float bits, so that the pass over the row needs no keys. NaN never survives it.
+        low = cta.maximum(low, -INFINITY_BITS)
         threshold = cta.select(low < 0, (0 - low) | LOWEST_KEY, low)
-        # NaN's key would turn into -0.0, and let the wrong scores pass.
-        threshold = cta.select(low == LOWEST_KEY, -1, threshold)
 
         def append(scores: Sequence[Score]) -> None:
             survives = [s.valid & cta.float_at_least(s.bits, threshold) for s in scores]
@@ -120,6 +136,29 @@ class RowTopK:
             return self._send_to_rank_zero(counter)
         cta.barrier()
         return cta.load_shared(counter)[0]
+
+    def _add_first_ties(self, key: Word, kept: Word, end: Word) -> Word:
+        """Appends the first scores before `end` that have this key, until there are k survivors.
+
+        Returns their new count. Every CTA of a cluster searches alike, and so finds the same one.
+        """
+        cta, plan = self.cta, self.plan
+
+        def step(first: Word, kept: Word) -> State:
+            column = first + _TIES_PER_THREAD * cta.thread
+            scores = [self.reader.load_one(column + i, end) for i in range(_TIES_PER_THREAD)]
+            ties = [score.valid & (ordered_key(cta, score.bits) == key) for score in scores]
+            count = sum((cta.select(tie, 1, 0) for tie in ties), cta.word(0))
+            before, found = exclusive_scan(cta, plan.threads, count)
+            index = kept + before
+            for score, tie in zip(scores, ties, strict=True):
+                at = plan.survivors_offset + 8 * index
+                cta.store_shared(at, [score.bits, score.column], when=tie & (index < self.k))
+                index = cta.select(tie, index + 1, index)
+            cta.barrier()
+            return first + _TIES_PER_THREAD * plan.threads, cta.minimum(kept + found, self.k)
+
+        return cta.while_loop(lambda first, kept: (first < end) & (kept < self.k), step, 0, kept)[1]
 
     def _send_to_rank_zero(self, counter: Word) -> Word:
         """Appends every CTA's survivors to rank 0's if they fit, and returns their total count."""

@@ -15,7 +15,7 @@ from dsa_jax.pallas_kernels.selection.mosaic.reader import Score, Visitor
 
 LOWEST_KEY = -(1 << 31)  # The key of NaN.
 _INT32_MAX = 0x7FFFFFFF
-_INFINITY_BITS = 0x7F800000
+INFINITY_BITS = 0x7F800000
 
 
 class Cut(NamedTuple):
@@ -39,7 +39,7 @@ class Cut(NamedTuple):
 def ordered_key(cta: ThreadBlock, bits: Word) -> Word:
     """A signed integer that orders as the score does, with -0.0 equal to 0.0 and NaN lowest."""
     magnitude = bits & _INT32_MAX
-    is_nan = magnitude > _INFINITY_BITS
+    is_nan = magnitude > INFINITY_BITS
     return cta.select(is_nan, LOWEST_KEY, cta.select(bits < 0, 0 - magnitude, bits))
 
 

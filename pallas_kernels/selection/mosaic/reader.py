@@ -90,10 +90,16 @@ class RowReader:
         # The unaligned scores at both ends go one to a thread. Their load overlaps the loop.
         column = first + cta.thread
         column = cta.select(column < start, column, column + vectors * self.per_vector)
+        end_score = self.load_one(column, last)
+        cta.while_loop(lambda done: done < vectors, step, 0)
+        visitor([end_score])
+
+    def load_one(self, column: Word, last: Word) -> Score:
+        """The score at `column`, which is valid if that lies before `last`."""
+        cta = self.cta
         clamped = cta.minimum(column, self.length - 1)
         [bits] = cta.load_global(cta.advance(self.address, clamped, self.itemsize), self.itemsize)
-        cta.while_loop(lambda done: done < vectors, step, 0)
-        visitor([Score(bits << (32 - 8 * self.itemsize), column, column < last)])
+        return Score(bits << (32 - 8 * self.itemsize), column, column < last)
 
     def _load_vector(self, column: Word) -> list[Word]:
         """The float32 bits of the scores in the 16 bytes at `column`."""
