@@ -9,9 +9,10 @@ COLLECTIVES = "all-gather", "all-reduce", "all-to-all", "collective-permute", "r
 # The kernels in each kind of sparse step.
 _ALWAYS = {"prepare_heads", "top_k"}
 _MOSAIC, _TRITON = _ALWAYS | {"gathered_attention"}, _ALWAYS | {"paged_attention"}
+_SHARED_BLOCKS = {"chunk_scores", "block_normaliser", "block_mass"}
 KERNELS = {
     "mosaic": {
-        "tiles": _MOSAIC | {"shared_attention", "block_logits"},
+        "tiles": _MOSAIC | {"shared_attention", "block_logits"} | _SHARED_BLOCKS,
         "tail": _MOSAIC | {"row_scores", "tile_normaliser", "tile_mass"},
         "decode": _MOSAIC | {"row_scores"},
     },

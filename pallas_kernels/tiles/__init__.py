@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -26,11 +25,11 @@ from dsa_jax.pallas_kernels.common.arrays import (
     cdiv,
     map_chunks,
     priority_score,
+    round_up,
 )
 from dsa_jax.pallas_kernels.common.dispatch import Implementation
-from dsa_jax.pallas_kernels.common.softmax import online_softmax_mass, softmax_mass
 from dsa_jax.pallas_kernels.selection import top_k
-from dsa_jax.pallas_kernels.tiles.contract import MAX_QUERIES, BlockLogitArgs
+from dsa_jax.pallas_kernels.tiles.contract import MAX_QUERIES, QUERY_STEP, BlockMassArgs
 
 TILE_ROWS = 16
 SCORING_ROWS = 4  # In each tile, if all heads have the same.
@@ -120,21 +119,17 @@ def tile_mass(
         blocks: Blocks,
         first_own_block: Int[Array, "lists tiles_per_list"],
     ) -> Float[Array, "lists tiles_per_list B"]:
-        is_block = (blocks.logical >= 0)[:, None]
-        scored = is_block & (blocks.logical[:, None] < first_own_block[..., None])
-        physical = jnp.where(scored.any(1), blocks.physical, -1)
-        args = BlockLogitArgs(q, key_pages, key_scales, weights, physical)
-        logits = dispatch.run(__name__, "block_logits", args, backend)
-        logits = logits.reshape(len(q), kv_heads, tiles_per_list, tile_queries, width)
-        logits = jnp.where(scored[:, None, :, None], logits.astype(jnp.float32), -jnp.inf)
-        mass = online_softmax_mass if backend else softmax_mass
-        # If XLA fuses the sum with the store of a chunk, it takes twice as long.
-        return lax.optimization_barrier(mass(logits, head_axes=(1, 3)))
+        logical = blocks.logical[:, None]
+        counts = ((logical >= 0) & (logical < first_own_block[..., None])).sum(2)
+        args = BlockMassArgs(q, key_pages, key_scales, weights, blocks.physical, counts)
+        return dispatch.run(__name__, "block_mass", args, backend)
 
-    logits_per_list = kv_heads * tiles_per_list * tile_queries * width
+    list_queries = tiles_per_list * tile_queries
     if backend:
-        max_lists = MEMORY_BUDGET // (2 * logits_per_list)
+        padded_queries = round_up(list_queries, QUERY_STEP if tiles_per_list > 1 else 1)
+        max_lists = MEMORY_BUDGET // (2 * kv_heads * padded_queries * width)
     else:
+        logits_per_list = kv_heads * list_queries * width
         elements_per_list = BLOCK_SIZE * (logits_per_list + width * kv_heads * head_dim)
         max_lists = _REFERENCE_ELEMENTS // elements_per_list
     first_own_block = (ends - TILE_ROWS) // (BLOCK_SIZE * compress_ratio)

@@ -1,14 +1,20 @@
-"""Each block's largest logit, in `jax.numpy`."""
+"""The blocks' mass, in `jax.numpy`."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, PRECISION
-from dsa_jax.pallas_kernels.tiles.contract import BlockLogitArgs
+from dsa_jax.pallas_kernels.common.softmax import softmax_mass
+from dsa_jax.pallas_kernels.tiles.contract import BlockArgs, BlockMassArgs
+from dsa_jax.pallas_kernels.tiles.logits import mass_from_logits
 
 
-def block_logits(args: BlockLogitArgs) -> Float[Array, "S G N B"]:
+def block_mass(args: BlockMassArgs) -> Float[Array, "S T B"]:
+    return mass_from_logits(_block_logits, args, softmax_mass)
+
+
+def _block_logits(args: BlockArgs) -> Float[Array, "S G N B"]:
     def gather(pool: Float[Array, "pages P ..."]) -> Float[Array, "S B 8 ..."]:
         by_block = pool.reshape(-1, BLOCK_SIZE, *pool.shape[2:])
         return jnp.take(by_block, args.blocks, axis=0, mode="clip")

@@ -4,6 +4,8 @@ A step multiplies the i-th key of a chunk of blocks by all of a KV head's querie
 maximum is taken over 8 steps and never leaves a thread.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import triton
@@ -21,12 +23,17 @@ from dsa_jax.pallas_kernels.common.triton import (
     next_power_of_2,
     vector_pointers,
 )
-from dsa_jax.pallas_kernels.tiles.contract import MAX_LOGIT, BlockLogitArgs
+from dsa_jax.pallas_kernels.tiles.contract import MAX_LOGIT, BlockArgs, BlockMassArgs
+from dsa_jax.pallas_kernels.tiles.logits import mass_from_logits
 
 _MAX_LOGIT = tl.constexpr(MAX_LOGIT)
 
 
-def block_logits(args: BlockLogitArgs, card: Card) -> Float[Array, "S G N B"]:
+def block_mass(args: BlockMassArgs, card: Card) -> Float[Array, "S T B"]:
+    return mass_from_logits(functools.partial(_block_logits, card=card), args)
+
+
+def _block_logits(args: BlockArgs, card: Card) -> Float[Array, "S G N B"]:
     lists, kv_heads, queries, head_dim = args.q.shape
     pages, page_size, _, _ = args.key_pages.shape
     num_blocks = args.blocks.shape[1]

@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsa_jax.pallas_kernels import tiles
+from dsa_jax.pallas_kernels import quantize_fp8, tiles
 from dsa_jax.pallas_kernels.common.arrays import FP8
-from tests.cards import need_fp8
+from tests.cards import need_fp8, on_gpu
 from tests.pallas_kernels import oracle
 from tests.pallas_kernels.test_attention import assert_row, operands
 
@@ -57,6 +57,56 @@ def test_mass_with_full_sized_heads(kernels, dtype, sharing):
     check_mass(
         kernels, dtype, (32, 8, 128), sharing, 700, [*range(5504, 5632, 16), *range(0, 2560, 320)]
     )
+
+
+def check_requests(implementation, heads, pages, rows, spans):
+    """Two requests of several spans each, and a padding span, as a source layer's step has them."""
+    need_fp8()
+    rng, (heads, kv_heads, dim) = np.random.default_rng(0), heads
+    q = rng.standard_normal((8 * (2 * spans + 1), rows, heads, dim), np.float32).astype(FP8)
+    sizes = 2.0 ** rng.integers(-5, 1, (pages, 16, kv_heads, 1))
+    keys = rng.standard_normal((pages, 16, kv_heads, dim)) * sizes
+    keys, scales = map(np.asarray, jax.jit(quantize_fp8)(keys.astype("f4")))
+    weights = (rng.uniform(0.5, 1, q.shape[:3]) * dim**-0.5).astype("f4")
+    table = np.stack([rng.permutation(pages) for _ in range(3)]).repeat([spans, spans, 1], axis=0)
+    from_start = 16 * np.arange(1, 8 * spans + 1)
+    ends = np.array([*(from_start + 16 * pages - from_start[-1]), *from_start, *[0] * 8], "i4")
+
+    def mass(part, table):
+        blocks = tiles.Blocks.all_of(table.astype("i4"), 2)
+        operands = q[part], keys, scales, weights[part], blocks, ends[part]
+        return np.asarray(tiles.tile_mass(*operands, 1, implementation))
+
+    found, exact_keys = mass(slice(None), table), oracle.f64(keys) * scales[..., None]
+    scored = np.maximum(ends - 16, 0) // 8
+    np.testing.assert_array_equal(found > -np.inf, np.arange(2 * pages) < scored[:, None])
+    for tile in np.flatnonzero(scored)[::3]:
+        held = exact_keys[table[tile // 8]].reshape(-1, 8, kv_heads, dim)[: scored[tile]]
+        wanted = oracle.tile_mass(q[tile], held, weights[tile])
+        np.testing.assert_allclose(found[tile, : scored[tile]], wanted, rtol=1e-2)
+    if implementation == "mosaic" and on_gpu():  # Nothing depends on the other spans or the width.
+        last = slice(8 * spans - 8, 8 * spans)
+        alone = mass(last, np.pad(table[:1], [(0, 0), (0, 999)]))
+        np.testing.assert_array_equal(alone[:, : 2 * pages], found[last])
+
+
+def test_mass_of_several_requests(implementation):
+    check_requests(implementation, (2, 1, 64), pages=20, rows=2, spans=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "rows"), [((32, 8, 128), 4), ((9, 3, 64), 2), ((24, 4, 256), 2)], ids=str
+)
+def test_mass_of_long_requests(kernels, heads, rows):
+    check_requests(kernels, heads, pages=1200, rows=rows, spans=3)
+
+
+def test_staggered_rows_cover_the_tile_on_any_share_of_the_heads():
+    rows = jnp.arange(32)[:, None].repeat(8, axis=1)
+    found = np.asarray(tiles.staggered_rows(rows, 0))
+    np.testing.assert_array_equal(np.sort(found.reshape(2, 16)).ravel(), np.arange(32))
+    np.testing.assert_array_equal(tiles.staggered_rows(rows[:, 5:], 5), found[..., 5:])
 
 
 def test_the_first_and_latest_blocks_come_before_the_heaviest():

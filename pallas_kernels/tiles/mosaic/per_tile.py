@@ -1,4 +1,4 @@
-"""Each block's largest logit on Hopper, for a tile's scoring rows.
+"""Each block's largest logit for tiles that each read their own blocks, as a consumer layer's do.
 
 A step multiplies the i-th key of 64 blocks by all of a KV head's queries, so a block's maximum is
 taken over 8 steps and never leaves a thread. The grid finishes one KV head before it starts the
@@ -30,7 +30,7 @@ from dsa_jax.pallas_kernels.common.mosaic.launch import (
     per_column,
     per_row,
 )
-from dsa_jax.pallas_kernels.tiles.contract import MAX_LOGIT, BlockLogitArgs
+from dsa_jax.pallas_kernels.tiles.contract import MAX_LOGIT, BlockArgs
 
 _STAGES = 4  # It divides BLOCK_SIZE, so that each step of the unrolled loop has a fixed stage.
 _MASKED = -(2**30)  # A key index that stays negative for all 8 keys of a block.
@@ -39,7 +39,7 @@ _MASKED = -(2**30)  # A key index that stays negative for all 8 keys of a block.
 type _Carry = tuple[Int[Array, " 64"], list[Float[Array, " 64"]]]
 
 
-def block_logits(args: BlockLogitArgs, card: Card) -> Float[Array, "S G N B"]:
+def block_logits(args: BlockArgs, card: Card) -> Float[Array, "S G N B"]:
     lists, kv_heads, queries, head_dim = args.q.shape
     pages, page_size, _, _ = args.key_pages.shape
     num_blocks = args.blocks.shape[1]
