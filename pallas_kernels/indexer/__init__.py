@@ -12,6 +12,7 @@ the other heads' scores to each chunk before anything is selected.
 """
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.errors import RefusalError
@@ -20,7 +21,7 @@ from dsa_jax.pallas_kernels.common.checks import check_count
 from dsa_jax.pallas_kernels.common.dispatch import Implementation
 from dsa_jax.pallas_kernels.indexer.chunked import select_from_all_keys, select_from_blocks
 from dsa_jax.pallas_kernels.indexer.rules import Selection, SelectionRules, SumScores
-from dsa_jax.pallas_kernels.scoring import check_paged
+from dsa_jax.pallas_kernels.scoring import check_paged, check_score_dtype
 from dsa_jax.pallas_kernels.scoring.contract import Score
 from dsa_jax.pallas_kernels.selection import MAX_K
 
@@ -78,6 +79,7 @@ def select_consumer(
     *,
     key_scales: Float[Array, "pages P *G"] | None = None,
     score: Score = "relu",
+    score_dtype: DTypeLike = jnp.float32,
     compress_ratio: int = 1,
     keep_first: int = 0,
     keep_last: int = 0,
@@ -89,12 +91,15 @@ def select_consumer(
 
     Where the page table holds no more keys than `blocks` can name, a source has published every
     block, so `blocks` is not read.
+
+    With `score_dtype=bfloat16` it ranks rounded scores, which take half the memory.
     """
     axes, _, _ = check_paged(q, key_pages, key_scales, weights, page_table, lengths, score)
     axes.check("blocks", blocks, "rows num_blocks", jnp.int32)
     rules = SelectionRules(
-        k, compress_ratio, keep_first, keep_last, memory_budget, score, sum_scores, implementation
-    )
+        k, compress_ratio, keep_first, keep_last, memory_budget, score, sum_scores, implementation,
+        check_score_dtype(score_dtype),
+    )  # fmt: skip
     if axes["max_pages"] * axes["page_size"] <= axes["num_blocks"] * BLOCK_SIZE:
         return select_from_all_keys(
             q, key_pages, key_scales, weights, page_table, lengths, None, None, rules

@@ -42,7 +42,7 @@ def select_from_all_keys(
         scores = paged_scores(
             q, key_pages, weights, table, lengths // ratio, key_scales=key_scales,
             score=rules.score, implementation=rules.implementation,
-        )  # fmt: skip
+        ).astype(rules.score_dtype)  # fmt: skip
         scores = rules.final_scores(scores, jnp.arange(width, dtype=jnp.int32)[None], lengths)
         ends = rules.selectable_keys(lengths)
         keys = top_k(scores, rules.k // ratio, ends=ends, implementation=rules.implementation)
@@ -96,7 +96,7 @@ def select_from_blocks(
     ) -> Selection:
         scores = candidate_scores(
             q, key_pages, weights, table, blocks, lengths // ratio, key_scales=key_scales,
-            score=rules.score, implementation=rules.implementation,
+            score=rules.score, score_dtype=rules.score_dtype, implementation=rules.implementation,
         )  # fmt: skip
         candidate_keys = block_positions(blocks)
         scores = rules.final_scores(scores, candidate_keys, lengths)

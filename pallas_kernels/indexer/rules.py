@@ -37,6 +37,7 @@ class SelectionRules:
     score: Score
     sum_scores: SumScores | None
     implementation: Implementation | None
+    score_dtype: str = "float32"
 
     def __post_init__(self) -> None:
         check_count("compress_ratio", self.compress_ratio, 2)

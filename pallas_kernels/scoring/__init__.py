@@ -77,15 +77,18 @@ def candidate_scores(
     *,
     key_scales: Float[Array, "pages P *G"] | None = None,
     score: Score = "relu",
+    score_dtype: DTypeLike = jnp.float32,
     implementation: Implementation | None = None,
 ) -> Float[Array, "R B*8"]:
     """Scores each row's candidate blocks: column c is position `8 * blocks[c // 8] + c % 8`.
 
     A row sees a column unless its block is negative or its position is at or past `length`.
+    With `score_dtype=bfloat16` the scores are rounded, and take half the memory.
     """
     axes, keys, scales = check_paged(q, key_pages, key_scales, weights, page_table, lengths, score)
     axes.check("blocks", blocks, "rows num_blocks", jnp.int32)
-    args = PerRowArgs(q, keys, scales, weights, score, page_table, blocks, lengths)
+    dtype = check_score_dtype(score_dtype)
+    args = PerRowArgs(q, keys, scales, weights, score, page_table, blocks, lengths, dtype)
     return dispatch.run(__name__, "per_row_scores", args, _choose_backend(q, implementation))
 
 
@@ -94,6 +97,14 @@ def scoring_obstacle(dtype: DTypeLike, heads: int, head_dim: int) -> str | None:
     if obstacle := dispatch.head_obstacle(dtype, head_dim):
         return obstacle
     return f"it takes at most {_MAX_HEADS} heads, not {heads}" if heads > _MAX_HEADS else None
+
+
+def check_score_dtype(dtype: DTypeLike) -> str:
+    """The name of a dtype in which scores can be kept."""
+    for name in ("float32", "bfloat16"):
+        if jnp.dtype(name) == dtype:
+            return name
+    raise RefusalError(f"score_dtype must be float32 or bfloat16, not {dtype!r}")
 
 
 def check_paged(

@@ -52,6 +52,12 @@ class PerRowArgs(ScoringArgs):
     page_table: Int[Array, "S W"]
     blocks: Int[Array, "R B"] | None  # None, for kernels only: column c is position c.
     lengths: Int[Array, " R"]
+    dtype: str = "float32"  # Of the result, which is computed in float32 and then rounded.
+
+    @property
+    def plane_dtype(self) -> str:
+        """What a kernel writes: the result itself for "relu", and unrounded logits for "mass"."""
+        return self.dtype if self.score == "relu" else "float32"
 
     @property
     def columns(self) -> int:

@@ -39,7 +39,7 @@ def scores_from_planes(kernel: PlaneKernel, args: PerRowArgs, card: Card) -> Flo
         planes = kernel(chunk, spans, card)
         if args.score == "relu":
             return planes[:, 0, : args.columns]
-        return online_softmax_mass(planes[..., : args.columns])
+        return online_softmax_mass(planes[..., : args.columns]).astype(args.dtype)
 
     per_row = args.q, args.weights, args.blocks, args.lengths
     max_rows = _MAX_LOGIT_BYTES // (4 * heads * args.columns)

@@ -70,7 +70,7 @@ def per_row_scores(args: PerRowArgs) -> Float[Array, "R B*8"]:
         keys, scales = jax.tree.map(gather, (args.key_pages, args.key_scales))
         # Each row is a span of its own.
         scores = _scores(q[:, None], keys, scales, weights[:, None], visible[:, None], args.score)
-        return scores[:, 0]
+        return scores[:, 0].astype(args.dtype)
 
     rows = len(args.q)
     spans = jnp.arange(rows) // (rows // len(args.page_table))

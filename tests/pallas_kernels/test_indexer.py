@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from dsa_jax import RefusalError
 from dsa_jax.pallas_kernels import candidate_scores, paged_scores, select_consumer, select_source
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.pallas_kernels.common.dispatch import IMPLEMENTATIONS, has_fp8
@@ -97,6 +98,21 @@ def test_a_consumer_within_its_budget_is_the_plain_top_k(implementation):
     problem = Problem(1, 1)
     blocks = problem.source(num_blocks=PAGE * WIDTH // 8, implementation=implementation).blocks
     problem.check(problem.consumer(blocks, implementation=implementation), 1)
+
+
+@pytest.mark.parametrize("num_blocks", [BLOCKS, PAGE * WIDTH // 8])
+def test_a_consumer_can_rank_rounded_scores(implementation, num_blocks):
+    problem = Problem(1, 1)
+    # One head adds a large constant, so that rounding hides much of the others.
+    problem.q[:, :, 0], problem.pages[..., 0], problem.weights[:, 0] = np.eye(64)[0], 1, 4096
+    blocks = problem.source(num_blocks=num_blocks, implementation=implementation).blocks
+    found = problem.consumer(blocks, score_dtype=jnp.bfloat16, implementation=implementation)
+    assert (found.slots != problem.consumer(blocks, implementation=implementation).slots).any()
+    exact = problem.scores
+    problem.scores = lambda *x: oracle.f64(exact(*x).astype(jnp.bfloat16))
+    problem.check(found, 1, blocks)
+    with pytest.raises(RefusalError, match="score_dtype must be float32 or bfloat16"):
+        problem.consumer(blocks, score_dtype=jnp.float16)
 
 
 def test_the_last_chunk_of_a_prompt_sees_every_earlier_key(implementation):

@@ -171,3 +171,17 @@ def test_fp8_scales_are_the_least_power_of_two_that_fits():
     expected = 2 ** np.ceil(np.log2(np.maximum(oracle.f64(peaks), 1e-4) / 448))
     np.testing.assert_array_equal(scales, expected)
     np.testing.assert_allclose(oracle.f64(values)[:, 0] * expected, -peaks, rtol=2**-4)
+
+
+@pytest.mark.parametrize("score", ["relu", "mass"])
+def test_candidate_scores_can_be_rounded(implementation, score):
+    rng = np.random.default_rng(0)
+    q, pages, weights, _ = Case("bf16", 8, None, 64, score).operands(rng, 2, 4, 16)
+    blocks, lengths = np.array([[0, 5, -1], [-1] * 3], "i4"), np.array([45, 9], "i4")
+    operands = q, pages, weights, np.arange(4, dtype="i4")[None], blocks, lengths
+    exact, rounded = (
+        candidate_scores(*operands, score=score, score_dtype=x, implementation=implementation)
+        for x in (jnp.float32, jnp.bfloat16)
+    )
+    assert rounded.dtype == jnp.bfloat16
+    np.testing.assert_array_equal(oracle.f64(rounded), oracle.f64(exact.astype(jnp.bfloat16)))

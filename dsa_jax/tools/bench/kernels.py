@@ -181,8 +181,8 @@ def bench_consumer() -> Iterator[Result]:
         dense: dict[str, Timing | None] = {"dense": timer(None, dense=True)}
         yield _compare(work, timer, dense)
         if (rows, context) == (256, 128):
-            timer = functools.partial(timer, memory_budget=8 << 20)
-            yield _compare(f"{work}, 8 MiB budget", timer, dense)
+            timer = functools.partial(timer, score_dtype=jnp.bfloat16)
+            yield _compare(f"{work}, bfloat16 scores", timer, dense)
 
 
 def _time_attention(operands: tuple[Array, ...], name: Implementation) -> Timing:

@@ -68,6 +68,8 @@ def _planes(
     cta_columns, stages = _plan(args, card)
     ctas_per_row = cdiv(args.columns, cta_columns)
     steps = cta_columns // _STEP_KEYS * kv_heads
+    # As in a source layer's decoding. The logits then stay in L2 for the softmax that follows.
+    read_once = args.blocks is None and span_rows == 1
     per_thread = plgpu.Layout.WG_STRIDED((cta_columns,), vec_size=1)
     ops = Intrinsics(card.interpreted)
 
@@ -106,7 +108,8 @@ def _planes(
             chunk_slots = slot_smem.at[pl.ds(chunk * _STEP_KEYS, _STEP_KEYS)]
             slots = plgpu.load(chunk_slots, layout=PER_ROW, optimized=False)
             key_index = jnp.where(step < steps, slots * kv_heads + lax.rem(step, kv_heads), -1)
-            ops.async_gather_rows(refs["keys"], key_index, key_smem.at[lax.rem(step, stages)])
+            buffer = key_smem.at[lax.rem(step, stages)]
+            ops.async_gather_rows(refs["keys"], key_index, buffer, read_once)
             ops.commit_group()
             if "scales" not in refs:
                 return key_index, full(_STEP_KEYS, 1, PER_ROW)
@@ -136,7 +139,8 @@ def _planes(
 
                     @pl.when(kv_head == kv_heads - 1)
                     def _() -> None:
-                        out[row, 0, columns] = jnp.where(key_index >= 0, total, -jnp.inf)
+                        scores = jnp.where(key_index >= 0, total, -jnp.inf)
+                        out[row, 0, columns] = scores.astype(out.dtype)
                 else:
                     logits = kq * per_column(weights, kq) * per_row(scale, kq)
                     logits = jnp.where(per_row(key_index, kq) >= 0, logits, -jnp.inf)
@@ -154,14 +158,15 @@ def _planes(
         def _fill_masked() -> None:
             @pl.loop(0, planes)
             def _(plane: Int[Array, ""]) -> None:
-                out[row, plane, pl.ds(first, cta_columns)] = full(cta_columns, -jnp.inf, per_thread)
+                masked = full(cta_columns, -jnp.inf, per_thread).astype(out.dtype)
+                out[row, plane, pl.ds(first, cta_columns)] = masked
 
     kernel = launch(
         body,
         "dsa_row_scores",
         card,
         {"work": rows * ctas_per_row},
-        out_type=jax.ShapeDtypeStruct((rows, planes, ctas_per_row * cta_columns), jnp.float32),
+        out_type=jax.ShapeDtypeStruct((rows, planes, ctas_per_row * cta_columns), args.plane_dtype),
         scratch_types=[
             operand_buffer((round_up(kv_heads * padded_group, 64), head_dim), args.q.dtype),
             operand_buffer((stages, _STEP_KEYS, head_dim), args.q.dtype),

@@ -5,7 +5,6 @@ dimension and that KV head's query heads its N, so a row's few heads waste littl
 """
 
 import jax
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int
@@ -46,7 +45,7 @@ def _planes(
     return launch(
         dsa_row_scores,
         Grid(card, rows * cdiv(args.columns, chunk_keys), stages=3 if padded_group <= 32 else 1),
-        jax.ShapeDtypeStruct((rows, 1 if relu else heads, args.columns), jnp.float32),
+        jax.ShapeDtypeStruct((rows, 1 if relu else heads, args.columns), args.plane_dtype),
         q=args.q, keys=args.key_pages, scales=args.key_scales, weights=args.weights,
         table=args.page_table, blocks=args.blocks, lengths=args.lengths, spans=spans,
         span_rows=rows // table_rows, pages=pages, table_width=table_width, COLUMNS=args.columns,
