@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from dsa_jax.common.progress import Progress
+from dsa_jax.errors import RefusalError
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.drafts.config import DraftConfig
 from dsa_jax.models.drafts.dflash import Draft
@@ -82,6 +83,12 @@ def load_arrays(
     config: RunnerConfig, sources: list[WeightSource], mesh: Mesh, progress: Progress
 ) -> Arrays:
     """Reads checked sources onto a mesh. It changes nothing else, so it can be repeated."""
+    platforms = jax.config.jax_platforms
+    if config.model.tables and platforms and "cpu" not in platforms.split(","):
+        raise RefusalError(
+            "this model looks n-grams up on the host, for which JAX needs its CPU platform: "
+            f"set JAX_PLATFORMS={platforms},cpu"
+        )
     total = sum(math.prod(parameter.shape) for part in parameters(config) for parameter in part)
     arrays: Arrays = [{} for _ in sources]
     loaded = 0

@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -74,6 +75,16 @@ def test_a_table_in_fp8_is_scaled_and_needs_its_scale(tmp_path):
     np.testing.assert_allclose(found, wanted, rtol=2**-4, atol=2**-10 / 64)  # e4m3's rounding.
     with pytest.raises(RefusalError, match=r"no tensor .*weight_scale"):
         engine(changed_weights(NGRAM, tmp_path / "unscaled", to_fp8))
+
+
+def test_a_jax_without_its_cpu_platform_is_refused():
+    before, _ = jax.config.jax_platforms, jax.devices()  # The devices are found only once.
+    jax.config.update("jax_platforms", "cuda")
+    try:
+        with pytest.raises(RefusalError, match="set JAX_PLATFORMS=cuda,cpu"):
+            engine(NGRAM)
+    finally:
+        jax.config.update("jax_platforms", before)
 
 
 @pytest.mark.slow
