@@ -19,6 +19,7 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--tokens", type=int, default=4096)
 parser.add_argument("--top-k", type=int, default=512)
 parser.add_argument("--candidate-blocks", type=int, default=192)
+parser.add_argument("--method", default="standard")
 parser.add_argument("--dtype", default="float32")
 parser.add_argument("--limit", type=float, default=0.04)
 args = parser.parse_args()
@@ -26,7 +27,7 @@ args = parser.parse_args()
 engine = build_engine(
     EngineConfig(model=args.model, dtype=args.dtype, max_model_len=args.tokens + 1, max_num_seqs=1)
 )
-budgets = {"top_k": args.top_k, "candidate_blocks": args.candidate_blocks}
+budgets = {"top_k": args.top_k, "candidate_blocks": args.candidate_blocks, "method": args.method}
 calibration = calibrate(engine, budgets, text=None, tokens=None)
 print(calibration)
 plan, tokenizer, worst = calibration.plan, engine.processor.require_tokenizer("this script"), 0.0
