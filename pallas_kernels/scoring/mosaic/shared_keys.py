@@ -106,7 +106,8 @@ def _launch(
     # One TMA copy must stay within a page.
     copy_keys = math.gcd(page_size, _CHUNK_KEYS) if paged else _CHUNK_KEYS
     pack_rows, steps_per_kv_head = WGMMA_ROWS // fold, steps // kv_heads
-    key_stages, q_stages = min(kv_heads, 2), min(steps, 4)
+    # Folding has a buffer of its own. Beside four stages, it would leave an SM one CTA fewer.
+    key_stages, q_stages = min(kv_heads, 2), min(steps, 2 if fold > 1 and mode == "relu" else 4)
     scale_after_sum = mode == "relu" and kv_heads == 1  # All heads then share a key's scale.
     per_thread = plgpu.Layout.WG_STRIDED((_CHUNK_KEYS,), vec_size=1)
     ops = Intrinsics(card.interpreted)
