@@ -122,7 +122,7 @@ def _select_for_tiles(
     keys, ratio = cache.scored_keys, sparse.compress_ratio
     ends = rows.lengths[tiles.TILE_ROWS - 1 :: tiles.TILE_ROWS]
     # With the fast method's few queries, scoring every block costs less than gathering candidates.
-    uses_candidates = sparse.has_consumers and sparse.method == "standard"
+    uses_candidates = sparse.method == "standard"
     blocks = selected.candidates
     if role == "source" or not uses_candidates:
         blocks = tiles.Blocks.all_of(rows.page_table, keys.shape[1] // BLOCK_SIZE)
@@ -132,7 +132,7 @@ def _select_for_tiles(
         return tiles.best_blocks(mass, blocks, ends, count, **selection_rules(sparse))
 
     selected = selected._replace(latest=best(sparse.tile_tokens // (BLOCK_SIZE * ratio)))
-    if role == "source" and uses_candidates:
+    if role == "source" and uses_candidates and sparse.has_consumers:
         # At least the first block and the tile's own two.
         selected = selected._replace(candidates=best(max(sparse.candidate_blocks, 3)))
     return selected
