@@ -78,8 +78,14 @@ def test_a_preempted_sequence_waits_until_its_last_step_is_read(devices):
     devices(2)
     prompts, params = [[1] * 17, [2] * 5, [3] * 31], [greedy(n) for n in (2, 1, 20)]
     llm = small_llm(mesh={"dp": 2}, num_pages=4, max_model_len=64)
+    engine = llm._engine  # `generate` would start the requests in another order.
+    requests = list(map(engine.processor.make_request, prompts, params))
+    for request in requests:
+        engine.add_request(request)
+    while engine.has_unfinished_requests:
+        engine.step()
     wanted = small_llm().generate(prompts, params)
-    assert token_ids(llm.generate(prompts, params)) == token_ids(wanted)
+    assert token_ids(request.output() for request in requests) == token_ids(wanted)
     assert preemptions(llm) > 0
 
 

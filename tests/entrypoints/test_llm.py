@@ -208,8 +208,7 @@ def test_greedy_requests_compile_no_sampler():
 def test_new_lengths_and_values_of_settings_compile_nothing():
     llm, events = small_llm(), []
     first = SamplingParams(max_tokens=2, ignore_eos=True, presence_penalty=1, prompt_logprobs=0)
-    for batch in (["a b"], ["a", "b"], ["a", "b", "c"]):  # Each of this engine's decode buckets.
-        llm.generate(batch, first)
+    llm.generate(["a", "b", [1] * 200], first)  # A step of each kind: prefill, mixed and decode.
 
     def listen(event, *_, **__):
         events.append(event)
