@@ -34,12 +34,8 @@ from dsa_jax.pallas_kernels.common.mosaic.simt import (
     ptx,
 )
 
+# With an L2 cache hint, this compiles to an illegal instruction for rows of 64 bytes.
 _COPY = "cp.async.cg.shared.global [{}], [{}], 16, {};"
-_COPY_AND_EVICT = """{{
-    .reg .b64 policy;
-    createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
-    cp.async.cg.shared.global.L2::cache_hint [{}], [{}], 16, {}, policy;
-}}"""
 
 
 def thread_index() -> Word:
@@ -198,13 +194,8 @@ class Intrinsics:
 
         store(ref, plgpu.layout_cast(rows, PER_ROW), plgpu.layout_cast(values, MATRIX))
 
-    def async_gather_rows(
-        self, ref: Ref, rows: Int[Array, " M"], buffer: Ref, read_once: bool = False
-    ) -> None:
-        """Starts a `cp.async` of `ref[rows]` into an operand buffer. Negative rows become zeros.
-
-        Rows that are `read_once` are the first to leave L2, so they push nothing else out of it.
-        """
+    def async_gather_rows(self, ref: Ref, rows: Int[Array, " M"], buffer: Ref) -> None:
+        """Starts a `cp.async` of `ref[rows]` into an operand buffer. Negative rows become zeros."""
         rows = jnp.minimum(rows, ref.shape[0] - 1)
         if self.interpreted:
             buffer[...] = jnp.where(rows[:, None] < 0, jnp.zeros((), ref.dtype), ref[...][rows])
@@ -231,8 +222,7 @@ class Intrinsics:
                     to = group + r * swizzle + 16 * (chunk ^ (r // (8 // lanes)))
                     size = cta.select(row >= 0, 16, 0)  # What is not read is filled with zeros.
                     for offset in range(0, row_bytes, swizzle):
-                        code = _COPY_AND_EVICT if read_once else _COPY
-                        ptx(code, to + 8 * offset, start + offset, size)
+                        ptx(_COPY, to + 8 * offset, start + offset, size)
 
         copy(ref, plgpu.layout_cast(rows, PER_ROW), buffer)
 

@@ -68,8 +68,6 @@ def _planes(
     cta_columns, stages = _plan(args, card)
     ctas_per_row = cdiv(args.columns, cta_columns)
     steps = cta_columns // _STEP_KEYS * kv_heads
-    # As in a source layer's decoding. The logits then stay in L2 for the softmax that follows.
-    read_once = args.blocks is None and span_rows == 1
     per_thread = plgpu.Layout.WG_STRIDED((cta_columns,), vec_size=1)
     ops = Intrinsics(card.interpreted)
 
@@ -109,7 +107,7 @@ def _planes(
             slots = plgpu.load(chunk_slots, layout=PER_ROW, optimized=False)
             key_index = jnp.where(step < steps, slots * kv_heads + lax.rem(step, kv_heads), -1)
             buffer = key_smem.at[lax.rem(step, stages)]
-            ops.async_gather_rows(refs["keys"], key_index, buffer, read_once)
+            ops.async_gather_rows(refs["keys"], key_index, buffer)
             ops.commit_group()
             if "scales" not in refs:
                 return key_index, full(_STEP_KEYS, 1, PER_ROW)
