@@ -145,7 +145,10 @@ def attend_in_splits(
 
             def gather(step: _Step, own_slots: Int[Array, " 64"]) -> Int[Array, " 64"]:
                 stage, next_slots = lax.rem(step, _STAGES), load_slots(step + 1)
-                loaded = fp8.load_rows(keys, own_slots, card) if keys.dtype == FP8 else None
+                loaded = None
+                if keys.dtype == FP8:
+                    loaded = fp8.load_rows(keys, own_slots, card)
+                    fp8.prefetch_rows(keys, next_slots, card)
                 pl.when(step >= _STAGES)(lambda: plgpu.barrier_wait(keys_empty.at[stage]))
                 if loaded is None:
                     ops.async_gather_rows(keys, own_slots, key_smem.at[stage])
