@@ -21,7 +21,9 @@ from dsa_jax.engine.processor import Processor
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.entrypoints import cli
 from dsa_jax.entrypoints.server import run
+from dsa_jax.runtime import bursts
 
+bursts.PLATFORMS = ()  # A burst of steps would run past the third token.
 make_request, append, step, build_app = (
     Processor.make_request,
     Sequence.append,
