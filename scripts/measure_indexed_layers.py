@@ -100,14 +100,17 @@ def flash_next(pages: int, noise: float) -> Callable[[Rows], Parts]:
 def time_chunks(parts: Callable[[Rows], Parts], context: int) -> dict[str, float]:
     """The milliseconds of each part, over all chunks of a prompt."""
     pages = np.random.default_rng(0).permutation(context // PAGE).astype(np.int32)
-    total = collections.defaultdict[str, float](float)
+    total, peak = collections.defaultdict[str, float](float), collections.defaultdict[str, int](int)
     for end in range((STRIDE + CHUNK) // 2, context, STRIDE):
         starts = jnp.arange(end - CHUNK, end, SPAN_ROWS)
         table = jnp.tile(pages[: 1 << (end // PAGE - 1).bit_length()], (len(starts), 1))
         rows = Rows.of_spans(starts, starts + SPAN_ROWS, table, SPAN_ROWS, PAGE)
         for name, call in parts(rows).items():
-            total[name] += time_jax(*call).microseconds / 1e3 * STRIDE / CHUNK
-    print("  " + ", ".join(f"{name} {time:.1f} ms" for name, time in total.items()), flush=True)
+            timing = time_jax(*call)
+            total[name] += timing.microseconds / 1e3 * STRIDE / CHUNK
+            peak[name] = max(peak[name], timing.temporary_bytes or 0)
+    for name, time in total.items():
+        print(f"  {name}: {time:.1f} ms, {peak[name] / 2**20:.0f} MiB of temporaries", flush=True)
     return total
 
 

@@ -27,7 +27,7 @@ def _obstacles(config: RunnerConfig | None) -> dict[str, str | None]:
         attention = body.attention
         if isinstance(attention, LatentAttentionSpec):  # Its norms and RoPE have no kernel.
             sizes = attention.head_dim, attention.latent_dim
-            obstacles["attention"] = latent_obstacle(config.dtype, *sizes, config.implementation)
+            obstacles["attention"] = latent_obstacle(config.dtype, *sizes)
             del obstacles["norms and RoPE"]
         elif obstacle := dispatch.head_obstacle(config.dtype, attention.head_dim):
             obstacles |= dict.fromkeys(_ON_HEADS, obstacle)

@@ -23,7 +23,7 @@ from dsa_jax.models.sparse_config import Role
 from dsa_jax.pallas_kernels.attention import attend_to_slots
 from dsa_jax.pallas_kernels.attention.union import max_tile_rows
 from dsa_jax.pallas_kernels.common.arrays import FP8, pad_axis
-from dsa_jax.pallas_kernels.common.dispatch import choose_backend, has_fp8
+from dsa_jax.pallas_kernels.common.dispatch import has_fp8
 from dsa_jax.pallas_kernels.heads import (
     KVCache,
     Queries,
@@ -187,7 +187,8 @@ class IndexedAttention(Attention):
         self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
     ) -> tuple[Float[Array, "R E"], LayerCache, Context]:
         kv, index = cache.paged
-        index, context = self.indexer(x, x, index, context, self._tile_rows(kv))
+        heads_per_kv_head = self.spec.num_heads // lax.axis_size(TP) // kv.keys.shape[2]
+        index, context = self.indexer(x, x, index, context, max_tile_rows(heads_per_kv_head))
         out, cache, context = super().__call__(x, LayerCache(kv), context, role)
         return out, LayerCache((cache.paged, index)), context
 
@@ -196,10 +197,3 @@ class IndexedAttention(Attention):
     ) -> tuple[Float[Array, "R H D"], Selected]:
         out = attend_to_slots(queries.heads, *cache.pages, *segment.selected.latest)
         return out, segment.selected
-
-    def _tile_rows(self, cache: KVCache) -> int:
-        """The rows that may share a list of slots."""
-        # Row masks have run on a GPU only in Mosaic, over a bfloat16 cache.
-        if cache.is_fp8 or ((backend := choose_backend(None)) and backend.name == "triton"):
-            return 1
-        return max_tile_rows(self.spec.num_heads // lax.axis_size(TP) // cache.keys.shape[2])

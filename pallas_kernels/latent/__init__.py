@@ -18,23 +18,18 @@ def latent_attention(
     implementation: Implementation | None = None,
 ) -> Float[Array, "R H value_dim"]:
     """Attends each row to its first `count` slots. `selected_attention` is the checked form."""
-    obstacle = latent_obstacle(q.dtype, q.shape[2], value_dim, implementation)
+    obstacle = latent_obstacle(q.dtype, q.shape[2], value_dim)
     obstacle = obstacle or dispatch.dtype_obstacle(key_pages.dtype)
     backend = dispatch.choose_backend(implementation, obstacle)
     args = LatentArgs(q, key_pages.reshape(-1, q.shape[2]), slots, counts, value_dim, scale)
     return dispatch.run(__name__, "latent_attention", args, backend)
 
 
-def latent_obstacle(
-    dtype: DTypeLike, key_dim: int, value_dim: int, implementation: Implementation | None
-) -> str | None:
+def latent_obstacle(dtype: DTypeLike, key_dim: int, value_dim: int) -> str | None:
     """Why the kernels cannot take queries of this dtype and these sizes, or None if they can."""
     if (key_dim, value_dim) != (KEY_DIM, VALUE_DIM):
         return (
             f"it takes keys of {KEY_DIM} whose first {VALUE_DIM} are the value, "
             f"not {key_dim} and {value_dim}"
         )
-    is_named = implementation or dispatch.requested.value
-    if not is_named and (default := dispatch.choose_backend(None)) and default.name == "triton":
-        return "its Triton kernel has not run on a GPU, so it needs implementation='triton'"
     return dispatch.dtype_obstacle(dtype)

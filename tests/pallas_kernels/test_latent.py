@@ -5,8 +5,7 @@ import pytest
 
 from dsa_jax.pallas_kernels import selected_attention
 from dsa_jax.pallas_kernels.common.arrays import FP8
-from dsa_jax.pallas_kernels.latent import latent_obstacle
-from tests.cards import CARDS, need_triton, on_gpu
+from tests.cards import on_gpu
 from tests.pallas_kernels import oracle
 from tests.pallas_kernels.test_attention import operands
 
@@ -65,13 +64,6 @@ def test_what_is_no_latent_attention_is_refused(assume_h100):
         with pytest.raises(ValueError, match=cause):
             selected_attention(q, *pages, slots, **options)
     assert selected_attention(q, one_head, None, slots, value_dim=32).shape == (2, 4, 32)
-
-
-def test_the_triton_kernel_runs_only_if_it_is_named(assume_card):
-    need_triton()
-    assume_card(CARDS["A100"])
-    assert "implementation='triton'" in latent_obstacle(jnp.bfloat16, 576, 512, None)
-    assert latent_obstacle(jnp.bfloat16, 576, 512, "triton") is None
 
 
 @pytest.mark.slow
