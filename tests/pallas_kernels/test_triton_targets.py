@@ -131,6 +131,8 @@ def assemble(ptx, capability, folder):
 )
 def test_kernels_compile_and_fit(name, dim, assume_card, tmp_path, monkeypatch):
     need_triton()
+    if name == "L40S":  # Triton 3.6 widens FP8 with an instruction that only Hopper has.
+        pytest.importorskip("triton", minversion="3.7")
     monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")  # It only slows the compilers down.
     assume_card(card := CARDS[name])
     # For paged attention and top-k, an L40S gets the RTX 3090's PTX, but for its `.target` line.
