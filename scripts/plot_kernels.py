@@ -1,6 +1,6 @@
 """Draws the output of `dsa-jax bench --json`. Needs matplotlib.
 
-Usage: python scripts/plot_kernels.py bench.json docs/kernel-times.png
+Usage: python scripts/plot_kernels.py bench.json kernel-times.png
 """
 
 import json
