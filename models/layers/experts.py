@@ -18,7 +18,6 @@ from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.mlp import Mlp, MlpSpec
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.pallas_kernels import grouped_matmul
-from dsa_jax.pallas_kernels.activations.reference import swiglu
 from dsa_jax.pallas_kernels.common.arrays import pad_axis
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
 from dsa_jax.pallas_kernels.routing import route
@@ -103,8 +102,8 @@ class Experts(nnx.Module):
     def __call__(self, x: Float[Array, "R E"], real: Bool[Array, " rows"]) -> Float[Array, "R E"]:
         spec, routed = self.spec, self._route(x, real)
         tiles = routed.tiles
-        gate_up = self._project(x[tiles.rows], self.gate_up.get_value(), tiles.experts)
-        results = self._project(gate_up, self.down.get_value(), tiles.experts, gated=True)
+        inner = self._project(x, self.gate_up.get_value(), tiles.experts, tiles.rows, gated=True)
+        results = self._project(inner, self.down.get_value(), tiles.experts)
         out = pad_axis(routed.combine(results), 0, len(x))
         if spec.shared:
             gate = jax.nn.sigmoid(self.shared_gate(x, jnp.float32)) if spec.shared.is_gated else 1
@@ -126,12 +125,13 @@ class Experts(nnx.Module):
 
     def _project(
         self,
-        x: Float[Array, "slots I"] | Float[Array, "slots 2*I"],
+        x: Float[Array, "R I"],
         stack: Float[Array, "experts*O I"] | Fp8Matrix,
         tile_experts: Int[Array, " tiles"],
+        rows: Int[Array, " slots"] | None = None,
         gated: bool = False,
-    ) -> Float[Array, "slots O"]:
+    ) -> Float[Array, "slots O"] | Float[Array, "slots O/2"]:
         if isinstance(stack, Fp8Matrix):
-            return stack.project(x, tile_experts, gated)
-        x = swiglu(x) if gated else x
-        return grouped_matmul(x, stack.reshape(self.own_experts, -1, x.shape[1]), tile_experts)
+            return stack.project(x, tile_experts, rows, gated)
+        matrices = stack.reshape(self.own_experts, -1, x.shape[1])
+        return grouped_matmul(x, matrices, tile_experts, rows=rows, gated=gated)

@@ -8,8 +8,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels import grouped_matmul, quantize_activations, scaled_matmul
-from dsa_jax.pallas_kernels.activations.reference import swiglu
 from dsa_jax.pallas_kernels.common.dispatch import has_fp8
+from dsa_jax.pallas_kernels.matmul.reference import swiglu
 from dsa_jax.sharding.fp8_parameters import Fp8Parameter, Scaled, Window
 from dsa_jax.sharding.mesh import TP
 
@@ -40,48 +40,49 @@ class Fp8Matrix:
 
     def project(
         self,
-        x: Float[Array, "R I"] | Float[Array, "R 2*I"],
+        x: Float[Array, "R I"],
         tile_experts: Int[Array, " tiles"] | None = None,
+        rows: Int[Array, " slots"] | None = None,
         gated: bool = False,
-    ) -> Float[Array, "R O"]:
-        """`x @ matrix.T`, or with `gated` `swiglu(x) @ matrix.T`, in the dtype of `x`.
-
-        Experts take `grouped_matmul`'s `tile_experts`.
-        """
-        x, x_scales = self._activations(x, 1 if tile_experts is None else len(tile_experts), gated)
+    ) -> Float[Array, "R O"] | Float[Array, "R O/2"]:
+        """`x @ matrix.T` in the dtype of `x`. The other arguments are `grouped_matmul`'s."""
+        tiles = 1 if tile_experts is None else len(tile_experts)
+        x, x_scales = self._activations(x, len(x if rows is None else rows) // tiles)
         values, scales = self.weights
         if tile_experts is not None:
             experts = len(values) // sum(window.held for window in self.outputs)
             values, scales = (stack.reshape(experts, -1, stack.shape[1]) for stack in self.weights)
-            out = grouped_matmul(x, values, tile_experts, scales=scales, x_scales=x_scales)
+            out = grouped_matmul(
+                x, values, tile_experts, scales=scales, x_scales=x_scales, rows=rows, gated=gated
+            )
         elif x.dtype == jnp.bfloat16 and len(x) > MAX_WEIGHT_ONLY_ROWS:
             # The weight-only kernel would widen the weights again for every 64 rows.
             out = jnp.einsum("rk,nk->rn", x, _widen(self.weights).astype(x.dtype))
+            out = swiglu(out) if gated else out
         else:
-            out = scaled_matmul(x, values, scales, x_scales=x_scales)
-        if all(window.size == window.held for window in self.outputs):
+            out = scaled_matmul(x, values, scales, x_scales=x_scales, gated=gated)
+        windows = self.outputs[:1] if gated else self.outputs  # A gate's is its value's too.
+        if all(window.size == window.held for window in windows):
             return out
         parts, first = [], 0
-        for window in self.outputs:
+        for window in windows:
             parts.append(lax.dynamic_slice_in_dim(out, first + _own_start(window), window.size, 1))
             first += window.held
         return jnp.concatenate(parts, axis=1)
 
     def _activations(
-        self, x: Float[Array, "R _"], tiles: int, gated: bool
+        self, x: Float[Array, "R I"], tile_rows: int
     ) -> tuple[Float[Array, "R K"], Float[Array, "R _"] | None]:
         """The matmul's input, and its scales if it is rounded to FP8."""
         if self.inputs.size < self.inputs.held:
-            parts = x.reshape(len(x), -1, self.inputs.size)
-            zeros = jnp.zeros((*parts.shape[:2], self.inputs.held), x.dtype)
-            parts = lax.dynamic_update_slice_in_dim(zeros, parts, _own_start(self.inputs), axis=2)
-            x = parts.reshape(len(x), -1)
-        has_few_rows = len(x) // tiles <= MAX_WEIGHT_ONLY_ROWS
+            zeros = jnp.zeros((len(x), self.inputs.held), x.dtype)
+            x = lax.dynamic_update_slice_in_dim(zeros, x, _own_start(self.inputs), axis=1)
+        has_few_rows = tile_rows <= MAX_WEIGHT_ONLY_ROWS
         if has_few_rows or x.dtype == jnp.float32 or self.weight_only or not has_fp8():
-            return swiglu(x) if gated else x, None
+            return x, None
         # A row has one scale where the weights' rows have one, as in vLLM.
         values, scales = self.weights
-        return quantize_activations(x, per_row=scales.shape == (len(values), 1), gated=gated)
+        return quantize_activations(x, per_row=scales.shape == (len(values), 1))
 
 
 def _own_start(window: Window) -> Int[Array, ""] | int:

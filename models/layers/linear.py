@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 
 from dsa_jax.models.layers.fp8_matrix import Fp8Matrix
 from dsa_jax.models.layers.weights import Weights
-from dsa_jax.pallas_kernels.activations.reference import swiglu
 from dsa_jax.pallas_kernels.common.arrays import PRECISION
+from dsa_jax.pallas_kernels.matmul.reference import swiglu
 from dsa_jax.sharding.collectives import sum_tp
 from dsa_jax.sharding.parameters import MESH_AXES, LogicalAxis, Tensor
 
@@ -40,20 +40,20 @@ class Linear(nnx.Module):
         out = self.partial(x, dtype)
         return sum_tp(out) if self.inputs_are_cut else out
 
-    def partial(
-        self, x: Float[Array, "*B _"], dtype: Any = None, gated: bool = False
-    ) -> Float[Array, "*B O"]:
-        """This rank's own result, before any sum over ranks.
-
-        With `gated` the input is `swiglu(x)`, which FP8 weights can compute as they round it.
-        """
+    def partial(self, x: Float[Array, "*B I"], dtype: Any = None) -> Float[Array, "*B O"]:
+        """This rank's own result, before any sum over ranks."""
         parts = [
-            matrix.project(x, gated=gated)
-            if isinstance(matrix, Fp8Matrix)
-            else project(swiglu(x) if gated else x, matrix, dtype)
+            matrix.project(x) if isinstance(matrix, Fp8Matrix) else project(x, matrix, dtype)
             for matrix in self.matrices.get_value()
         ]
         return parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis=-1)
+
+    def swiglu(self, x: Float[Array, "R I"]) -> Float[Array, "R O/2"]:
+        """`silu(gate) * value` of a layer that has those two tensors. FP8's matmul fuses it."""
+        match self.matrices.get_value():
+            case [Fp8Matrix() as both]:
+                return both.project(x, gated=True)
+        return swiglu(self(x))
 
 
 def project(

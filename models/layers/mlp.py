@@ -47,4 +47,4 @@ class Mlp(nnx.Module):
 
     def partial(self, x: Float[Array, "R E"]) -> Float[Array, "R E"]:
         """This `tp` rank's term of the result."""
-        return self.down.partial(self.gate_up(x), gated=True)
+        return self.down.partial(self.gate_up.swiglu(x))

@@ -14,10 +14,4 @@ type Quantized = tuple[Float[Array, "M K"], Float[Array, "K/128 M"]]
 class QuantizeArgs:
     """The arguments of `quantize`, as in `quantize_activations`. K is a multiple of 128."""
 
-    x: Float[Array, "M K"] | Float[Array, "M 2*K"]
-    gated: bool
-
-    @property
-    def width(self) -> int:
-        """K."""
-        return self.x.shape[1] // (2 if self.gated else 1)
+    x: Float[Array, "M K"]

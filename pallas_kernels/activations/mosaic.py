@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from dsa_jax.pallas_kernels.activations.contract import MIN_MAGNITUDE, QuantizeArgs, Quantized
-from dsa_jax.pallas_kernels.common.arrays import FP8, FP8_MAX, LOG2_E, cdiv, pad_axis, round_up
+from dsa_jax.pallas_kernels.common.arrays import FP8, FP8_MAX, cdiv, pad_axis, round_up
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.launch import (
     MATRIX,
@@ -21,33 +21,23 @@ from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
 
 
 def quantize(args: QuantizeArgs, card: Card) -> Quantized:
-    rows, width = len(args.x), args.width
-    groups, row_ranges, parts = width // GROUP_SIZE, cdiv(rows, WGMMA_ROWS), 2 if args.gated else 1
+    rows, width = args.x.shape
+    groups, row_ranges = width // GROUP_SIZE, cdiv(rows, WGMMA_ROWS)
     padded_rows = round_up(rows, 8)  # TMA copies whole swizzle units, and skips those past the end.
 
     def body(x: Ref, values: Ref, scales: Ref, x_smem: Ref, value_smem: Ref, loaded: Ref) -> None:
         work = lax.axis_index("work")
-        group, own_rows = (
-            lax.rem(work, groups),
-            pl.ds(lax.div(work, groups) * WGMMA_ROWS, WGMMA_ROWS),
-        )
-        for part in range(parts):
-            channels = pl.ds(part * width + group * GROUP_SIZE, GROUP_SIZE)
-            plgpu.copy_gmem_to_smem(x.at[own_rows, channels], x_smem.at[part], loaded)
+        group = lax.rem(work, groups)
+        own_rows = pl.ds(lax.div(work, groups) * WGMMA_ROWS, WGMMA_ROWS)
+        channels = pl.ds(group * GROUP_SIZE, GROUP_SIZE)
+        plgpu.copy_gmem_to_smem(x.at[own_rows, channels], x_smem, loaded)
         plgpu.barrier_wait(loaded)
-        *gate, wide = (
-            plgpu.load(x_smem.at[part], layout=MATRIX).astype(jnp.float32) for part in range(parts)
-        )
-        if gate:
-            wide = gate[0] * wide / (1 + jnp.exp2(gate[0] * -LOG2_E))
-            wide = wide.astype(x.dtype).astype(jnp.float32)
+        wide = plgpu.load(x_smem, layout=MATRIX).astype(jnp.float32)
         scale = jnp.maximum(jnp.abs(wide).max(axis=1), MIN_MAGNITUDE) / FP8_MAX
         scales[group, own_rows] = scale
         value_smem[...] = (wide * per_row(1 / scale, wide)).astype(FP8)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(
-            value_smem, values.at[own_rows, pl.ds(group * GROUP_SIZE, GROUP_SIZE)]
-        )
+        plgpu.copy_smem_to_gmem(value_smem, values.at[own_rows, channels])
         plgpu.wait_smem_to_gmem(0, wait_read_only=not card.interpreted)
 
     kernel = launch(
@@ -60,9 +50,9 @@ def quantize(args: QuantizeArgs, card: Card) -> Quantized:
             jax.ShapeDtypeStruct((groups, row_ranges * WGMMA_ROWS), jnp.float32),
         ],
         scratch_types=[
-            operand_buffer((parts, WGMMA_ROWS, GROUP_SIZE), args.x.dtype),
+            operand_buffer((WGMMA_ROWS, GROUP_SIZE), args.x.dtype),
             operand_buffer((WGMMA_ROWS, GROUP_SIZE), FP8),
-            plgpu.Barrier(num_arrivals=parts),
+            plgpu.Barrier(),
         ],
     )
     values, scales = kernel(pad_axis(args.x, 0, padded_rows))

@@ -1,6 +1,5 @@
-"""SwiGLU and the rounding to FP8 in `jax.numpy`."""
+"""The rounding to FP8 in `jax.numpy`."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -10,15 +9,9 @@ from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
 
 
 def quantize(args: QuantizeArgs) -> Quantized:
-    x = swiglu(args.x) if args.gated else args.x
-    groups = x.reshape(len(x), -1, GROUP_SIZE).astype(jnp.float32)
+    groups = args.x.reshape(len(args.x), -1, GROUP_SIZE).astype(jnp.float32)
     values, scales = round_to_fp8(groups, axis=(2,))
-    return values.reshape(x.shape), scales.T
-
-
-def swiglu(gate_up: Float[Array, "R 2*I"]) -> Float[Array, "R I"]:
-    gate, up = jnp.split(gate_up, 2, axis=1)
-    return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(gate_up.dtype)
+    return values.reshape(args.x.shape), scales.T
 
 
 def round_to_fp8(

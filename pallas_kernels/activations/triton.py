@@ -15,16 +15,17 @@ _ROWS = 32
 
 
 def quantize(args: QuantizeArgs, card: Card) -> Quantized:
-    rows, groups = len(args.x), args.width // GROUP_SIZE
+    rows, width = args.x.shape
+    groups = width // GROUP_SIZE
     values, scales = launch(
         dsa_quantize,
         Grid(card, cdiv(rows, _ROWS) * groups),
         [
-            jax.ShapeDtypeStruct((rows, args.width), FP8),
+            jax.ShapeDtypeStruct((rows, width), FP8),
             jax.ShapeDtypeStruct((groups, rows), jnp.float32),
         ],
-        x=args.x, rows=rows, K=args.width, GATED=args.gated, ROWS=_ROWS, GROUP=GROUP_SIZE,
-        LEAST=MIN_MAGNITUDE, LARGEST=float(FP8_MAX),
+        x=args.x, rows=rows, K=width, ROWS=_ROWS, GROUP=GROUP_SIZE, LEAST=MIN_MAGNITUDE,
+        LARGEST=float(FP8_MAX),
     )  # fmt: skip
     return values, scales
 
@@ -32,19 +33,13 @@ def quantize(args: QuantizeArgs, card: Card) -> Quantized:
 @triton.jit
 def dsa_quantize(
     x: tl.tensor, rows: tl.tensor, values: tl.tensor, scales: tl.tensor, K: tl.constexpr,
-    GATED: tl.constexpr, ROWS: tl.constexpr, GROUP: tl.constexpr, LEAST: tl.constexpr,
-    LARGEST: tl.constexpr,
+    ROWS: tl.constexpr, GROUP: tl.constexpr, LEAST: tl.constexpr, LARGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     group = tl.program_id(0) % (K // GROUP)
     out_row = tl.program_id(0) // (K // GROUP) * ROWS + tl.arange(0, ROWS)
     row = tl.minimum(out_row, rows - 1).to(tl.int64)
     channel = group * GROUP + tl.arange(0, GROUP)
-    if GATED:
-        gate = tl.load(x + row[:, None] * (2 * K) + channel).to(tl.float32)
-        up = tl.load(x + row[:, None] * (2 * K) + K + channel).to(tl.float32)
-        wide = (gate * tl.sigmoid(gate) * up).to(x.dtype.element_ty).to(tl.float32)
-    else:
-        wide = tl.load(x + row[:, None] * K + channel).to(tl.float32)
+    wide = tl.load(x + row[:, None] * K + channel).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(wide), 1), LEAST) / LARGEST
     rounded = (wide * (1 / scale)[:, None]).to(values.dtype.element_ty)
     tl.store(values + row[:, None] * K + channel, rounded, (out_row < rows)[:, None])

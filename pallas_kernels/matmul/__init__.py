@@ -25,8 +25,9 @@ def scaled_matmul(
     scales: Float[Array, "N/128 K/128"] | Float[Array, "N 1"],
     *,
     x_scales: Float[Array, "M K/128"] | Float[Array, "M 1"] | None = None,
+    gated: bool = False,
     implementation: Implementation | None = None,
-) -> Float[Array, "M N"]:
+) -> Float[Array, "M N"] | Float[Array, "M N/2"]:
     """Computes `(x * x_scales) @ (weights * scales).T`, accumulating in float32.
 
     `weights` are FP8 e4m3, without NaN. `scales` has one value for each 128 x 128 square of them,
@@ -34,12 +35,15 @@ def scaled_matmul(
 
     bfloat16 or float32 `x` takes no `x_scales`, and the result has its dtype. FP8 `x` needs them,
     for each row or for each group of 128 channels in a row, and the result is bfloat16.
+
+    With `gated`, the two halves of the output channels are a gate and a value, and the result is
+    `silu(gate) * value` (SwiGLU). No square of the weights may lie in both halves.
     """
     axes = Axes()
     axes.check("x", x, "rows in_channels", jnp.bfloat16, jnp.float32, FP8)
     axes.check("weights", weights, "out_channels in_channels", FP8)
-    args = MatmulArgs(x, weights, *_x_scales(x, x_scales), *_weight_scales(weights, scales))
-    return _run(args, implementation)
+    all_scales = *_x_scales(x, x_scales), *_weight_scales(weights, scales)
+    return _run(MatmulArgs(x, weights, *all_scales, gated=gated), implementation)
 
 
 def grouped_matmul(
@@ -49,16 +53,20 @@ def grouped_matmul(
     *,
     scales: Float[Array, "E N/128 K/128"] | Float[Array, "E N 1"] | None = None,
     x_scales: Float[Array, "M K/128"] | Float[Array, "M 1"] | None = None,
+    rows: Int[Array, " slots"] | None = None,
+    gated: bool = False,
     implementation: Implementation | None = None,
-) -> Float[Array, "M N"]:
+) -> Float[Array, "M N"] | Float[Array, "M N/2"]:
     """Cuts the rows into equal tiles, and computes `tile @ weights[expert].T` for each.
 
     A tile has a power of two of rows, from 8 up. Only the matrices that `tile_experts` names are
     read. A tile whose expert is not in `[0, E)` gets an unspecified result, and costs no work if
     all tiles after it are such ones too.
 
-    `weights` have the dtype of `x`, or are FP8 with `scales`. Then each matrix, its scales and
-    `x_scales` are as in `scaled_matmul`.
+    With `rows`, the tiles are cut from `x[rows]`. Those that are out of range are clipped.
+
+    `weights` have the dtype of `x`, or are FP8 with `scales`. Each matrix, its scales, `x_scales`
+    and `gated` are as in `scaled_matmul`.
     """
     axes = Axes()
     axes.check("x", x, "rows in_channels", jnp.bfloat16, jnp.float32, FP8)
@@ -66,10 +74,13 @@ def grouped_matmul(
         "weights", weights, "experts out_channels in_channels", *dict.fromkeys([x.dtype, FP8])
     )
     axes.check("tile_experts", tile_experts, "tiles", jnp.int32)
-    tile_rows, rest = divmod(axes["rows"], axes["tiles"])
+    if rows is not None:
+        axes.check("rows", rows, "slots", jnp.int32)
+    slots = len(x if rows is None else rows)
+    tile_rows, rest = divmod(slots, axes["tiles"])
     if rest or tile_rows < MIN_TILE_ROWS or tile_rows.bit_count() > 1:
         raise RefusalError(
-            f"tile_experts has {axes['tiles']} tiles, which must cut x's {axes['rows']} rows into "
+            f"tile_experts has {axes['tiles']} tiles, which must cut the {slots} rows into "
             f"a power of two from {MIN_TILE_ROWS} up"
         )
     args = MatmulArgs(
@@ -79,11 +90,21 @@ def grouped_matmul(
         *_weight_scales(weights, scales),
         tile_experts,
         axes["experts"],
+        rows,
+        gated,
     )
     return _run(args, implementation)
 
 
 def _run(args: MatmulArgs, implementation: Implementation | None) -> Float[Array, "M N"]:
+    channels, unit = len(args.weights) // args.experts, 1
+    if args.weight_group_scales is not None:
+        unit = GROUP_SIZE
+    if args.gated and channels % (2 * unit):
+        raise RefusalError(
+            f"weights must have a multiple of {2 * unit} output channels to be gated, "
+            f"not {channels}"
+        )
     backend = dispatch.choose_backend(implementation, dispatch.dtype_obstacle(args.x.dtype))
     return dispatch.run(__name__, "matmul", args, backend)
 

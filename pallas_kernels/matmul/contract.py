@@ -1,5 +1,8 @@
 """What every back end of the scaled and the grouped matmul takes and returns."""
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
@@ -21,7 +24,11 @@ class MatmulArgs:
 
     A grouped matmul has E matrices, which follow one another in the weights and in their scales.
     The rows of x are cut into equal tiles, and each is multiplied by the matrix that `tile_experts`
-    names. Where that is not in `[0, E)`, the tile's result is unspecified.
+    names. Where that is not in `[0, E)`, the tile's result is unspecified. With `x_rows`, the
+    tiles hold those rows of x.
+
+    A `gated` matrix has two parts of N rows, a gate's and a value's, which follow one another in
+    the same way. The result is the `swiglu` of their products, each rounded to `out_dtype`.
     """
 
     x: Float[Array, "M K"]  # FP8 if it has scales.
@@ -32,16 +39,23 @@ class MatmulArgs:
     weight_channel_scales: Float[Array, " E*N"] | None
     tile_experts: Int[Array, " tiles"] | None = None
     experts: int = 1
+    x_rows: Int[Array, " M"] | None = None  # Those out of range are clipped.
+    gated: bool = False
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.gated else 1
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         """M, N and K: the rows, the output channels and the input channels."""
-        return len(self.x), len(self.weights) // self.experts, self.x.shape[1]
+        rows = len(self.x if self.x_rows is None else self.x_rows)
+        return rows, len(self.weights) // (self.experts * self.parts), self.x.shape[1]
 
     @property
     def tile_rows(self) -> int | None:
         """For a grouped matmul, a power of two from `MIN_TILE_ROWS` up."""
-        return None if self.tile_experts is None else len(self.x) // len(self.tile_experts)
+        return None if self.tile_experts is None else self.sizes[0] // len(self.tile_experts)
 
     def has_matrix(self, expert: Int[Array, "*B"]) -> Bool[Array, "*B"]:
         return (expert >= 0) & (expert < self.experts)
@@ -54,3 +68,16 @@ class MatmulArgs:
     @property
     def out_dtype(self) -> DTypeLike:
         return jnp.bfloat16 if self.x.dtype == FP8 else self.x.dtype
+
+    def gathered(self) -> "MatmulArgs":
+        """The same product, with a copy of the rows that `x_rows` names in place of it."""
+        if self.x_rows is None:
+            return self
+        by_row = {name: getattr(self, name) for name in ("x", "x_group_scales", "x_row_scales")}
+        rows = jnp.clip(self.x_rows, 0, len(self.x) - 1)
+        copies = jax.tree.map(lambda x: x[rows], by_row)
+        return dataclasses.replace(self, **copies, x_rows=None)
+
+    def ungated(self) -> "MatmulArgs":
+        """The products of all parts, side by side."""
+        return dataclasses.replace(self, gated=False)

@@ -10,7 +10,15 @@ from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
 
 
 def matmul(args: MatmulArgs) -> Float[Array, "M N"]:
-    return _scaled(args) if args.tile_experts is None else _grouped(args, args.tile_experts)
+    plain = args.gathered().ungated()
+    out = _scaled(plain) if args.tile_experts is None else _grouped(plain, args.tile_experts)
+    return swiglu(out) if args.gated else out
+
+
+def swiglu(gate_up: Float[Array, "R 2*I"]) -> Float[Array, "R I"]:
+    """`silu(gate) * value` of each row's two halves."""
+    gate, up = jnp.split(gate_up, 2, axis=1)
+    return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(gate_up.dtype)
 
 
 def _grouped(args: MatmulArgs, tile_experts: Int[Array, " tiles"]) -> Float[Array, "M N"]:

@@ -3,6 +3,7 @@
 A program computes `weights @ x.T` for a range of output channels and a range of rows, one group of
 128 input channels at a step. With the weights on the left, few rows waste little arithmetic. When
 there are too few programs to fill the GPU, they also divide K (split-K), and XLA adds their sums.
+XLA also gathers rows and applies gates.
 """
 
 import jax
@@ -15,6 +16,7 @@ from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.triton import MMA_ROWS, Grid, launch, next_power_of_2
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
+from dsa_jax.pallas_kernels.matmul.reference import swiglu
 
 _MAX_STAGES = 4
 _MIN_SPLIT_GROUPS = 4  # Fewer would not fill a program's pipeline.
@@ -38,6 +40,11 @@ def _plan(args: MatmulArgs, card: Card) -> tuple[int, int, int, int]:
 
 
 def matmul(args: MatmulArgs, card: Card) -> Float[Array, "M N"]:
+    out = _multiply(args.gathered().ungated(), card)
+    return swiglu(out) if args.gated else out
+
+
+def _multiply(args: MatmulArgs, card: Card) -> Float[Array, "M N"]:
     rows, channels, width = args.sizes
     program_rows, program_channels, splits, stages = _plan(args, card)
     programs = cdiv(rows, program_rows) * cdiv(channels, program_channels) * splits

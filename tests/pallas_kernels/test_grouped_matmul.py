@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 from dsa_jax.pallas_kernels import grouped_matmul
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from tests.cards import on_gpu
-from tests.pallas_kernels.test_matmul import assert_product, operands
+from tests.pallas_kernels.test_matmul import assert_gated, assert_product, operands
 
 FORMATS = [("bf16", None), ("bf16", "square"), ("group", "square"), ("row", "channel")]
 
@@ -59,6 +61,59 @@ def test_each_tile_meets_its_expert(
     implementation, tile_rows, tile_experts, channels, activations, weight_scales
 ):
     check(implementation, tile_rows, tile_experts, channels, 200, activations, weight_scales)
+
+
+def check_gathered(implementation, tile_rows, tiles, channels, width, activations, weight_scales):
+    """An expert's first matmul, which gathers its rows and gates. Some rows are out of range."""
+    rng, experts = np.random.default_rng(tiles), 3
+    x, weights, scales, x_scales = operands(
+        21, experts * channels, width, activations, weight_scales
+    )
+    weights = weights.reshape(experts, channels, width)
+    if weight_scales is None:
+        weights, scales = (weights.astype(np.float32) / 512).astype(x.dtype), None
+    else:
+        scales = scales.reshape(experts, -1, scales.shape[1])
+    rows = rng.integers(-2, 23, (tiles + 1) * tile_rows, np.int32)
+    tile_experts = np.append(rng.integers(experts, size=tiles), experts).astype(np.int32)
+
+    def run(x, x_scales, **options):
+        options |= {"scales": scales, "x_scales": x_scales, "implementation": implementation}
+        return np.asarray(grouped_matmul(x, weights, tile_experts, **options))[:-tile_rows]
+
+    copies = jax.tree.map(lambda x: np.asarray(x)[rows.clip(0, 20)], (x, x_scales))
+    assert_gated(run(x, x_scales, rows=rows, gated=True), run(*copies))
+
+
+@pytest.mark.parametrize(
+    ("tile_rows", "channels", "activations", "weight_scales"),
+    [
+        (8, 70, "bf16", None),
+        pytest.param(16, 256, "bf16", "square", marks=pytest.mark.slow),
+        pytest.param(128, 256, "group", "square", marks=pytest.mark.slow),
+    ],
+)
+def test_rows_are_gathered_and_gated(
+    implementation, tile_rows, channels, activations, weight_scales
+):
+    check_gathered(implementation, tile_rows, 2, channels, 300, activations, weight_scales)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tile_rows", "tiles", "width", "activations", "weight_scales"),
+    [
+        (8, 7, 2048, "bf16", None),
+        (16, 40, 2200, "bf16", "square"),
+        (32, 40, 2048, "row", "channel"),
+        (64, 40, 2048, "bf16", None),
+        (64, 1, 2048, "bf16", "channel"),
+        (128, 40, 2048, "bf16", None),
+        (128, 40, 2048, "group", "square"),
+    ],
+)
+def test_gathering_at_full_sizes(kernels, tile_rows, tiles, width, activations, weight_scales):
+    check_gathered(kernels, tile_rows, tiles, 1536, width, activations, weight_scales)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, FP8])
@@ -125,6 +180,9 @@ def test_offsets_past_32_bits(kernels, tile_rows):
         ("tile_experts", {"tile_experts": np.zeros(4, np.int32)}),
         ("tile_experts", {"tile_experts": np.zeros(5, np.int32)}),
         ("tile_experts", {"tile_experts": np.zeros(24, np.int32)}),
+        ("tile_experts", {"rows": np.zeros(40, np.int32)}),
+        ("rows", {"rows": np.zeros((6, 8), np.int32)}),
+        ("weights", {"weights": np.zeros((3, 131, 200), jnp.bfloat16), "gated": True}),
         ("scales", {"scales": np.zeros((3, 2, 2), np.float32)}),
         ("scales", {"weights": np.zeros((3, 130, 200), FP8)}),
         ("scales", {"weights": np.zeros((3, 130, 200), FP8), "scales": np.zeros((2, 2, 2), "f4")}),
@@ -151,10 +209,11 @@ def test_a_wrong_argument_is_named(name, changes):
 )
 def test_the_mosaic_kernels_lower(assume_h100, tile_rows, x_dtype, weight_dtype, kernel):
     shaped, rows = jax.ShapeDtypeStruct, 100 * tile_rows
-    traced = jax.jit(grouped_matmul).trace(
+    traced = jax.jit(functools.partial(grouped_matmul, gated=True)).trace(
         shaped((rows, 2048), x_dtype),
         shaped((128, 1536, 2048), weight_dtype),
         shaped((100,), np.int32),
+        rows=shaped((rows,), np.int32),
         scales=shaped((128, 12, 16), np.float32) if weight_dtype == FP8 else None,
         x_scales=shaped((rows, 16), np.float32) if x_dtype == FP8 else None,
     )

@@ -16,7 +16,11 @@ def check(implementation, heads, counts, dtype=jnp.bfloat16):
     rng, width = np.random.default_rng(heads), max(counts)
     q, keys, _ = operands(rng, len(counts), heads, 1, 576, width // 16 + 2, 16, dtype)
     by_slot = oracle.f64(keys).reshape(-1, 576)
-    slots = np.stack([oracle.padded(rng.permutation(len(by_slot))[:n], width) for n in counts])
+    slots = np.stack(
+        [oracle.padded(1 + rng.permutation(len(by_slot) - 1)[:n], width) for n in counts]
+    )
+    if all(counts):  # Padding must not read it. A row with no keys is itself padding, and may.
+        keys = jnp.asarray(keys).at[0, 0].set(jnp.nan)
 
     def attend():
         options = {"scale": SCALE, "value_dim": 512, "implementation": implementation}

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,6 +65,26 @@ def assert_product(found, x, weights, scales, x_scales, activations):
     assert not wrong.any(), f"rows {np.flatnonzero(wrong.any(1))} are wrong"
 
 
+def assert_gated(found, halves):
+    """`halves` is the same product without its gate."""
+    gate, value = np.split(f64(halves), 2, axis=1)
+    assert found.dtype == halves.dtype
+    assert found.shape == gate.shape
+    # Summed in another order, a gate or a value can round to its neighbour in bfloat16.
+    gates = gate * np.array([1, 1 - 2**-7, 1 + 2**-7])[:, None, None]
+    with np.errstate(over="ignore"):
+        wanted, *neighbours = gates / (1 + np.exp(-gates)) * value
+    bound = np.abs(neighbours - wanted).max(0) + (2**-7 + 2**-8) * np.abs(wanted)
+    assert (np.abs(f64(found) - wanted) <= bound + 1e-25).all()  # A sigmoid can underflow.
+
+
+def check_gated(implementation, rows, channels, width, activations, weight_scales):
+    x, weights, scales, x_scales = operands(rows, channels, width, activations, weight_scales)
+    options = {"x_scales": x_scales, "implementation": implementation}
+    results = (scaled_matmul(x, weights, scales, gated=y, **options) for y in (True, False))
+    assert_gated(*results)
+
+
 @pytest.mark.parametrize(
     ("rows", "channels", "width", "activations", "weight_scales"),
     [
@@ -78,6 +100,34 @@ def test_ragged_edges_outliers_and_zero_rows(
     implementation, rows, channels, width, activations, weight_scales
 ):
     check(implementation, rows, channels, width, activations, weight_scales)
+
+
+@pytest.mark.parametrize(
+    ("rows", "channels", "activations", "weight_scales"),
+    [
+        (3, 70, "bf16", "channel"),
+        (70, 256, "group", "square"),
+        pytest.param(3, 512, "bf16", "square", marks=pytest.mark.slow),
+        pytest.param(131, 140, "row", "channel", marks=pytest.mark.slow),
+    ],
+)
+def test_one_half_gates_the_other(implementation, rows, channels, activations, weight_scales):
+    check_gated(implementation, rows, channels, 200, activations, weight_scales)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "channels", "width", "activations", "weight_scales"),
+    [
+        (1, 512, 4096, "bf16", "square"),
+        (20, 24576, 512, "bf16", "square"),
+        (100, 1000, 2890, "row", "channel"),
+        (1500, 4096, 1100, "group", "square"),
+        (250, 4104, 1100, "row", "channel"),
+    ],
+)
+def test_gates_at_full_sizes(kernels, rows, channels, width, activations, weight_scales):
+    check_gated(kernels, rows, channels, width, activations, weight_scales)
 
 
 @pytest.mark.parametrize("weight_scales", ["square", "channel"])
@@ -134,6 +184,7 @@ def test_the_kinds_of_scale_mix(kernels, rows, activations, weight_scales):
         ("x", {"x": np.zeros((4, 200), np.float16)}),
         ("weights", {"weights": np.zeros((130, 200), jnp.bfloat16)}),
         ("weights", {"weights": np.zeros((200, 130), FP8)}),
+        ("weights", {"gated": True}),
         ("scales", {"scales": np.zeros((1, 2), np.float32)}),
         ("scales", {"scales": np.zeros(130, np.float32)}),
         ("scales", {"scales": np.zeros((2, 2), jnp.bfloat16)}),
@@ -165,5 +216,6 @@ def test_both_mosaic_kernels_lower(assume_h100):
         (shaped((1, 4096), jnp.bfloat16), None, "dsa_streaming_matmul"),
         (shaped((8192, 4096), FP8), shaped((8192, 32), np.float32), "dsa_persistent_gemm"),
     ):
-        traced = jax.jit(scaled_matmul).trace(x, weights, scales, x_scales=x_scales)
+        gated = jax.jit(functools.partial(scaled_matmul, gated=True))
+        traced = gated.trace(x, weights, scales, x_scales=x_scales)
         assert kernel in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -85,7 +85,7 @@ def calls(dim, skip_as_on_sm86=False):
         weights = shaped(FP8, 4096, 4096), f32(32, 32)
         yield matmul.scaled_matmul, bf16(64, 4096), *weights
         if narrow == FP8:
-            yield functools.partial(ops.quantize_activations, gated=True), bf16(8192, 4096)
+            yield ops.quantize_activations, bf16(8192, 4096)
             yield (
                 lambda x_scales, *rest: matmul.scaled_matmul(*rest, x_scales=x_scales),
                 f32(8192, 32), shaped(FP8, 8192, 4096), *weights,

@@ -35,7 +35,7 @@ from dsa_jax.pallas_kernels.common.mosaic.simt import (
 )
 
 # With an L2 cache hint, this compiles to an illegal instruction for rows of 64 bytes.
-_COPY = "cp.async.cg.shared.global [{}], [{}], 16, {};"
+ASYNC_COPY = "cp.async.cg.shared.global [{}], [{}], 16, {};"
 
 
 def thread_index() -> Word:
@@ -222,7 +222,7 @@ class Intrinsics:
                     to = group + r * swizzle + 16 * (chunk ^ (r // (8 // lanes)))
                     size = cta.select(row >= 0, 16, 0)  # What is not read is filled with zeros.
                     for offset in range(0, row_bytes, swizzle):
-                        ptx(_COPY, to + 8 * offset, start + offset, size)
+                        ptx(ASYNC_COPY, to + 8 * offset, start + offset, size)
 
         copy(ref, plgpu.layout_cast(rows, PER_ROW), buffer)
 

@@ -137,11 +137,13 @@ def attend_in_splits(
         def _producer() -> None:
             plgpu.set_max_registers(112, action="decrease")
             plgpu.copy_gmem_to_smem(q.at[pl.ds(first_query, WGMMA_ROWS)], q_smem, q_full)
+            # `load_rows` cannot fill with zeros, and another request's key might hold NaN.
+            padding = slots[row, 0] if keys.dtype == FP8 else -1
 
             def load_slots(step: _Step | int) -> Int[Array, " 64"]:
                 places = step * _STEP_KEYS + iota(_STEP_KEYS, PER_ROW)
                 found = jnp.maximum(ops.gather(slots.at[row], first + places, PER_ROW), 0)
-                return jnp.where(places < count, found, -1)
+                return jnp.where(places < count, found, padding)
 
             def gather(step: _Step, own_slots: Int[Array, " 64"]) -> Int[Array, " 64"]:
                 stage, next_slots = lax.rem(step, _STAGES), load_slots(step + 1)

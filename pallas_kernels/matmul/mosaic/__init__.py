@@ -2,6 +2,7 @@
 
 from jaxtyping import Array, Float
 
+from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.matmul.contract import MatmulArgs
 from dsa_jax.pallas_kernels.matmul.mosaic.gemm import gemm
@@ -10,10 +11,12 @@ from dsa_jax.pallas_kernels.matmul.mosaic.streaming import streaming_matmul
 
 
 def matmul(args: MatmulArgs, card: Card) -> Float[Array, "M N"]:
+    # A CTA takes as many rows of the weights whether or not they are gated.
     if args.tile_rows is None:
-        plan = plan_matmul(card, *args.sizes, args.weight_only)
+        plan = plan_matmul(card, *args.ungated().sizes, args.weight_only)
     else:
-        plan = plan_grouped(card, args)
+        plan = plan_grouped(card, args.ungated())
     if isinstance(plan, GemmPlan):
-        return gemm(args, plan, card)
-    return streaming_matmul(args, plan, card)
+        return gemm(args.gathered(), plan, card)
+    # The streaming kernel gathers only bfloat16 rows itself.
+    return streaming_matmul(args.gathered() if args.x.dtype == FP8 else args, plan, card)

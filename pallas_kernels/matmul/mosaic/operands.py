@@ -13,24 +13,31 @@ from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
 type Index = Int[Array, ""] | int
 
 
-class Matrix(NamedTuple):
-    """The row at which one expert's part of each stacked operand starts."""
+class Part(NamedTuple):
+    """The row at which a matrix, or its gate or its value, starts in each stacked operand."""
 
-    weights: Index = 0
-    group_scales: Index = 0
-    channel_scales: Index = 0
-    exists: Array | bool = True  # If not, the tile is skipped, and the rows are expert 0's.
+    weights: Index
+    group_scales: Index
+    channel_scales: Index
 
 
-def find_matrix(args: MatmulArgs, refs: dict[str, Ref], row: Int[Array, ""]) -> Matrix:
-    """Inside a kernel, the matrix that multiplies this row of x."""
-    if args.tile_rows is None:
-        return Matrix()
-    named, channels = refs["tile_experts"][lax.div(row, args.tile_rows)], args.sizes[1]
+def find_parts(
+    args: MatmulArgs, refs: dict[str, Ref], row: Int[Array, ""]
+) -> tuple[list[Part], Array | bool]:
+    """Inside a kernel, the parts of the matrix that multiplies this row, and whether it exists.
+
+    If it does not, the tile is skipped, and the parts are expert 0's.
+    """
+    expert: Index = 0
+    exists: Array | bool = True
+    if args.tile_rows is not None:
+        named = refs["tile_experts"][lax.div(row, args.tile_rows)]
+        exists = args.has_matrix(named)
+        expert = jnp.where(exists, named, 0)
+    channels = args.sizes[1]
     sizes = round_up(channels, 8), cdiv(channels, GROUP_SIZE), channels
-    exists = args.has_matrix(named)
-    expert = jnp.where(exists, named, 0)
-    return Matrix(expert * sizes[0], expert * sizes[1], expert * sizes[2], exists)
+    places = (expert * args.parts + i for i in range(args.parts))
+    return [Part(*(place * size for size in sizes)) for place in places], exists
 
 
 def operands(
@@ -39,11 +46,12 @@ def operands(
     """The operands that exist, by name. `own` are those whose layout differs between kernels."""
     shared = {
         "x": _pad_for_tma(args.x, 1),
-        "weights": _pad_for_tma(args.weights, args.experts),
+        "weights": _pad_for_tma(args.weights, args.experts * args.parts),
         "x_row_scales": args.x_row_scales,
         "weight_group_scales": args.weight_group_scales,
         "weight_channel_scales": args.weight_channel_scales,
         "tile_experts": args.tile_experts,
+        "x_rows": args.x_rows,
     }
     return drop_none(shared | own)
 

@@ -3,14 +3,18 @@
 It computes `weights @ x.T`, since wgmma's M is always 64 while its N can be as small as 8. A CTA is
 one warpgroup with a TMA pipeline of its own, and takes 64 output channels. Where those are too few
 CTAs to fill the GPU, the CTAs of a cluster also divide K (split-K).
+
+In a gated matmul, those 64 are 32 channels of the gate and the same 32 of the value.
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.pallas_kernels.common.dispatch import Card
@@ -30,14 +34,18 @@ from dsa_jax.pallas_kernels.common.mosaic.launch import (
     per_row,
 )
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
-from dsa_jax.pallas_kernels.matmul.mosaic.fragments import mixed_matmul_nt, store_cluster_sum
-from dsa_jax.pallas_kernels.matmul.mosaic.operands import Index, find_matrix, operands
+from dsa_jax.pallas_kernels.matmul.mosaic.fragments import (
+    async_gather_columns,
+    mixed_matmul_nt,
+    store_cluster_sum,
+)
+from dsa_jax.pallas_kernels.matmul.mosaic.operands import Index, find_parts, operands
 from dsa_jax.pallas_kernels.matmul.mosaic.plan import StreamingPlan
 
 _CHANNELS = WGMMA_ROWS  # Output channels in one CTA.
 _STEP_GROUPS = 2  # Groups of 128 input channels in one stage of the pipeline.
 
-type _Scales = list[tuple[Float[Array, ""] | None, Float[Array, " rows"] | None]]
+type _Scales = list[tuple[list[Float[Array, ""]], Float[Array, " rows"] | None]]
 type _Carry = tuple[Float[Array, "64 rows"], _Scales]
 
 
@@ -47,7 +55,8 @@ def streaming_matmul(args: MatmulArgs, plan: StreamingPlan, card: Card) -> Float
     all_steps = cdiv(width, step_width)
     split_steps = cdiv(all_steps, plan.splits)
     stages = min(plan.stages, split_steps)
-    row_ranges, channel_ranges = cdiv(rows, plan.rows), cdiv(channels, _CHANNELS)
+    part_channels, gathers = _CHANNELS // args.parts, args.x_rows is not None
+    row_ranges, channel_ranges = cdiv(rows, plan.rows), cdiv(channels, part_channels)
     ops = Intrinsics(card.interpreted)
 
     def body(
@@ -57,46 +66,60 @@ def streaming_matmul(args: MatmulArgs, plan: StreamingPlan, card: Card) -> Float
         if args.tile_rows is None:
             # Rows vary fastest, so that the weights are read from memory once.
             first_row = lax.rem(work, row_ranges) * plan.rows
-            first_channel = lax.div(work, row_ranges) * _CHANNELS
+            first_channel = lax.div(work, row_ranges) * part_channels
         else:
             # Channels do, so that an expert's tiles run together and the skipped tiles last.
             first_row = lax.div(work, channel_ranges) * plan.rows
-            first_channel = lax.rem(work, channel_ranges) * _CHANNELS
-        matrix = find_matrix(args, refs, first_row)
+            first_channel = lax.rem(work, channel_ranges) * part_channels
+        x_rows = None
+        if gathers:
+            x_rows = ops.gather(refs["x_rows"], first_row + iota(plan.rows, PER_COLUMN), PER_COLUMN)
+            x_rows = jnp.clip(x_rows, 0, len(args.x) - 1)
+        parts, exists = find_parts(args, refs, first_row)
         first_step = rank * split_steps
-        steps = jnp.clip(all_steps - first_step, 0, split_steps * matrix.exists)
+        steps = jnp.clip(all_steps - first_step, 0, split_steps * exists)
 
         def start_copy(step: Index) -> None:
             @pl.when(step < steps)
             def _() -> None:
-                stage = lax.rem(step, stages)
-                k = pl.ds((first_step + step) * step_width, step_width)
-                x = refs["x"].at[pl.ds(first_row, plan.rows), k]
-                weights = refs["weights"].at[pl.ds(matrix.weights + first_channel, _CHANNELS), k]
-                plgpu.copy_gmem_to_smem(weights, weight_smem.at[stage], loaded.at[stage])
-                plgpu.copy_gmem_to_smem(x, x_smem.at[stage], loaded.at[stage])
+                stage, first_k = lax.rem(step, stages), (first_step + step) * step_width
+                k = pl.ds(first_k, step_width)
+                for i, part in enumerate(parts):
+                    own = refs["weights"].at[pl.ds(part.weights + first_channel, part_channels), k]
+                    target = weight_smem.at[stage, pl.ds(i * part_channels, part_channels)]
+                    plgpu.copy_gmem_to_smem(own, target, loaded.at[stage])
+                if x_rows is None:
+                    x = refs["x"].at[pl.ds(first_row, plan.rows), k]
+                    plgpu.copy_gmem_to_smem(x, x_smem.at[stage], loaded.at[stage])
+                else:
+                    async_gather_columns(refs["x"], x_rows, first_k, x_smem.at[stage], card)
+
+            if gathers:
+                ops.commit_group()
 
         def load_scales(step: Index) -> _Scales:
-            """The weights' scale and the rows' scales, for each group of a step."""
+            """Each part's scale and the rows' scales, for each group of a step."""
             scales: _Scales = []
             for i in range(_STEP_GROUPS):
                 group = jnp.minimum((first_step + step) * _STEP_GROUPS + i, groups - 1)
-                weight_scale = x_scales = None
+                weight_scales, x_scales = [], None
                 if "weight_group_scales" in refs:
-                    channel_group = matrix.group_scales + lax.div(first_channel, GROUP_SIZE)
-                    weight_scale = refs["weight_group_scales"][channel_group, group]
+                    own = (x.group_scales + lax.div(first_channel, GROUP_SIZE) for x in parts)
+                    weight_scales = [refs["weight_group_scales"][at, group] for at in own]
                 if "x_group_scales" in refs:
                     index = group * rows + first_row + iota(plan.rows, PER_COLUMN)
                     x_scales = ops.gather(refs["x_group_scales"], index, PER_COLUMN)
-                scales.append((weight_scale, x_scales))
+                scales.append((weight_scales, x_scales))
             return scales
 
         def add_step(step: Int[Array, ""], carry: _Carry) -> _Carry:
             acc, scales = carry
             next_scales = load_scales(step + 1)  # A step early, to hide their latency.
             stage = lax.rem(step, stages)
+            if gathers:
+                ops.wait_group(stages - 1)
             plgpu.barrier_wait(loaded.at[stage])
-            for i, (weight_scale, x_scales) in enumerate(scales):
+            for i, (weight_scales, x_scales) in enumerate(scales):
                 k = pl.ds(i * GROUP_SIZE, GROUP_SIZE)
                 weights, x = weight_smem.at[stage, :, k], x_smem.at[stage, :, k]
                 if args.weight_only:
@@ -105,7 +128,9 @@ def streaming_matmul(args: MatmulArgs, plan: StreamingPlan, card: Card) -> Float
                     partial = matmul_nt(weights, x)
                 if x_scales is not None:
                     partial *= per_column(x_scales, partial)
-                acc += partial if weight_scale is None else partial * weight_scale
+                if weight_scales:
+                    partial *= per_row(_for_each_channel(weight_scales), partial)
+                acc += partial
             if card.interpreted:
                 plgpu.commit_smem()  # Its reads were not wgmma's, so they need a fence.
             start_copy(step + stages)
@@ -115,7 +140,8 @@ def streaming_matmul(args: MatmulArgs, plan: StreamingPlan, card: Card) -> Float
             start_copy(step)
         channel_scales = row_scales = None
         if "weight_channel_scales" in refs:
-            channel = matrix.channel_scales + first_channel + iota(_CHANNELS, PER_ROW)
+            channel = _for_each_channel([part.channel_scales + first_channel for part in parts])
+            channel += lax.rem(iota(_CHANNELS, PER_ROW), part_channels)
             channel_scales = ops.gather(refs["weight_channel_scales"], channel, PER_ROW)
         if "x_row_scales" in refs:
             row = first_row + iota(plan.rows, PER_COLUMN)
@@ -126,7 +152,8 @@ def streaming_matmul(args: MatmulArgs, plan: StreamingPlan, card: Card) -> Float
             acc *= per_row(channel_scales, acc)
         if row_scales is not None:
             acc *= per_column(row_scales, acc)
-        store_cluster_sum(out, acc, sum_smem, first_row, first_channel, rank, plan.splits, card)
+        place = first_row, first_channel
+        store_cluster_sum(out, acc, sum_smem, *place, rank, plan.splits, args.gated, card)
 
     kernel = launch(
         body,
@@ -139,9 +166,16 @@ def streaming_matmul(args: MatmulArgs, plan: StreamingPlan, card: Card) -> Float
         scratch_types=[
             operand_buffer((stages, _CHANNELS, step_width), args.weights.dtype),
             operand_buffer((stages, plan.rows, step_width), args.x.dtype),
-            plgpu.SMEM((_CHANNELS * plan.rows if plan.splits > 1 else 1,), jnp.float32),
-            plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+            plgpu.SMEM(
+                (_CHANNELS * plan.rows if plan.splits * args.parts > 1 else 1,), jnp.float32
+            ),
+            plgpu.Barrier(num_arrivals=args.parts + (not gathers), num_barriers=stages),
         ],
     )
     x_group_scales = None if args.x_group_scales is None else args.x_group_scales.T.ravel()
     return kernel(operands(args, x_group_scales=x_group_scales))
+
+
+def _for_each_channel(by_part: list[Any]) -> Shaped[Array, " 64"]:
+    """Spreads one scalar for each part over the CTA's channels."""
+    return jnp.where(iota(_CHANNELS, PER_ROW) < _CHANNELS // 2, by_part[0], by_part[-1])
