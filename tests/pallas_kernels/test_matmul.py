@@ -14,7 +14,7 @@ from tests.pallas_kernels.oracle import f64
 # Relative to the sum of the terms' magnitudes. Hopper sums a group's FP8 products in about 14 bits.
 SUM_TOLERANCE = {"bf16": 1e-6, "f32": 1e-6, "group": 1e-3, "row": 1e-3}
 
-GEMM_SHAPES = [(250, 4104, 1100), (1500, 4104, 1100), (500, 8192, 384)]
+GEMM_SHAPES = [(250, 4104, 1100), (300, 4104, 1100), (1500, 4104, 1100), (500, 8192, 384)]
 
 
 def expand(scales, rows, width, row_group):
@@ -123,7 +123,7 @@ def test_one_half_gates_the_other(implementation, rows, channels, activations, w
         (20, 24576, 512, "bf16", "square"),
         (100, 1000, 2890, "row", "channel"),
         (1500, 4096, 1100, "group", "square"),
-        (250, 4104, 1100, "row", "channel"),
+        (190, 4104, 1100, "row", "channel"),
     ],
 )
 def test_gates_at_full_sizes(kernels, rows, channels, width, activations, weight_scales):
@@ -206,7 +206,7 @@ def test_a_wrong_argument_is_named(name, changes):
 def test_the_full_sizes_reach_each_kind_of_gemm():
     plans = [plan_matmul(H100, *shape, weight_only=False) for shape in GEMM_SHAPES]
     assert all(isinstance(plan, GemmPlan) for plan in plans)
-    assert {(plan.consumers, plan.cluster) for plan in plans} == {(2, 1), (2, 2), (3, 2)}
+    assert {(plan.consumers, plan.cluster) for plan in plans} == {(1, 1), (2, 1), (2, 2), (3, 2)}
 
 
 def test_both_mosaic_kernels_lower(assume_h100):

@@ -9,6 +9,9 @@ from dsa_jax.pallas_kernels.matmul.mosaic.gemm import gemm
 from dsa_jax.pallas_kernels.matmul.mosaic.plan import GemmPlan, plan_grouped, plan_matmul
 from dsa_jax.pallas_kernels.matmul.mosaic.streaming import streaming_matmul
 
+# Each of a tile's CTAs gathers its bfloat16 rows again. For more rows, one copy by XLA costs less.
+_MAX_GATHERED_ROWS = 16
+
 
 def matmul(args: MatmulArgs, card: Card) -> Float[Array, "M N"]:
     # A CTA takes as many rows of the weights whether or not they are gated.
@@ -18,5 +21,5 @@ def matmul(args: MatmulArgs, card: Card) -> Float[Array, "M N"]:
         plan = plan_grouped(card, args.ungated())
     if isinstance(plan, GemmPlan):
         return gemm(args.gathered(), plan, card)
-    # The streaming kernel gathers only bfloat16 rows itself.
-    return streaming_matmul(args.gathered() if args.x.dtype == FP8 else args, plan, card)
+    gathers = args.x.dtype != FP8 and plan.rows <= _MAX_GATHERED_ROWS
+    return streaming_matmul(args if gathers else args.gathered(), plan, card)

@@ -43,10 +43,19 @@ _ONE_BITS, _SIGN_BIT = 0x3F800000, -(1 << 31)  # Of a float32.
 
 
 def async_gather_columns(
-    x: Ref, rows: Int[Array, " rows"], first_column: Int[Array, ""], buffer: Ref, card: Card
+    x: Ref,
+    rows: Int[Array, " rows"],
+    last_row: int,
+    first_column: Int[Array, ""],
+    buffer: Ref,
+    card: Card,
 ) -> None:
-    """Starts a `cp.async` of 256 bfloat16 columns of `x[rows]`. Those past its end become zeros."""
+    """Starts a `cp.async` of 256 bfloat16 columns of `x[rows]`.
+
+    Rows are clipped to `last_row`, and columns past the end become zeros.
+    """
     assert buffer.shape[1] == 256 and buffer.dtype == jnp.bfloat16
+    rows = jnp.clip(rows, 0, last_row)
     if card.interpreted:
         columns = first_column + jnp.arange(256)
         buffer[...] = x[...][rows].at[:, columns].get(mode="fill", fill_value=0)

@@ -1,6 +1,6 @@
 """The compute-bound kernel, for many rows that have the dtype of the weights.
 
-It is persistent and warp-specialized: a producer warpgroup copies with TMA, and two or three
+It is persistent and warp-specialized: a producer warpgroup copies with TMA, and up to three
 consumers multiply 64 rows each. Tensor cores sum FP8 products in less than float32, so each group
 of 128 input channels starts from zero, and is then scaled and added to a float32 accumulator. While
 one consumer does that, another has the tensor cores.

@@ -35,6 +35,8 @@ def plan_matmul(
     gemm_ctas = cdiv(rows, 2 * WGMMA_ROWS) * cdiv(channels, GROUP_SIZE)
     if weight_only or rows <= _MAX_STREAMING_ROWS or 4 * gemm_ctas <= card.sm_count:
         return _plan_streaming(card, rows, channels, width, round_up(rows, 8))
+    if cdiv(rows, WGMMA_ROWS) * cdiv(channels, GROUP_SIZE) <= card.sm_count:
+        return GemmPlan(consumers=1, cluster=1, stages=8)  # Larger CTAs would leave SMs idle.
     cluster = 2 if gemm_ctas > card.sm_count else 1
 
     def waves(consumers: int) -> int:
@@ -50,8 +52,10 @@ def plan_matmul(
 def plan_grouped(card: Card, args: MatmulArgs) -> StreamingPlan | GemmPlan:
     """A CTA's rows must lie within one tile, which rules out three consumers."""
     assert args.tile_rows is not None
-    if args.weight_only or args.tile_rows <= _MAX_STREAMING_ROWS:
+    if args.weight_only or args.tile_rows < WGMMA_ROWS:
         return _plan_streaming(card, *args.sizes, args.tile_rows)
+    if args.tile_rows == WGMMA_ROWS:
+        return GemmPlan(consumers=1, cluster=1, stages=8 // args.x.dtype.itemsize)
     rows, channels, _ = args.sizes
     ctas = cdiv(rows, 2 * WGMMA_ROWS) * cdiv(channels, GROUP_SIZE)
     cluster = 2 if ctas > card.sm_count else 1

@@ -74,7 +74,6 @@ def streaming_matmul(args: MatmulArgs, plan: StreamingPlan, card: Card) -> Float
         x_rows = None
         if gathers:
             x_rows = ops.gather(refs["x_rows"], first_row + iota(plan.rows, PER_COLUMN), PER_COLUMN)
-            x_rows = jnp.clip(x_rows, 0, len(args.x) - 1)
         parts, exists = find_parts(args, refs, first_row)
         first_step = rank * split_steps
         steps = jnp.clip(all_steps - first_step, 0, split_steps * exists)
@@ -92,7 +91,8 @@ def streaming_matmul(args: MatmulArgs, plan: StreamingPlan, card: Card) -> Float
                     x = refs["x"].at[pl.ds(first_row, plan.rows), k]
                     plgpu.copy_gmem_to_smem(x, x_smem.at[stage], loaded.at[stage])
                 else:
-                    async_gather_columns(refs["x"], x_rows, first_k, x_smem.at[stage], card)
+                    last_row, target = len(args.x) - 1, x_smem.at[stage]
+                    async_gather_columns(refs["x"], x_rows, last_row, first_k, target, card)
 
             if gathers:
                 ops.commit_group()
