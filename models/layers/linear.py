@@ -49,9 +49,9 @@ class Linear(nnx.Module):
         return parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis=-1)
 
     def swiglu(self, x: Float[Array, "R I"]) -> Float[Array, "R O/2"]:
-        """`silu(gate) * value` of a layer that has those two tensors. FP8's matmul fuses it."""
+        """`silu(gate) * value`, for a layer whose two tensors are a gate and a value."""
         match self.matrices.get_value():
-            case [Fp8Matrix() as both]:
+            case [Fp8Matrix() as both]:  # Its kernel can do this in the same launch.
                 return both.project(x, gated=True)
         return swiglu(self(x))
 

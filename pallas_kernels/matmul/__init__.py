@@ -97,13 +97,11 @@ def grouped_matmul(
 
 
 def _run(args: MatmulArgs, implementation: Implementation | None) -> Float[Array, "M N"]:
-    channels, unit = len(args.weights) // args.experts, 1
-    if args.weight_group_scales is not None:
-        unit = GROUP_SIZE
-    if args.gated and channels % (2 * unit):
+    channels = len(args.weights) // args.experts
+    multiple = 2 if args.weight_group_scales is None else 2 * GROUP_SIZE
+    if args.gated and channels % multiple:
         raise RefusalError(
-            f"weights must have a multiple of {2 * unit} output channels to be gated, "
-            f"not {channels}"
+            f"weights must have a multiple of {multiple} output channels for a gate, not {channels}"
         )
     backend = dispatch.choose_backend(implementation, dispatch.dtype_obstacle(args.x.dtype))
     return dispatch.run(__name__, "matmul", args, backend)
