@@ -74,6 +74,12 @@ class ModelConfig:
     def has_experts(self) -> bool:
         return any(isinstance(part, ExpertsSpec) for part in self.parts)
 
+    @property
+    def inactive_weights(self) -> int:
+        """How many weights lie in the experts that a token does not choose."""
+        specs = (layer.feed_forward for layer in self.layers)
+        return sum(spec.inactive_weights for spec in specs if isinstance(spec, ExpertsSpec))
+
     def mesh_obstacles(self, mesh: MeshShape) -> list[str]:
         """All that this mesh cannot share out. It is empty if the model runs on the mesh."""
         return [obstacle for part in self.parts if (obstacle := part.mesh_obstacle(mesh))]

@@ -135,7 +135,7 @@ def programs_for_any_request(buckets: list[Bucket], config: RunnerConfig) -> lis
         for search, extras in itertools.product((False, True), SAMPLER_EXTRAS)
     ]
     bursts = [
-        BurstBucket(bucket, config.limits.burst_steps, search)
+        BurstBucket(bucket, config.limits.single_burst_steps, search)
         for bucket in buckets
         for search in (None, False, True)
         if _has_burst_programs(bucket, config)
@@ -168,12 +168,11 @@ def _programs_of(steps: Iterable[Step], config: RunnerConfig) -> list[ProgramKey
 def _has_burst_programs(bucket: Bucket, config: RunnerConfig) -> bool:
     """Only the smallest batch has them, where the host lags most, to keep the programs few."""
     is_smallest = bucket.prefill is None and bucket.segments[0].spans == config.limits.min_batch
-    on_one_device = config.mesh.size == 1 and not config.has_handoff
-    return is_smallest and on_one_device and config.limits.burst_steps > 1
+    return is_smallest and config.is_on_one_device and config.limits.single_burst_steps > 1
 
 
 def _programs_for(step: Step, bucket: Bucket, config: RunnerConfig) -> list[ProgramKey]:
-    if step.repeats == config.limits.burst_steps and _has_burst_programs(bucket, config):
+    if step.repeats == config.limits.single_burst_steps and _has_burst_programs(bucket, config):
         sampler = _sampler_for((work.sequence for work in step.decode), bucket.segments[0])
         if sampler is None or sampler.extras == "none":
             return [BurstBucket(bucket, step.repeats, sampler and sampler.search)]

@@ -149,9 +149,10 @@ class Scheduler:
 
     def longest_burst(self, wanted: list[Work]) -> int:
         """For how many steps all of this `decode_work` can go on without the host."""
-        steps, sequences = self.limits.burst_steps, [piece.sequence for piece in wanted]
+        limits, sequences = self.limits, [piece.sequence for piece in wanted]
+        steps = limits.single_burst_steps if len(wanted) == 1 else limits.burst_steps
         # A burst must not be what preempts a sequence.
-        has_pages = len(wanted) * self.limits.pages_for(steps) <= self.pool.num_free
+        has_pages = len(wanted) * limits.pages_for(steps) <= self.pool.num_free
         if steps == 1 or not has_pages or any(s.rules and s.rules.reads_output for s in sequences):
             return 1
         return min([steps, *(s.max_len - s.length for s in sequences)])

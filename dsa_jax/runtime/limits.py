@@ -52,6 +52,7 @@ class Limits:
     cp_layout: Layout = "interleave"
     round_rows: int = 1  # A sequence's most rows in a decode step: 1, or a draft's block.
     burst_steps: int = 1  # The most decode steps that are launched together. See `bursts`.
+    single_burst_steps: int = 1  # The same, while only one sequence decodes.
     sparse: SparseConfig | None = None
     has_indexer: bool = False  # A trained indexer selects the keys of every row.
     has_state: bool = False  # Some layer keeps a state for each sequence.

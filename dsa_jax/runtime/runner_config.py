@@ -73,6 +73,10 @@ class RunnerConfig:
         return self.limits.mesh
 
     @property
+    def is_on_one_device(self) -> bool:
+        return self.mesh.size == 1 and not self.has_handoff
+
+    @property
     def sparse(self) -> SparseConfig | None:
         return self.limits.sparse
 

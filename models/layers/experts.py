@@ -58,6 +58,11 @@ class ExpertsSpec:
     def build(self, weights: Weights) -> "Experts":
         return Experts(weights / "mlp", self)
 
+    @property
+    def inactive_weights(self) -> int:
+        each = 3 * self.expert.hidden_size * self.expert.intermediate_size
+        return (self.num_experts - self.top_k) * each
+
     def keeps_experts_whole(self, tp: int) -> bool:
         """Cutting channels gives all ranks equal work, but the kernels want them in 128s."""
         return self.expert.intermediate_size % (GROUP_SIZE * tp) != 0 and self.num_experts % tp == 0

@@ -57,7 +57,8 @@ def test_every_row_reads_its_own_prefix_and_no_page_leaks(seed):
     if seed % 3 == 0:  # A stage then starts in the middle of a span.
         limits = dataclasses.replace(limits, sparse=SparseConfig(top_k=32, dense_below=48))
     if round_rows == 1:
-        limits = dataclasses.replace(limits, burst_steps=rng.choice([1, 3, 8]))
+        steps, single_steps = rng.choice([(1, 1), (1, 4), (3, 3), (8, 8)])
+        limits = dataclasses.replace(limits, burst_steps=steps, single_burst_steps=single_steps)
     scheduler, stems = (
         DataParallelScheduler(limits),
         [[rng.randint(1, 9) for _ in range(100)] for _ in range(3)],

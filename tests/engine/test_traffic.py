@@ -18,6 +18,7 @@ from tests.support import (
     PLANS,
     assert_idle,
     assert_same,
+    expected,
     greedy,
     long_prompt,
     preemptions,
@@ -121,6 +122,20 @@ def test_a_burst_ends_each_request_where_single_steps_do(devices, monkeypatch, m
         assert found[0].outputs[0].finish_reason == "stop"
         assert_idle(llm)
     assert any(step.repeats == 8 for step in steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["nano-moe-fp8", "hybrid-moe"])
+def test_a_large_model_with_experts_has_bursts_only_for_one_request(monkeypatch, name):
+    monkeypatch.setattr(bursts, "PLATFORMS", ("cpu", "gpu"))
+    monkeypatch.setattr(bursts, "_BYTES_PER_BURST", 1)
+    llm, cases, steps = small_llm(DATA / name), expected(name)[:2], []
+    with watching_launches(lambda _, step: steps.append(step)):
+        for together in (cases, cases[:1]):
+            found = llm.generate([case["prompt"] for case in together], greedy(20))
+            assert token_ids(found) == [case["greedy_ids"][:20] for case in together]
+    assert {len(step.decode) for step in steps if step.repeats > 1} == {1}
+    assert any(isinstance(key, BurstBucket) for key in llm._engine.runner.programs.compiled)
 
 
 @pytest.mark.parametrize(

@@ -63,17 +63,21 @@ def test_batches_shrink_before_the_context_does(model, free_gib, draft):
 @pytest.mark.parametrize(
     ("shape", "options", "steps"),
     [
-        ("qwen3-0.6b-shape", {}, 8),
-        ("qwen3-8b-shape", {}, 1),
-        ("qwen3-8b-shape", {"mesh": {"tp": 4}}, 3),
-        ("qwen3-8b-shape", {"mesh": {"tp": 4}, "draft": DRAFT_8B}, 1),
+        ("qwen3-0.6b-shape", {}, (8, 8)),
+        ("qwen3-8b-shape", {}, (1, 1)),
+        ("qwen3-8b-shape", {"quantization": "fp8"}, (1, 2)),
+        ("qwen3-30b-a3b-shape", {}, (1, 4)),
+        ("qwen3-30b-a3b-shape", {"quantization": "fp8"}, (1, 6)),
+        ("qwen3-8b-shape", {"mesh": {"tp": 4}}, (3, 3)),
+        ("qwen3-8b-shape", {"mesh": {"tp": 4}, "draft": DRAFT_8B}, (1, 1)),
     ],
 )
 def test_bursts_are_for_steps_that_read_few_weights(monkeypatch, shape, options, steps):
     monkeypatch.setattr(bursts, "PLATFORMS", ("gpu",))
     [config] = resolve(EngineConfig(model=QWEN3_8B.with_name(shape), **options))
-    assert bursts.with_bursts(config, gpu({})).limits.burst_steps == steps
-    assert bursts.with_bursts(config, jax.devices("cpu")[0]).limits.burst_steps == 1
+    limits = bursts.with_bursts(config, gpu({})).limits
+    assert (limits.burst_steps, limits.single_burst_steps) == steps
+    assert bursts.with_bursts(config, jax.devices("cpu")[0]) is config
 
 
 def test_the_published_27b_fits_jaxs_default_share_of_an_h100():
