@@ -59,7 +59,8 @@ PLANS = [
 
 
 def checkpoint(name):
-    if (DATA / name).exists():
+    """Only `mini`, its draft and its expected outputs live outside the repository."""
+    if not name.startswith("mini"):
         return DATA / name
     if "DSA_JAX_TEST_CHECKPOINTS" not in os.environ:
         pytest.skip(f"set DSA_JAX_TEST_CHECKPOINTS to a folder that holds {name}")
