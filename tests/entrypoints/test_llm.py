@@ -233,6 +233,8 @@ def test_new_lengths_and_values_of_settings_compile_nothing():
     llm, events = small_llm(), []
     first = SamplingParams(max_tokens=2, ignore_eos=True, presence_penalty=1, prompt_logprobs=0)
     llm.generate(["a", "b", [1] * 200], first)  # A step of each kind: prefill, mixed and decode.
+    for batch_size in (2, 4):  # A GPU has a program for each. A CPU pads both to 4.
+        llm.generate(["a"] * batch_size, first)
 
     def listen(event, *_, **__):
         events.append(event)
