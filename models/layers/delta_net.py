@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
@@ -27,7 +28,7 @@ from dsa_jax.models.layers.spans import Spans, slice_each
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.sparse_config import Role
 from dsa_jax.pallas_kernels import delta_rule
-from dsa_jax.pallas_kernels.common.arrays import PRECISION, pad_axis
+from dsa_jax.pallas_kernels.common.arrays import pad_axis, row_major
 from dsa_jax.sharding.collectives import heads_to_rows, own_heads, rows_to_heads
 from dsa_jax.sharding.mesh import CP, MeshShape
 from dsa_jax.sharding.parameters import Tensor
@@ -190,25 +191,21 @@ class DeltaNet(nnx.Module):
             accepted = jnp.where(spans.fresh, 0, spans.starts - state.length[spans.seats, 0, 0])
         reach = self.spec.conv_width - 1
         earlier = slice_each(state.conv_inputs[spans.reads], accepted, reach)
-        window = spans.window(self._by_key_head(qkv, key_heads), earlier)
-        inputs = self._rule_inputs(window, b, a, spans.real, weights)
+        # XLA would lay the window out as it does the gates, with its rows last, and transpose it.
+        window = row_major(spans.window(qkv, self._by_part(earlier)))
+        inputs = self._rule_inputs(window, b, a, spans.real, weights, key_heads)
 
-        exact = dtype == jnp.float32
         if verifying:
-            out, changes = _verify(state, spans.seats, accepted, inputs, exact)
+            out, changes = _verify(state, spans.seats, accepted, inputs, dtype == jnp.float32)
             changes |= {"length": spans.starts[:, None, None]}
-            changes["conv_inputs"] = pad_axis(window, 1, state.conv_inputs.shape[1])
+            kept = window
         else:
-            last_inputs = slice_each(window, spans.counts, reach)
-            changes = {
-                "conv_inputs": pad_axis(last_inputs, 1, state.conv_inputs.shape[1]),
-                "length": (spans.starts + spans.counts)[:, None, None],
-            }
-            if shape[1] == 1:
-                out, changes["memory"] = _decode(state.memory, spans, inputs)
-            else:
-                out, memory = _prefill(state.memory, spans, inputs, PRECISION if exact else None)
-                state = state._replace(memory=memory)
+            changes = {"length": (spans.starts + spans.counts)[:, None, None]}
+            kept = slice_each(window, spans.counts, reach)
+            out, memory = _advance(state.memory, spans, inputs, dtype)
+            state = state._replace(memory=memory)
+        kept = self._by_key_head(kept, key_heads)
+        changes["conv_inputs"] = pad_axis(kept, 1, state.conv_inputs.shape[1])
 
         gate = _GATES[self.spec.output_gate](z.astype(jnp.float32)).reshape(*shape, heads, -1)
         out = (self.norm(out.swapaxes(1, 2)) * gate).astype(dtype).reshape(spans.real.size, -1)
@@ -220,23 +217,33 @@ class DeltaNet(nnx.Module):
         keys = heads * self.spec.key_dim
         return _by_share(x, [keys, keys, x.shape[-1] - 2 * keys], heads)
 
+    def _by_part(self, x: Float[Array, "*B G C"]) -> Float[Array, "*B G*C"]:
+        """Undoes `_by_key_head`, so that the channels are all of q, then of k, then of v."""
+        parts = jnp.split(x, [self.spec.key_dim, 2 * self.spec.key_dim], axis=-1)
+        return jnp.concatenate([part.reshape(*x.shape[:-2], -1) for part in parts], -1)
+
     def _rule_inputs(
         self,
-        window: Float[Array, "S width-1+T G C"],
+        window: Float[Array, "S width-1+T G*C"],
         b: Float[Array, "S T H"],
         a: Float[Array, "S T H"],
         real: Bool[Array, "S T"],
         weights: _HeadWeights,
+        key_heads: int,
     ) -> delta_rule.Inputs:
-        """The operands of the delta rule, as `[S, H, T, ...]`."""
-        (spans, span_rows, heads), key_dim = b.shape, self.spec.key_dim
-        key_heads = window.shape[2]
-        taps = self._by_key_head(weights.conv[:, 0].T, key_heads)
-        qkv = jax.nn.silu(sum(tap * window[:, i : i + span_rows] for i, tap in enumerate(taps)))
-        q, k, v = jnp.split(qkv, [key_dim, 2 * key_dim], axis=3)
+        """The operands of the delta rule, as `[S, H, T, ...]`, or `[S, G, T, K]` for q and k."""
+        (_, span_rows, heads), key_dim = b.shape, self.spec.key_dim
+
+        def convolve(channels: slice, heads: int) -> Float[Array, "S T heads D"]:
+            x = window[..., channels].reshape(*window.shape[:2], heads, -1)
+            taps = weights.conv[channels, 0].T.reshape(-1, *x.shape[2:])
+            return jax.nn.silu(sum(tap * x[:, i : i + span_rows] for i, tap in enumerate(taps)))
+
+        keys = key_heads * key_dim
+        q, k = (convolve(slice(first, first + keys), key_heads) for first in (0, keys))
+        v = convolve(slice(2 * keys, None), heads)
         q, k = (x * lax.rsqrt(jnp.square(x).sum(3, keepdims=True) + 1e-6) for x in (q, k))
-        q, k = (x.repeat(heads // key_heads, axis=2) for x in (q * key_dim**-0.5, k))
-        v = v.reshape(spans, span_rows, heads, -1)
+        q *= key_dim**-0.5
         a_log, dt_bias = jnp.split(weights.decay, 2)
         # With both at 0, a row of padding changes nothing.
         beta = jnp.where(real[..., None], jax.nn.sigmoid(b.astype(jnp.float32)), 0)
@@ -252,29 +259,18 @@ def _by_share(
     return jnp.concatenate([part.reshape(*x.shape[:-1], shares, -1) for part in parts], -1)
 
 
-def _decode(
-    memory: Float[Array, "seats 1 H K V"], spans: Spans, inputs: delta_rule.Inputs
-) -> tuple[Float[Array, "S H 1 V"], Float[Array, "S 1 H K V"]]:
-    before = jnp.where(spans.fresh[:, None, None, None], 0, memory[spans.seats, 0])
-    out, after = delta_rule.one_row(before, inputs)
-    return out, after[:, None]
-
-
-def _prefill(
-    memory: Float[Array, "seats 1 H K V"], spans: Spans, inputs: delta_rule.Inputs, precision: Any
+def _advance(
+    memory: Float[Array, "seats 1 H K V"], spans: Spans, inputs: delta_rule.Inputs, dtype: DTypeLike
 ) -> tuple[Float[Array, "S H T V"], Float[Array, "seats 1 H K V"]]:
-    """Each span is one chunk. Only the chunks' products with the memory run one after another."""
-
-    def one_span(memory: Array, span: tuple[Any, ...]) -> tuple[Array, Array]:
-        read, write, fresh, chunk = span
-        before = jnp.where(fresh, 0, memory[read, 0])
-        out, updates = delta_rule.read(before, chunk, precision)
-        after = delta_rule.fold(before, chunk.k, chunk.decays, updates, out.shape[1], precision)
-        return memory.at[write, 0].set(after), out
-
-    chunks = delta_rule.prepare(inputs, precision)
-    memory, out = lax.scan(one_span, memory, (spans.reads, spans.writes, spans.fresh, chunks))
-    return out, memory
+    """Runs the rows of a prefill or of plain decoding, and folds them into the memory."""
+    reads = jnp.where(spans.continues, delta_rule.CONTINUED, spans.reads)
+    reads = jnp.where(spans.fresh | (spans.counts == 0), delta_rule.FRESH, reads)
+    writes = spans.kept_writes(len(memory))
+    if spans.real.shape[1] == 1:
+        out, after = delta_rule.decode(memory[:, 0], inputs, reads, writes)
+    else:
+        out, after = delta_rule.prefill(memory[:, 0], inputs, reads, writes, dtype)
+    return out, after[:, None]
 
 
 def _verify(
@@ -288,7 +284,7 @@ def _verify(
     assert state.keys is not None and state.decays is not None and state.updates is not None
     pending = delta_rule.Pending(state.keys[:, 0], state.decays[:, 0], state.updates[:, 0])
     out, memory, new = delta_rule.verify(
-        state.memory[:, 0], pending, seats, accepted, inputs, exact
+        state.memory[:, 0], pending, seats, accepted, inputs.with_repeated_keys(), exact
     )
     # A round can have fewer rows than the draft's block.
     changes = {name: pad_axis(x, 2, state.keys.shape[3]) for name, x in new._asdict().items()}

@@ -53,10 +53,12 @@ class Spans(NamedTuple):
     def store(
         self, state: Shaped[Array, "entries ..."], values: Shaped[Array, "S ..."]
     ) -> Shaped[Array, "entries ..."]:
-        """Writes each sequence's last span, and the snapshots. The others are sent out of range."""
+        return state.at[self.kept_writes(len(state))].set(values, mode="drop")
+
+    def kept_writes(self, entries: int) -> Int[Array, " S"]:
+        """The `writes` of each sequence's last span and of snapshots. The others are `entries`."""
         is_last = (self.counts > 0) & ~jnp.roll(self.continues, -1)
-        entries = jnp.where(is_last | (self.writes != self.seats), self.writes, len(state))
-        return state.at[entries].set(values, mode="drop")
+        return jnp.where(is_last | (self.writes != self.seats), self.writes, entries)
 
 
 def slice_each(

@@ -71,8 +71,12 @@ def slice_rows(
 ) -> Shaped[Array, "count ..."]:
     """`x[first : first + count]` for a traced `first`, in row-major layout."""
     # Left to choose the layout, XLA would transpose a copy of all rows before a loop over them.
-    rows = lax.dynamic_slice_in_dim(x, first, count)
-    return with_layout_constraint(rows, Layout(tuple(range(x.ndim))))
+    return row_major(lax.dynamic_slice_in_dim(x, first, count))
+
+
+def row_major(x: Shaped[Array, "*S"]) -> Shaped[Array, "*S"]:
+    """Makes XLA keep this array with its axes in their order."""
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
 def map_chunks[T](function: Callable[..., T], arrays: Sequence[Any], most: int) -> T:

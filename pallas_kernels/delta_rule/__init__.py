@@ -8,27 +8,84 @@ The bracket is the row's *update*. It depends only on earlier rows, so a chunk's
 triangular solve, and any prefix of them can be folded into M later. A row whose `decay` and `beta`
 are 0 changes nothing.
 
-Only `verify` has kernels. For a draft's few rows, XLA would spend its time on twenty launches.
+A prefill's kernels multiply in float16. It has the precision of TF32, and unlike bfloat16 it keeps
+the state within 1% when a chunk repeats one key. Values must therefore stay well below 65,504.
 """
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels.common import dispatch
 from dsa_jax.pallas_kernels.common.arrays import pad_axis, round_up
 from dsa_jax.pallas_kernels.common.dispatch import Implementation
-from dsa_jax.pallas_kernels.delta_rule.contract import Inputs, Pending, VerifyArgs
-from dsa_jax.pallas_kernels.delta_rule.reference import (
-    cumulative,
-    fold,
-    one_row,
-    prepare,
-    read,
+from dsa_jax.pallas_kernels.delta_rule.contract import (
+    CHUNK_ROWS,
+    CONTINUED,
+    FRESH,
+    Advanced,
+    Inputs,
+    Pending,
+    SpanArgs,
+    VerifyArgs,
 )
+from dsa_jax.pallas_kernels.delta_rule.reference import cumulative
 
-__all__ = ["Inputs", "Pending", "fold", "one_row", "prepare", "read", "verify"]
+__all__ = ["CONTINUED", "FRESH", "Inputs", "Pending", "decode", "prefill", "verify"]
 
 _KERNEL_CHANNELS = 128  # The kernels take keys and values of a multiple of this size.
+
+
+def prefill(
+    states: Float[Array, "entries H K V"],
+    rows: Inputs,
+    reads: Int[Array, " S"],
+    writes: Int[Array, " S"],
+    dtype: DTypeLike,
+    implementation: Implementation | None = None,
+) -> Advanced:
+    """Runs S spans in order, each of a multiple of `CHUNK_ROWS` rows, for a model of this dtype.
+
+    A span starts from the entry of `states` that it `reads`, or is `FRESH` or `CONTINUED`. It
+    leaves its state in the entry that it `writes`, unless that lies past the last. No span may read
+    what an earlier one writes. It returns the rows' outputs, and the states.
+    """
+    backend = dispatch.choose_backend(implementation, dispatch.dtype_obstacle(dtype))
+    entries, heads, key_dim, value_dim = states.shape
+    spans, per_span = len(reads), rows.beta.shape[2] // CHUNK_ROWS
+
+    def by_chunk(x: Float[Array, "S H T ..."]) -> Float[Array, "chunks H rows ..."]:
+        x = x.reshape(*x.shape[:2], per_span, CHUNK_ROWS, *x.shape[3:]).swapaxes(1, 2)
+        return x.reshape(-1, *x.shape[2:])
+
+    chunk = jnp.arange(per_span)
+    reads = jnp.where(chunk == 0, jnp.minimum(reads, entries - 1)[:, None], CONTINUED)
+    writes = jnp.where(chunk == per_span - 1, writes[:, None], entries)
+    rows = Inputs._make(map(by_chunk, rows))
+    if backend:
+        q, k, v = (x.astype(jnp.float16) for x in (rows.q, rows.k, rows.v))
+        states, rows = _pad_channels(states, rows._replace(q=q, k=k, v=v))
+    args = SpanArgs(states, rows, reads.ravel(), writes.ravel(), dtype == jnp.float32)
+    out, states = dispatch.run(__name__, "prefill", args, backend)
+    out = out[..., :value_dim].reshape(spans, per_span, heads, CHUNK_ROWS, value_dim).swapaxes(1, 2)
+    return out.reshape(spans, heads, -1, value_dim), states[:, :, :key_dim, :value_dim]
+
+
+def decode(
+    states: Float[Array, "entries H K V"],
+    rows: Inputs,
+    reads: Int[Array, " S"],
+    writes: Int[Array, " S"],
+    implementation: Implementation | None = None,
+) -> Advanced:
+    """As `prefill`, for spans of one row that are not `CONTINUED`. It is exact in any dtype."""
+    backend = dispatch.choose_backend(implementation)
+    entries, _, key_dim, value_dim = states.shape
+    if backend:
+        states, rows = _pad_channels(states, rows)
+    args = SpanArgs(states, rows, jnp.minimum(reads, entries - 1), writes, exact=True)
+    out, states = dispatch.run(__name__, "decode", args, backend)
+    return out[..., :value_dim], states[:, :, :key_dim, :value_dim]
 
 
 def verify(
@@ -46,19 +103,30 @@ def verify(
     """
     backend = dispatch.choose_backend(implementation)
     key_dim, value_dim = states.shape[2:]
-
-    def pad(x: Float[Array, "..."], axis: int = 3) -> Float[Array, "..."]:
-        return pad_axis(x, axis, round_up(x.shape[axis], _KERNEL_CHANNELS)) if backend else x
-
+    padded_rows = rows
+    if backend:
+        states, padded_rows = _pad_channels(states, rows)
+        pending = pending._replace(keys=_pad(pending.keys), updates=_pad(pending.updates))
     args = VerifyArgs(
-        pad(pad(states), axis=2),
-        pending._replace(keys=pad(pending.keys), updates=pad(pending.updates)),
+        states,
+        pending,
         jnp.clip(seats, 0, len(states) - 1),
         jnp.clip(accepted, 0, pending.decays.shape[2]),
-        rows._replace(q=pad(rows.q), k=pad(rows.k), v=pad(rows.v)),
+        padded_rows,
         exact,
     )
     out, updates, folded = (
         x[..., :value_dim] for x in dispatch.run(__name__, "verify", args, backend)
     )
     return out, folded[:, :, :key_dim], Pending(rows.k, cumulative(rows.decay), updates)
+
+
+def _pad_channels(
+    states: Float[Array, "N H K V"], rows: Inputs
+) -> tuple[Float[Array, "N H k v"], Inputs]:
+    """Pads the keys and values to a size that the kernels take. Published models need none."""
+    return _pad(_pad(states), axis=2), rows._replace(q=_pad(rows.q), k=_pad(rows.k), v=_pad(rows.v))
+
+
+def _pad(x: Float[Array, "..."], axis: int = 3) -> Float[Array, "..."]:
+    return pad_axis(x, axis, round_up(x.shape[axis], _KERNEL_CHANNELS))

@@ -1,10 +1,16 @@
-"""What every back end of the delta rule takes and returns. All of it is float32."""
+"""What every back end of the delta rule takes and returns. States are float32."""
 
 from typing import NamedTuple
 
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels.common.dispatch import contract
+
+CHUNK_ROWS = 32  # A prefill solves for the updates of this many rows at a time.
+
+# In place of an entry of the states, a span can start from one of these.
+FRESH = -1  # Zeros.
+CONTINUED = -2  # What the span just before it left.
 
 
 class Inputs(NamedTuple):
@@ -15,6 +21,11 @@ class Inputs(NamedTuple):
     v: Float[Array, "*B T V"]
     beta: Float[Array, "*B T"]
     decay: Float[Array, "*B T"]  # The logarithm of the gate.
+
+    def with_repeated_keys(self) -> "Inputs":
+        """Where `q` and `k` have fewer heads than `v`, gives each value head its own copy."""
+        repeats = self.v.shape[1] // self.k.shape[1]
+        return self._replace(q=self.q.repeat(repeats, axis=1), k=self.k.repeat(repeats, axis=1))
 
 
 class Pending(NamedTuple):
@@ -39,3 +50,27 @@ class VerifyArgs:
     accepted: Int[Array, " S"]
     rows: Inputs  # By span and head.
     exact: bool  # Otherwise, a matmul may round its operands to TF32.
+
+
+class Coupling(NamedTuple):
+    """How a chunk's rows act on its later ones. Both matrices are lower triangular."""
+
+    solver: Float[Array, "S H T T"]  # Maps the values, less the old state's guesses, to updates.
+    attention: Float[Array, "S H T T"]  # Maps the updates to the outputs.
+
+
+# The rows' outputs, and all the states.
+type Advanced = tuple[Float[Array, "S H T V"], Float[Array, "entries H K V"]]
+
+
+@contract
+class SpanArgs:
+    """The arguments of `prefill`, whose spans have `CHUNK_ROWS` rows, and of `decode`."""
+
+    states: Float[Array, "entries H K V"]
+    # By span and head. Adjacent value heads may share a head of `q` and `k`. For a prefill's
+    # kernels, `q`, `k` and `v` are float16.
+    rows: Inputs
+    reads: Int[Array, " S"]  # An entry, `FRESH` or `CONTINUED`.
+    writes: Int[Array, " S"]  # An entry, or `entries` for none.
+    exact: bool  # Otherwise, a matmul may round its operands. A prefill's kernels always do.

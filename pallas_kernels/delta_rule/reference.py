@@ -7,7 +7,15 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels.common.arrays import PRECISION
-from dsa_jax.pallas_kernels.delta_rule.contract import Inputs, Verified, VerifyArgs
+from dsa_jax.pallas_kernels.delta_rule.contract import (
+    CONTINUED,
+    FRESH,
+    Advanced,
+    Inputs,
+    SpanArgs,
+    Verified,
+    VerifyArgs,
+)
 
 type State = Float[Array, "*B K V"]  # The matrix M.
 
@@ -32,11 +40,38 @@ def one_row(state: State, row: Inputs) -> tuple[Float[Array, "*B 1 V"], State]:
     return q_state + (q * k).sum(-2, keepdims=True) * update, state + k * update
 
 
+def decode(args: SpanArgs) -> Advanced:
+    before = jnp.where((args.reads == FRESH)[:, None, None, None], 0, args.states[args.reads])
+    out, after = one_row(before, args.rows.with_repeated_keys())
+    return out, args.states.at[args.writes].set(after, mode="drop")
+
+
 def verify(args: VerifyArgs) -> Verified:
     precision = PRECISION if args.exact else None
     keys, decays, updates = (x[args.seats] for x in args.pending)
     folded = fold(args.states[args.seats], keys, decays, updates, args.accepted[:, None], precision)
     return *read(folded, prepare(args.rows, precision), precision), folded
+
+
+def prefill(args: SpanArgs) -> Advanced:
+    """Only the chunks' products with the state run one after another."""
+    precision = PRECISION if args.exact else None
+
+    chunks = prepare(args.rows.with_repeated_keys(), precision)
+
+    def run_chunk(i: Int[Array, ""], carry: tuple[Array, Array, State]) -> tuple[Array, ...]:
+        values, states, state = carry
+        chunk = Chunk._make(x[i] for x in chunks._replace(updates=values))
+        source = args.reads[i]
+        state = jnp.select([source == CONTINUED, source == FRESH], [state, 0], states[source])
+        out, updates = read(state, chunk, precision)
+        state = fold(state, chunk.k, chunk.decays, updates, out.shape[1], precision)
+        return values.at[i].set(out), states.at[args.writes[i]].set(state, mode="drop"), state
+
+    # The outputs overwrite the updates. XLA would allocate a new buffer for every layer at once.
+    carry = chunks.updates, args.states, jnp.zeros_like(args.states[0])
+    out, states, _ = lax.fori_loop(0, len(args.reads), run_chunk, carry)
+    return out, states
 
 
 def cumulative(decay: Float[Array, "*B T"]) -> Float[Array, "*B T"]:

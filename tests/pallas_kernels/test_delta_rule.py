@@ -1,9 +1,13 @@
+import functools
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from dsa_jax.pallas_kernels import delta_rule
 from dsa_jax.pallas_kernels.common.arrays import PRECISION
+from dsa_jax.pallas_kernels.delta_rule import CONTINUED, FRESH, reference
 
 
 def recurrence(memory, q, k, v, beta, decay):
@@ -29,12 +33,12 @@ def test_a_chunk_and_each_of_its_beginnings_equal_the_recurrence(rows, repeated)
 
     @jax.jit
     def run(memory, inputs):
-        chunk = delta_rule.prepare(inputs, PRECISION)
-        out, updates = delta_rule.read(memory, chunk, PRECISION)
-        folded = delta_rule.fold(
+        chunk = reference.prepare(inputs, PRECISION)
+        out, updates = reference.read(memory, chunk, PRECISION)
+        folded = reference.fold(
             memory, chunk.k, chunk.decays, updates, np.arange(rows + 1), PRECISION
         )
-        return out, folded, *delta_rule.one_row(memory, jax.tree.map(lambda x: x[:1], inputs))
+        return out, folded, *reference.one_row(memory, jax.tree.map(lambda x: x[:1], inputs))
 
     found = run(memories[0], delta_rule.Inputs(q, k, v, beta, decay))
     for ours, wanted in zip(found, (outputs, memories, outputs[:1], memories[1]), strict=True):
@@ -77,10 +81,111 @@ def test_full_sized_rounds(kernels):
     check_two_rounds(kernels, 48, 128, 128, block=16, accepted=[0, 1, 7, 16])
 
 
-def test_the_mosaic_kernel_lowers(assume_h100):
+def check_spans(implementation, dtype, heads, key_heads, key_dim, value_dim, rows, reads, writes):
+    """Entry 0 is NaN and entry 1 is never named. The first head repeats a key that never fades."""
+    rng, spans, entries = np.random.default_rng(0), len(reads), 6
+    q, k = rng.standard_normal((2, spans, key_heads, rows, key_dim), np.float32)
+    v = rng.standard_normal((spans, heads, rows, value_dim), np.float32)
+    beta, decay = rng.random((2, spans, heads, rows), np.float32)
+    decay *= -np.geomspace(1e-3, 10, heads, dtype=np.float32)[:, None]
+    k[:, 0], decay[:, 0] = k[0, 0, 0], 0
+    q += k  # A first row gives q . k times its value, and no relative bound holds where that is 0.
+    q, k = (x / np.linalg.norm(x, axis=3, keepdims=True) for x in (q, k))
+    inputs = delta_rule.Inputs(q, k, v, beta, decay)
+    states = rng.standard_normal((entries, heads, key_dim, value_dim), np.float32)
+    states[0] = np.nan
+    rule = delta_rule.decode if rows == 1 else functools.partial(delta_rule.prefill, dtype=dtype)
+    run = jax.jit(functools.partial(rule, implementation=implementation))
+    out, after = jax.device_get(run(states, inputs, np.int32(reads), np.int32(writes)))
+
+    wanted_out, wanted, inputs = np.empty_like(out), states.copy(), inputs.with_repeated_keys()
+    for head in range(heads):
+        state = None
+        for span, (read, write) in enumerate(zip(reads, writes, strict=True)):
+            if read != CONTINUED:
+                state = np.zeros((key_dim, value_dim)) if read == FRESH else states[read, head]
+            memories, wanted_out[span, head] = recurrence(state, *(x[span, head] for x in inputs))
+            state = memories[-1]
+            if write < entries:
+                wanted[write, head] = state
+    untouched = [entry for entry in range(entries) if entry not in writes]
+    np.testing.assert_array_equal(after[untouched], states[untouched])
+    written = sorted(set(range(entries)) - set(untouched))
+    for ours, right in ((out, wanted_out), (after[written], wanted[written])):
+        error, size = (np.linalg.norm(x, axis=(2, 3)) for x in (ours - right, right))
+        # Each of a chunk's few products rounds both of its operands, by up to 2^-11 in float16.
+        assert (error < (1e-5 if dtype == jnp.float32 else 2**-7) * size).all()
+
+
+# A prompt with a snapshot, one that starts from a snapshot, padding, and one that goes on in place.
+READS, WRITES = [FRESH, CONTINUED, 2, FRESH, 4, CONTINUED], [3, 0, 5, 6, 6, 4]
+
+
+def test_prefills_start_from_and_end_in_their_entries(implementation):
+    check_spans(implementation, jnp.bfloat16, 4, 2, 24, 72, 32, READS, WRITES)
+
+
+def test_a_prefill_of_one_chunk_and_an_odd_number_of_heads(implementation):
+    check_spans(implementation, jnp.bfloat16, 3, 1, 128, 128, 32, [2], [2])
+
+
+def test_a_span_of_nan_leaves_its_neighbours_as_they_are(implementation):
+    """An odd number of heads must not make two spans share a matmul."""
+    rng, states = np.random.default_rng(0), np.zeros((3, 1, 8, 8), np.float32)
+    q, k, v = rng.random((3, 3, 1, 32, 8), np.float32) / 3
+    beta = rng.random((3, 1, 32), np.float32)
+    reads, writes = np.int32([FRESH] * 3), np.int32([0, 1, 2])
+
+    @jax.jit
+    def prefill(k):
+        inputs = delta_rule.Inputs(q, k, v, beta, -beta)
+        return delta_rule.prefill(states, inputs, reads, writes, jnp.bfloat16, implementation)
+
+    with_nan = np.where(np.arange(3)[:, None, None, None] == 1, np.nan, k)
+    for clean, found in zip(prefill(k), prefill(with_nan), strict=True):
+        assert np.isnan(found[1]).all()
+        np.testing.assert_array_equal(found[::2], clean[::2])
+
+
+def test_a_float32_prefill_is_exact_over_spans_of_several_chunks():
+    check_spans(None, jnp.float32, 4, 2, 24, 72, 96, READS, WRITES)
+
+
+def test_the_kernels_refuse_a_float32_prefill(assume_h100):
+    with pytest.raises(ValueError, match="takes bfloat16, not float32"):
+        check_spans("mosaic", jnp.float32, 1, 1, 8, 8, 32, [FRESH], [2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "key_heads", "rows"), [(48, 16, 32), (4, 4, 1024)])
+def test_full_sized_prefills(kernels, heads, key_heads, rows):
+    check_spans(kernels, jnp.bfloat16, heads, key_heads, 128, 128, rows, READS, WRITES)
+
+
+# Requests in their seats, one that starts in a seat that holds NaN, and padding.
+DECODING = [4, FRESH, 2, FRESH], [4, 0, 2, 6]
+
+
+def test_decoding_updates_its_seats_exactly(implementation):
+    check_spans(implementation, jnp.float32, 4, 2, 24, 72, 1, *DECODING)
+
+
+@pytest.mark.gpu
+def test_full_sized_decoding(kernels):
+    check_spans(kernels, jnp.float32, 48, 16, 128, 128, 1, *DECODING)
+
+
+def test_the_mosaic_kernels_lower(assume_h100):
     block, gates = np.zeros((1, 48, 16, 128), np.float32), np.zeros((1, 48, 16), np.float32)
     traced = jax.jit(delta_rule.verify, static_argnames="exact").trace(
         np.zeros((1, 48, 128, 128), np.float32), delta_rule.Pending(block, gates, block),
         np.int32([0]), np.int32([3]), delta_rule.Inputs(block, block, block, gates, gates), False,
     )  # fmt: skip
     assert "dsa_delta_rule" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    states, entry = np.zeros((3, 48, 128, 128), np.float32), np.int32([2])
+    prefill = functools.partial(delta_rule.prefill, dtype=jnp.bfloat16)
+    for rule, rows, name in ((prefill, 32, "chunks"), (delta_rule.decode, 1, "decode")):
+        block, gates = np.zeros((1, 48, rows, 128), np.float32), np.zeros((1, 48, rows), np.float32)
+        inputs = delta_rule.Inputs(block, block, block, gates, gates)
+        traced = jax.jit(rule).trace(states, inputs, entry, entry)
+        assert f"dsa_delta_{name}" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -17,6 +17,9 @@ from tests.cards import CARDS, need_triton
 
 KERNELS = {
     "dsa_block_logits",
+    "dsa_delta_chunks",
+    "dsa_delta_coupling",
+    "dsa_delta_decode",
     "dsa_delta_rule",
     "dsa_group_maxima",
     "dsa_latent_attention",
@@ -96,6 +99,12 @@ def calls(dim, skip_as_on_sm86=False):
             f32(2, 48, 128, 128), delta_rule.Pending(block, gates, block), i32(2), i32(2),
             delta_rule.Inputs(block, block, block, gates, gates),
         )  # fmt: skip
+        keys_of_chunks, gates = f32(8, 16, 32, 128), f32(8, 48, 32)
+        chunks = delta_rule.Inputs(*[keys_of_chunks] * 2, f32(8, 48, 32, 128), gates, gates)
+        prefill = functools.partial(delta_rule.prefill, dtype=jnp.bfloat16)
+        yield prefill, f32(2, 48, 128, 128), chunks, i32(8), i32(8)
+        one_row = jax.tree.map(lambda x: f32(*x.shape[:2], 1, *x.shape[3:]), chunks)
+        yield delta_rule.decode, f32(2, 48, 128, 128), one_row, i32(8), i32(8)
         yield ops.grouped_matmul, bf16(512, 2048), bf16(8, 1536, 2048), i32(4)
         index = shaped(jnp.uint8, *keys.shape), scales
         with_fp8 = [heads.KVCache(pool, pool, *index), heads.KVCache(index[0], index[0])]

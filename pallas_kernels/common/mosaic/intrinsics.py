@@ -132,6 +132,29 @@ class Intrinsics:
 
         store(ref, plgpu.layout_cast(indices, PER_ROW), plgpu.layout_cast(values, PER_ROW))
 
+    def load_transposed(self, ref: Ref) -> Float[Array, "M N"]:
+        """Loads `ref[...].T` from a global ref of float32, as a matrix."""
+        if self.interpreted:
+            return ref[...].T
+        result = plgpu.ShapeDtypeStruct(ref.shape[::-1], ref.dtype, MATRIX)
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MATRIX, MATRIX), return_type=result)
+        def load(_: Any, source: Any, rows: Any, columns: Any) -> Any:
+            dtype, origin = source.type.element_type, utils.memref_ptr(source)
+            stride, _ = source.type.get_strides_and_offset()[0]
+            base, values = address(source), []
+            for row, column in zip(thread_words(rows), thread_words(columns), strict=True):
+                at = base + (column.to_int64() * stride + row.to_int64()) * 4
+                values.append(llvm.load(dtype, llvm.inttoptr(origin.type, at.value)))
+            registers = np.empty_like(rows.registers)
+            for i, at_register in enumerate(np.ndindex(registers.shape)):
+                pair = values[2 * i : 2 * i + 2]
+                registers[at_register] = vector.from_elements(ir.VectorType.get([2], dtype), pair)
+            return mgpu.FragmentedArray(_registers=registers, _layout=rows.layout, _is_signed=None)
+
+        ids = (plgpu.broadcasted_iota(jnp.int32, result.shape, i, layout=MATRIX) for i in (0, 1))
+        return load(ref, *ids)
+
     def store_transposed(self, ref: Ref, values: Shaped[Array, "M N"]) -> None:
         """Stores `ref[...] = values.T[:len(ref)]` to a global ref of 32-bit values."""
         if self.interpreted:

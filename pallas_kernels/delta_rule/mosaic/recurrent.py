@@ -1,7 +1,4 @@
-"""The delta rule's recurrence on Hopper. A CTA keeps 64 value channels of a state in registers.
-
-It holds them transposed, so that a product with a key is a sum within each row of a warp.
-"""
+"""The delta rule's recurrence on Hopper. A CTA takes 64 value channels of one span's head."""
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +15,49 @@ from dsa_jax.pallas_kernels.common.mosaic.launch import (
     PER_ROW,
     WGMMA_ROWS,
     Ref,
-    full,
+    iota,
     launch,
     per_column,
     per_row,
 )
-from dsa_jax.pallas_kernels.delta_rule.contract import Verified, VerifyArgs
+from dsa_jax.pallas_kernels.delta_rule.contract import Advanced, SpanArgs, Verified, VerifyArgs
+from dsa_jax.pallas_kernels.delta_rule.mosaic.state import (
+    State,
+    exp_for_each_channel,
+    load_state,
+    store_state,
+)
 
-type _State = Float[Array, "64 K"]
+
+def decode(args: SpanArgs, card: Card) -> Advanced:
+    (spans, heads, _, value_dim), (_, key_heads, _, key_dim) = args.rows.v.shape, args.rows.k.shape
+    ops = Intrinsics(card.interpreted)
+    states = jax.new_ref(args.states)  # As a ref, they are updated in place.
+
+    def body(refs: dict[str, Ref], out: Ref) -> None:
+        span, head = lax.axis_index("span"), lax.axis_index("head")
+        first = lax.axis_index("part") * WGMMA_ROWS
+        own, at = pl.ds(first, WGMMA_ROWS), span * heads + head
+        read, write = refs["reads"][span], refs["writes"][span]
+        channels = lax.div(at, heads // key_heads) * key_dim + iota(key_dim, PER_COLUMN)
+        q, k = (ops.gather(refs[name], channels, PER_COLUMN) for name in ("q", "k"))
+        v = ops.gather(refs["v"], at * value_dim + first + iota(WGMMA_ROWS, PER_ROW), PER_ROW)
+
+        state = load_state(states.at[:, head, :, own], read, ops)
+        k = per_column(k, state)
+        state, _ = _run_row(state, k, v, refs["beta"][at], refs["decay"][at])
+        out[span, head, 0, own] = (state * per_column(q, state)).sum(axis=1)
+        store_state(states.at[:, head, :, own], write, state, ops)
+
+    kernel = launch(
+        body,
+        "dsa_delta_decode",
+        card,
+        {"span": spans, "head": heads, "part": value_dim // WGMMA_ROWS},
+        out_type=jax.ShapeDtypeStruct(args.rows.v.shape, jnp.float32),
+    )
+    operands = {name: x.ravel() for name, x in args.rows._asdict().items()}
+    return kernel(operands | {"reads": args.reads, "writes": args.writes}), jax.freeze(states)
 
 
 def verify(args: VerifyArgs, card: Card) -> Verified:
@@ -53,31 +85,28 @@ def verify(args: VerifyArgs, card: Card) -> Verified:
         for name, values in loaded.items():
             staged[name][...] = values
 
-        def key(name: str, row: Int[Array, ""]) -> _State:
+        def key(name: str, row: Int[Array, ""]) -> State:
             values = plgpu.load(staged[name].at[row], layout=PER_COLUMN, optimized=False)
             return per_column(values, state)
 
         def value(name: str, row: Int[Array, ""]) -> Float[Array, " 64"]:
             return plgpu.load(staged[name].at[row, own], layout=PER_ROW, optimized=False)
 
-        def exp(x: Float[Array, ""]) -> Float[Array, " 64"]:
-            return jnp.exp(full(WGMMA_ROWS, 0, PER_ROW) + x)
-
         decays = refs["decays"].at[seat, head]
         total = jnp.where(accepted > 0, decays[jnp.maximum(accepted - 1, 0)], 0)
 
-        def fold_row(row: Int[Array, ""], state: _State) -> _State:
-            update = value("updates", row) * exp(total - decays[row])
+        def fold_row(row: Int[Array, ""], state: State) -> State:
+            update = value("updates", row) * exp_for_each_channel(total - decays[row])
             return state + per_row(update, state) * key("keys", row)
 
-        state = lax.fori_loop(0, accepted, fold_row, state * per_row(exp(total), state))
+        state = lax.fori_loop(
+            0, accepted, fold_row, state * per_row(exp_for_each_channel(total), state)
+        )
         ops.store_transposed(folded.at[span, head, :, own], state)
 
-        def run_row(row: Int[Array, ""], state: _State) -> _State:
-            at, k = (span, head, row), key("k", row)
-            state *= per_row(exp(refs["decay"][at]), state)
-            update = refs["beta"][at] * (value("v", row) - (state * k).sum(axis=1))
-            state += per_row(update, state) * k
+        def run_row(row: Int[Array, ""], state: State) -> State:
+            at, k, v = (span, head, row), key("k", row), value("v", row)
+            state, update = _run_row(state, k, v, refs["beta"][at], refs["decay"][at])
             updates[*at, own] = update
             out[*at, own] = (state * key("q", row)).sum(axis=1)
             return state
@@ -109,3 +138,12 @@ def verify(args: VerifyArgs, card: Card) -> Verified:
         }
     )
     return out, updates, folded
+
+
+def _run_row(
+    state: State, k: State, v: Float[Array, " 64"], beta: Float[Array, ""], decay: Float[Array, ""]
+) -> tuple[State, Float[Array, " 64"]]:
+    """The state after one row, and the row's update. Each row of `k` is the key."""
+    state *= per_row(exp_for_each_channel(decay), state)
+    update = beta * (v - (state * k).sum(axis=1))
+    return state + per_row(update, state) * k, update

@@ -7,9 +7,55 @@ import triton.language as tl
 
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.triton import Grid, launch, next_power_of_2
-from dsa_jax.pallas_kernels.delta_rule.contract import Verified, VerifyArgs
+from dsa_jax.pallas_kernels.delta_rule.contract import (
+    FRESH,
+    Advanced,
+    SpanArgs,
+    Verified,
+    VerifyArgs,
+)
 
 _CHANNELS = 32
+_FRESH = tl.constexpr(FRESH)
+
+
+def decode(args: SpanArgs, card: Card) -> Advanced:
+    (spans, heads, _, value_dim), (_, key_heads, _, key_dim) = args.rows.v.shape, args.rows.k.shape
+    states = jax.new_ref(args.states)  # As a ref, they are updated in place.
+    out = launch(
+        dsa_delta_decode,
+        Grid(card, spans * heads * (value_dim // _CHANNELS)),
+        jax.ShapeDtypeStruct(args.rows.v.shape, jnp.float32),
+        states=states, reads=args.reads, writes=args.writes, **args.rows._asdict(),
+        entries=len(args.states), H=heads, G=key_heads, K=key_dim, V=value_dim,
+        PADDED_K=next_power_of_2(key_dim), CHANNELS=_CHANNELS,
+    )  # fmt: skip
+    return out, jax.freeze(states)
+
+
+@triton.jit
+def dsa_delta_decode(
+    states: tl.tensor, reads: tl.tensor, writes: tl.tensor, q: tl.tensor, k: tl.tensor,
+    v: tl.tensor, beta: tl.tensor, decay: tl.tensor, entries: tl.tensor, out: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr, K: tl.constexpr, V: tl.constexpr, PADDED_K: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    head = (tl.program_id(0) // (V // CHANNELS)).to(tl.int64)  # Counted over all spans.
+    own = tl.program_id(0) % (V // CHANNELS) * CHANNELS + tl.arange(0, CHANNELS)
+    channel = tl.arange(0, PADDED_K)[:, None]
+    real, at_keys = channel < K, head // (H // G) * K + channel
+    own_states = states + (head % H * K + channel) * V + own
+    read, write = tl.load(reads + head // H).to(tl.int64), tl.load(writes + head // H).to(tl.int64)
+
+    state = tl.zeros((PADDED_K, CHANNELS), tl.float32)
+    if read != _FRESH:
+        state = tl.load(own_states + read * H * K * V, real, other=0)
+    state *= tl.exp(tl.load(decay + head))
+    key = tl.load(k + at_keys, real, other=0)
+    state += key * (tl.load(beta + head) * (tl.load(v + head * V + own) - tl.sum(state * key, 0)))
+    tl.store(out + head * V + own, tl.sum(state * tl.load(q + at_keys, real, other=0), 0))
+    if write < entries:
+        tl.store(own_states + write * H * K * V, state, real)
 
 
 def verify(args: VerifyArgs, card: Card) -> Verified:

@@ -1,0 +1,129 @@
+"""The delta rule's chunks on Hopper. A CTA takes 64 value channels of one head through them all.
+
+The state is transposed, so every product here is the transpose of the reference's.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.pallas_kernels.common.dispatch import Card
+from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
+from dsa_jax.pallas_kernels.common.mosaic.launch import (
+    MATRIX,
+    PER_COLUMN,
+    WGMMA_ROWS,
+    Ref,
+    full,
+    launch,
+    matmul_nt,
+    operand_transforms,
+    per_column,
+    per_row,
+)
+from dsa_jax.pallas_kernels.delta_rule.contract import CONTINUED, Advanced, SpanArgs
+from dsa_jax.pallas_kernels.delta_rule.mosaic.coupling import couple
+from dsa_jax.pallas_kernels.delta_rule.mosaic.state import (
+    State,
+    exp_for_each_channel,
+    load_state,
+    store_state,
+)
+from dsa_jax.pallas_kernels.delta_rule.reference import cumulative
+
+_STAGES = 4
+
+type _Entries = tuple[Int[Array, ""], Int[Array, ""]]  # What a chunk reads and writes.
+
+
+def prefill(args: SpanArgs, card: Card) -> Advanced:
+    (chunks, heads, rows, value_dim), key_dim = args.rows.v.shape, args.rows.k.shape[3]
+    heads_per_key = heads // args.rows.k.shape[1]
+    ops, decays = Intrinsics(card.interpreted), cumulative(args.rows.decay)
+    states = jax.new_ref(args.states)  # As a ref, they are updated in place.
+
+    def body(refs: dict[str, Ref], out: Ref, staged: dict[str, Ref], loaded: Ref) -> None:
+        head = lax.axis_index("head")
+        own = pl.ds(lax.axis_index("part") * WGMMA_ROWS, WGMMA_ROWS)
+        own_states = states.at[:, head, :, own]
+
+        def start_copy(chunk: Int[Array, ""] | int) -> None:
+            @pl.when(chunk < chunks)
+            def _() -> None:
+                stage = lax.rem(chunk, _STAGES)
+                sources = {name: refs[name].at[chunk, head] for name in staged}
+                sources |= {x: refs[x].at[chunk, lax.div(head, heads_per_key)] for x in ("q", "k")}
+                sources["v"] = sources["v"].at[:, own]
+                for name, source in sources.items():
+                    plgpu.copy_gmem_to_smem(source, staged[name].at[stage], loaded.at[stage])
+
+        def load_entries(chunk: Int[Array, ""] | int) -> _Entries:
+            chunk = jnp.minimum(chunk, chunks - 1)
+            return refs["reads"][chunk], refs["writes"][chunk]
+
+        def run_chunk(chunk: Int[Array, ""], carry: tuple[State, _Entries]) -> tuple:
+            state, (read, write) = carry
+            next_entries = load_entries(chunk + 1)  # A chunk early, to hide their latency.
+            state = lax.cond(
+                read == CONTINUED, lambda: state, lambda: load_state(own_states, read, ops)
+            )
+            stage = lax.rem(chunk, _STAGES)
+            plgpu.barrier_wait(loaded.at[stage])
+            outputs, state = _advance(state, ops, **{x: ref.at[stage] for x, ref in staged.items()})
+            plgpu.commit_smem()  # Every warp has read this stage, so it can be filled again.
+            start_copy(chunk + _STAGES)
+            ops.store_transposed(out.at[chunk, head, :, own], outputs)
+            store_state(own_states, write, state, ops)
+            return state, next_entries
+
+        for chunk in range(min(_STAGES, chunks)):
+            start_copy(chunk)
+        zeros = full((WGMMA_ROWS, key_dim), 0, MATRIX)
+        lax.fori_loop(0, chunks, run_chunk, (zeros, load_entries(0)))
+
+    # wgmma's contraction must be a multiple of the swizzle, and most here are over a chunk's rows.
+    transforms = operand_transforms(rows, jnp.float16)
+    widths = {"q": key_dim, "k": key_dim, "v": WGMMA_ROWS, "solver": rows, "attention": rows}
+    staged = {
+        name: plgpu.SMEM((_STAGES, rows, width), jnp.float16, transforms=transforms)
+        for name, width in widths.items()
+    }
+    staged["decays"] = plgpu.SMEM((_STAGES, rows), jnp.float32)
+    kernel = launch(
+        body,
+        "dsa_delta_chunks",
+        card,
+        {"head": heads, "part": value_dim // WGMMA_ROWS},
+        out_type=jax.ShapeDtypeStruct(args.rows.v.shape, jnp.float32),
+        scratch_types=[staged, plgpu.Barrier(num_arrivals=len(staged), num_barriers=_STAGES)],
+    )
+    operands = {"q": args.rows.q, "k": args.rows.k, "v": args.rows.v, "decays": decays}
+    operands |= couple(args.rows, decays, card)._asdict()
+    out = kernel(operands | {"reads": args.reads, "writes": args.writes})
+    return out, jax.freeze(states)
+
+
+def _advance(
+    state: State, ops: Intrinsics, q: Ref, k: Ref, v: Ref, solver: Ref, attention: Ref, decays: Ref
+) -> tuple[Float[Array, "64 T"], State]:
+    """Computes one chunk's outputs, and the state after it."""
+
+    def scale_rows(x: Float[Array, "64 T"], log: Float[Array, " T"]) -> Float[Array, "64 T"]:
+        return x * per_column(jnp.exp(log), x)
+
+    def add_product(sums: Array, left: Array, right: Ref) -> Float[Array, "64 T"]:
+        """`sums + left @ right.T`."""
+        return ops.wgmma_accumulate(sums, left.astype(jnp.float16), right.transpose((1, 0)))
+
+    so_far = plgpu.load(decays, layout=PER_COLUMN, optimized=False)
+    total, zeros = decays[decays.shape[0] - 1], full((WGMMA_ROWS, len(so_far)), 0, MATRIX)
+    predicted, recalled = (scale_rows(add_product(zeros, state, x), so_far) for x in (k, q))
+    updates = add_product(matmul_nt(v.transpose((1, 0)), solver), -predicted, solver)
+    outputs = add_product(recalled, updates, attention)
+
+    state *= per_row(exp_for_each_channel(total), state)
+    updates = scale_rows(updates, total - so_far).astype(jnp.float16)
+    return outputs, ops.wgmma_accumulate(state, updates, k)
