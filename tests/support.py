@@ -215,13 +215,16 @@ def abstract_programs(model, **keywords):
     return Programs(abstract_models(config, mesh), config, mesh, Progress(False)), config
 
 
-def traced_step(model, kind, cached, extend=1, requests=1, rest=0, **keywords):
-    """A "prefill" or "decode" step of equal requests, whose prompts have `rest` more tokens."""
-    programs, config = abstract_programs(model, **keywords)
+def bucket_of(config, kind, cached, extend=1, requests=1, rest=0):
+    """Of a "prefill" or "decode" step of equal requests, whose prompts have `rest` more tokens."""
     sequence = Sequence([1] * (cached + extend + rest), greedy(), 2**30)
     work = [Work(sequence, cached, cached + extend, True)] * requests
-    step = Step(**{kind: work}, round_rows=config.limits.round_rows)
-    return programs.trace(choose_bucket(step, config))
+    return choose_bucket(Step(**{kind: work}, round_rows=config.limits.round_rows), config)
+
+
+def traced_step(model, kind, cached, extend=1, requests=1, rest=0, **keywords):
+    programs, config = abstract_programs(model, **keywords)
+    return programs.trace(bucket_of(config, kind, cached, extend, requests, rest))
 
 
 def environment_with(path=ROOT):

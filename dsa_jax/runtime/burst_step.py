@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Int, UInt
 
 from dsa_jax.models.layers.cache import LayerCache
+from dsa_jax.pallas_kernels.common.arrays import row_major
 from dsa_jax.runtime.sampler_step import sample
 from dsa_jax.runtime.step_types import Bucket, Emitted, GraphDef, Seats
 from dsa_jax.runtime.steps import forward
@@ -50,7 +51,8 @@ def burst(
                 seats, None, logits, lengths, None, emit_seats, settings, None,
                 mesh=graphdef.mesh, vocabulary=vocabulary, search=search, plain=True,
             )  # fmt: skip
-        return (caches, seats), emitted.tokens
+        # XLA may otherwise give the loop a transposed copy of every cache.
+        return (jax.tree.map(row_major, caches), seats), emitted.tokens
 
     state, tokens = lax.scan(step, (caches, seats), length=steps)
     return *state, list(map(Emitted, tokens))

@@ -10,15 +10,18 @@ import safetensors.numpy
 from dsa_jax import LLM, RefusalError, SamplingParams, SparseConfig
 from dsa_jax.entrypoints import cli
 from dsa_jax.models.layers.cache import total_bytes
+from dsa_jax.runtime.compilation import BurstBucket
 from dsa_jax.runtime.device_memory import DeviceMemory
 from dsa_jax.runtime.footprint import footprint
 from dsa_jax.runtime.memory import fit_memory
+from tests.cards import native
 from tests.support import (
     DATA,
     ROOT,
     abstract_programs,
     assert_reproduces,
     assert_same,
+    bucket_of,
     changed_config,
     changed_weights,
     expected,
@@ -28,6 +31,7 @@ from tests.support import (
     prompt_logprobs,
     rounds_of,
     small_llm,
+    traced_step,
 )
 
 HYBRID, DRAFT, CASES = DATA / "hybrid", DATA / "hybrid-domino", expected("hybrid")
@@ -176,6 +180,31 @@ def test_bfloat16_is_close_with_and_without_a_draft():
         assert len(errors) > 100 and max(errors) < 0.25 and np.mean(errors) < 0.03
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("implementation", ["mosaic", "triton"])
+def test_the_kernels_prefill_in_steps_beside_others_and_from_a_snapshot(implementation):
+    llm = small_llm(HYBRID, dtype="bfloat16", implementation=native(implementation), num_pages=64)
+    exact, text, params = small_llm(HYBRID), long_prompt(330, "hybrid"), greedy(1, logprobs=5)
+    prompts = [text[:70] + text[start : start + 50] for start in range(100, 280, 12)] + [text]
+    results = llm.generate(prompts, params)
+    assert [x.num_cached_tokens for x in results].count(64) >= 10
+    errors = []
+    for result, wanted in zip(results, exact.generate(prompts, params), strict=True):
+        [ours], [right] = (x.outputs[0].logprobs for x in (result, wanted))
+        [best] = wanted.outputs[0].token_ids
+        errors.append(abs(ours[best].logprob - right[best].logprob))
+    assert max(errors) < 0.25 and np.mean(errors) < 0.03
+
+
+@pytest.mark.slow
+def test_a_prefill_of_the_27b_shape_lowers_to_the_kernels_on_a_mesh(assume_h100, devices):
+    devices(4)
+    options = {"mesh": {"cp": 2, "tp": 2}, "hf_overrides": {"num_hidden_layers": 4}}
+    step = traced_step(LARGE, "prefill", 0, 1024, num_pages=32, **options)
+    text = step.lower(lowering_platforms=("cuda",)).as_text()
+    assert "dsa_delta_coupling" in text and "dsa_delta_chunks" in text
+
+
 def test_the_multimodal_layout_loads_and_converts(tmp_path):
     folder, text = (
         changed_config(HYBRID, tmp_path / "vl"),
@@ -220,6 +249,28 @@ def test_the_27b_shape_keeps_under_two_copies_of_a_state():
     configs = (abstract_programs(LARGE, draft=draft)[1] for draft in drafts)
     plain, with_rounds = (total_bytes(config.cache_shapes(0, 1)) for config in configs)
     assert 48 * 48 * 128 * 128 * 4 < plain < with_rounds < 2 * plain
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("implementation", ["mosaic", "xla"])
+@pytest.mark.parametrize("kind", ["prefill", "burst"])
+def test_no_step_holds_a_temporary_for_each_layer(implementation, kind):
+    """Such as a transposed copy of its states, or a buffer for its outputs."""
+
+    def temporaries(layers):
+        programs, config = abstract_programs(
+            LARGE, implementation=native(implementation), max_num_seqs=64, num_pages=200,
+            hf_overrides={"num_hidden_layers": layers},
+        )  # fmt: skip
+        if kind == "prefill":
+            key = bucket_of(config, "prefill", 0, 4096)
+        else:
+            key = BurstBucket(bucket_of(config, "decode", 64), 4, None)
+        compiled = programs.trace(key).lower().compile({"xla_gpu_autotune_level": 0})
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    one_layers_outputs = 4096 * 48 * 128 * 4  # Its states are twice that.
+    assert temporaries(12) < temporaries(4) + 3 * one_layers_outputs
 
 
 def test_decay_rates_keep_their_float32_values_in_a_bfloat16_model(tmp_path):
