@@ -47,6 +47,12 @@ def _checkpoint(name: str, value: Any) -> Any:
     return value
 
 
+def _template(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise RefusalError(f"{name} must be a Jinja file or a template's text, not {value!r}")
+    return os.fspath(value)
+
+
 def _mesh(name: str, value: Any) -> dict[str, int]:
     if not isinstance(value, Mapping):
         raise RefusalError(f"{name} must be a dict such as {{'cp': 2, 'tp': 2}}, not {value!r}")
@@ -164,6 +170,9 @@ class EngineConfig(pydantic.BaseModel, frozen=True, strict=True):
     )
     generation_config: Literal["vllm", "auto"] = Field(
         "vllm", description="With auto, generation_config.json sets the sampling defaults."
+    )
+    chat_template: Annotated[str, _checked(_template)] | None = Field(
+        None, description="A Jinja file, or a template's text, to use in place of the checkpoint's."
     )
     reasoning_parser: Literal["qwen3", "auto", "none"] | None = Field(
         None,

@@ -53,7 +53,7 @@ def build_engine(settings: EngineConfig) -> Engine:
     fit_memory(wanted, memories, settings.given)  # Refuses before the weights are downloaded.
     folder = wanted[0].location.folder
     no_tokenizer = settings.random_weights and not (folder / "tokenizer.json").exists()
-    tokenizer = None if no_tokenizer else Tokenizer(folder)
+    tokenizer = None if no_tokenizer else Tokenizer(folder, settings.chat_template)
     defaults = read_sampling_defaults(folder) if settings.generation_config == "auto" else {}
 
     start = time.perf_counter()

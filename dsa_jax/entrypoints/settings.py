@@ -57,7 +57,7 @@ def _read_config(path: Path) -> dict[str, Any]:
             stored["sparse"] = SparseConfig(**stored["sparse"])
     except RefusalError as error:
         raise RefusalError(f"{path}: {error}") from None
-    for name in ("model", "draft", "sparse"):
+    for name in ("model", "draft", "sparse", "chat_template"):
         if isinstance(stored.get(name), str) and stored[name]:
             stored[name] = _from_folder(path.parent, stored[name], may_be_hub_id=name != "sparse")
     draft = stored.get("speculative_config")

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from dsa_jax.common.files import parse_json
+from dsa_jax.common import checks
+from dsa_jax.common.files import parse_json, read_text
 from dsa_jax.errors import RefusalError
 from dsa_jax.text import sandbox
 from dsa_jax.text.control_tokens import ControlTokens, unguessable_digits
@@ -27,14 +28,21 @@ _RESERVED_KWARGS = "messages", "conversations", "chat_template", "return_assista
 
 
 class ChatTemplate:
-    """A checkpoint's chat template. It is read on first use, so a bad one spoils only chat."""
+    """A checkpoint's chat template, or the `given` one: a Jinja file, or a template's text.
 
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+    The checkpoint's is read on first use, so that a bad one spoils only chat.
+    """
+
+    def __init__(self, folder: Path, settings: dict[str, Any], given: str | Path | None) -> None:
         self._folder, self._settings = folder, settings
+        self._given = None if given is None else _given_source(given)
+        self._name = f"the chat template of {folder}" if given is None else "chat_template"
         self._named_tokens = named_tokens(settings)
 
     @functools.cached_property
     def _sources(self) -> dict[str, str]:
+        if self._given is not None:
+            return {"default": self._given}
         return read_chat_templates(self._folder, self._settings)
 
     @property
@@ -77,10 +85,10 @@ class ChatTemplate:
         except sandbox.TemplateError as error:
             roles = ", ".join(dict.fromkeys(repr(message["role"]) for message in chat))
             reason = controls.unescape(f"{error} (the conversation's roles are {roles})")
-            raise RefusalError(f"the chat template of {self._folder} failed: {reason}") from None
+            raise RefusalError(f"{self._name} failed: {reason}") from None
         if (dropped := _dropped_message(source, chat, variables)) is not None:
             raise RefusalError(
-                f"the chat template of {self._folder} leaves out message {dropped}, which has "
+                f"{self._name} leaves out message {dropped}, which has "
                 f"the role {messages[dropped]['role']!r}: use a role that it knows"
             )
         return prompt
@@ -89,10 +97,17 @@ class ChatTemplate:
         name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise RefusalError(
-                f"chat needs a chat template, and {self._folder} has none, so use generate with "
-                "plain text"
+                f"chat needs a chat template, and {self._folder} has none: give one as "
+                "chat_template, or use generate with plain text"
             )
         return self._sources[name]
+
+
+def _given_source(given: str | Path) -> str:
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return given
+    with checks.naming("chat_template"):
+        return read_text(Path(given).expanduser())
 
 
 def _variables(kwargs: Mapping[str, Any], controls: ControlTokens) -> dict[str, Any]:

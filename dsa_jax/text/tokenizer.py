@@ -21,13 +21,16 @@ if TYPE_CHECKING:
 class Tokenizer:
     """The tokenizer and chat template of the checkpoint in `folder`. Threads may share one.
 
+    Args:
+        chat_template: A Jinja file, or a template's text, to use in place of the checkpoint's.
+
     Attributes:
         backend: The `tokenizers` object that does the work. It must not be changed.
         eos_id: The tokenizer's own end-of-sequence token, if its settings name one.
         special_tokens: The text of each token that `decode` skips, by id.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | Path | None = None) -> None:
         settings = read_settings(folder)
         self._pretrained = load_tokenizer(folder, settings)
         self.backend: tokenizers.Tokenizer = self._pretrained.backend_tokenizer
@@ -35,7 +38,7 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {i: x.content for i, x in added.items() if x.special}
         self._vocabulary = Vocabulary(self.backend)
-        self._template = ChatTemplate(folder, settings)
+        self._template = ChatTemplate(folder, settings, chat_template)
 
     @property
     def chat_template_digest(self) -> str:

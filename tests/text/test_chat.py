@@ -40,6 +40,18 @@ def test_a_template_gives_the_same_prompt_wherever_it_is_stored(tmp_path):
     assert prompt_of(make_tokenizer(tmp_path, chat_template=CHATML), [USER]) == "file"
 
 
+def test_a_given_template_replaces_the_checkpoints(tmp_path):
+    path, source = tmp_path / "own.jinja", "é{{ messages[0].content }}"
+    path.write_text(source, encoding="utf-8-sig")
+    for given in (source, path, str(path)):
+        tokenizer = Tokenizer(NANO, given)
+        assert prompt_of(tokenizer, [USER]) == "éHi"
+        assert tokenizer.chat_template_digest != TOKENIZER.chat_template_digest
+    assert tokenizer.for_users.chat_template == source
+    with pytest.raises(RefusalError, match=r"chat_template: cannot read typo\.jinja"):
+        Tokenizer(NANO, "typo.jinja")
+
+
 def test_tools_select_the_template_named_for_them(tmp_path):
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("tools")
