@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
 from dsa_jax.common import checks
-from dsa_jax.common.files import read_json
+from dsa_jax.common.files import atomic_write, read_json
 from dsa_jax.errors import RefusalError
 from dsa_jax.pallas_kernels.attention.contract import SAMPLE_STEP
 from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, round_up
@@ -194,13 +194,10 @@ class SparseConfig:
         plan = {"format": _FORMAT, "version": self._VERSION, **self._resolved()}
         if self.method == "standard":  # Readers that predate the field then still open the plan.
             del plan["method"]
-        target = Path(path).expanduser().resolve()
-        partial = target.with_name(f".{target.name}.{os.getpid()}")
         try:
-            partial.write_text(json.dumps(plan, indent=2) + "\n", encoding="utf-8")
-            partial.replace(target)
+            with atomic_write(Path(path).expanduser()) as new:
+                new.write_text(json.dumps(plan, indent=2) + "\n", encoding="utf-8")
         except OSError as error:
-            partial.unlink(missing_ok=True)
             raise RefusalError(f"cannot write {path}: {error.strerror}") from None
 
     @classmethod

@@ -1,6 +1,12 @@
-"""Reads text and JSON files, however an editor or a shell saved them."""
+"""Reads text and JSON files, however an editor or a shell saved them, and writes atomically."""
 
+import contextlib
+import glob
 import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,3 +64,41 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise RefusalError(f"{path} must hold a JSON object, not {type(content).__name__}")
     return content
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yields a new path, at which to make a file or a folder that then replaces `path`.
+
+    Whatever stops the process, `path` has either its old content or all of the new. It keeps its
+    permissions, and a symbolic link stays one. A failure raises `OSError`.
+    """
+    target = path.resolve()
+    with tempfile.TemporaryDirectory(prefix=_partial_prefix(target), dir=target.parent) as folder:
+        new = Path(folder, "new")  # Unlike the folder's, its permissions follow the umask.
+        yield new
+        if target.exists():
+            shutil.copymode(target, new)
+        for written in [*new.rglob("*"), new]:
+            _sync(written)
+        new.replace(target)
+    _sync(target.parent)  # Or a power cut could undo the rename.
+
+
+def remove_partial_writes(path: Path) -> None:
+    """Removes what `atomic_write` left when it was killed. No other process may be writing."""
+    target = path.resolve()
+    for folder in target.parent.glob(glob.escape(_partial_prefix(target)) + "*"):
+        shutil.rmtree(folder)
+
+
+def _partial_prefix(target: Path) -> str:
+    return f".{target.name}.partial-"
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

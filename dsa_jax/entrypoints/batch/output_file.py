@@ -3,11 +3,11 @@
 import contextlib
 import fcntl
 import os
-import stat
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from dsa_jax.common.files import atomic_write, remove_partial_writes
 from dsa_jax.errors import RefusalError
 
 _SYNC_SECONDS = 1.0
@@ -71,36 +71,20 @@ class OutputFile:
 
     def replace(self, lines: Iterable[bytes]) -> None:
         """Swaps the content for `lines` in one step. At every moment the path's file is locked."""
-        target = self.path.resolve()  # A symbolic link must stay one.
-        temporary = target.with_name(f".{target.name}.rewrite")
-        temporary.unlink(missing_ok=True)  # Left by a run that was killed here.
-        descriptor = os.open(temporary, _FLAGS | os.O_EXCL, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            os.fchmod(descriptor, stat.S_IMODE(os.fstat(self._descriptor).st_mode))
-            with open(descriptor, "ab", closefd=False) as file:
-                file.writelines(lines)
-            os.fsync(descriptor)
-            os.replace(temporary, target)
-        except BaseException:
-            os.close(descriptor)
-            temporary.unlink(missing_ok=True)
-            raise
-        replaced, self._descriptor = self._descriptor, descriptor
-        os.close(replaced)
-        _sync_folder(target.parent)
+        remove_partial_writes(self.path)
+        with contextlib.ExitStack() as on_failure:
+            with atomic_write(self.path) as new:
+                descriptor = os.open(new, _FLAGS, 0o600)
+                on_failure.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                with open(descriptor, "ab", closefd=False) as file:
+                    file.writelines(lines)
+            on_failure.pop_all()
+        os.close(self._descriptor)
+        self._descriptor = descriptor
 
     def close(self) -> None:
         try:
             os.fsync(self._descriptor)
         finally:
             os.close(self._descriptor)
-
-
-def _sync_folder(folder: Path) -> None:
-    """Without this, a power cut could undo a rename, and so lose all that was appended since."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
