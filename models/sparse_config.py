@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
@@ -26,8 +26,11 @@ TAIL_ROWS = 128  # A prompt's last rows select for themselves, and not in tiles.
 DENSE_BELOW = {"standard": 24576, "fast": 12288}
 _ROW_DELAY = {"standard": 1, "fast": 3}
 
-_FORMAT = "dsa-jax sparse plan"
-_DEFAULT_BUDGETS = 2048, 4096, 2048  # Tokens for a row, tokens for a tile, and candidate blocks.
+_FORMAT, _NEWEST_VERSION = "dsa-jax sparse plan", 4
+_DEFAULT_TOP_K = 2048
+# With these budgets (tokens for a row, tokens for a tile, and candidate blocks), a plan before
+# version 4 was dense at first.
+_EARLIER_BUDGETS = 2048, 4096, 2048
 # A tile's tokens for each of a row's. The fast method's extra ones make up for its fewer queries.
 _TILE_FACTOR = {"standard": 2, "fast": 2.25}
 _SAFE_DENSE_LAYERS = 2
@@ -44,22 +47,22 @@ class SparseConfig:
         block_size: Keys in a block. Only 8.
         compress_ratio: Tokens that share an index key, 1 or 2.
         query_tile: Prompt rows that share a selection: 16, or 1 for none.
-        tile_top_k: Tokens that such a tile attends to, a multiple of 16. None is twice `top_k`,
-            or 2.25 times for the fast method.
+        tile_top_k: Tokens that such a tile attends to, a multiple of 16. None is 2.25 times
+            `top_k`, or twice for the standard method.
         roles: One for each layer. None is the safe plan: the first two attention layers are
             dense, and the others are sources.
-        dense_below: Rows before this position, a multiple of 16, attend densely. None is 24,576
-            (12,288 for the fast method) with the default budgets or larger ones, and otherwise 0.
-        method: "standard", or "fast", which is faster. It scores with half of each head's
-            channels, and its tiles with half as many queries. Its rows that select for themselves
-            are dense up to three times `dense_below`, and also attend to a sample of the tokens
-            that they leave out.
+        dense_below: Rows before this position, a multiple of 16, attend densely. None is 12,288
+            (24,576 for the standard method) if `top_k` is at least 2048, and otherwise 0.
+        method: "fast" or "standard". The fast method scores with half of each head's channels,
+            and its tiles with half as many queries. Its rows that select for themselves are dense
+            up to three times `dense_below`, and also attend to a sample of the tokens that they
+            leave out.
         calibrated_for: The fingerprint of the only model that may use this plan. None is any.
     """
 
-    _VERSION: ClassVar[int] = 3  # Of the plan file.
+    _VERSION: ClassVar[int] = _NEWEST_VERSION  # In which it is saved.
 
-    top_k: int = 2048
+    top_k: int = _DEFAULT_TOP_K
     candidate_blocks: int = 2048
     block_size: int = BLOCK_SIZE
     compress_ratio: int = 1
@@ -67,7 +70,7 @@ class SparseConfig:
     tile_top_k: int | None = None
     roles: Sequence[Role] | None = None
     dense_below: int | None = None
-    method: Method = "standard"
+    method: Method = "fast"
     calibrated_for: str | None = None
 
     def __post_init__(self) -> None:
@@ -148,11 +151,8 @@ class SparseConfig:
     def _dense_below(self) -> int:
         if self.dense_below is not None:
             return self.dense_below
-        return DENSE_BELOW[self.method] if self._starts_late() else 0
-
-    def _starts_late(self) -> bool:
-        # A larger budget is slower, so it pays no earlier than the default does.
-        return (self.top_k, self.tile_tokens, self.candidate_blocks) >= _DEFAULT_BUDGETS
+        # A larger top_k is slower, so it pays no earlier than the default does.
+        return DENSE_BELOW[self.method] if self.top_k >= _DEFAULT_TOP_K else 0
 
     def sparse_rows(self, start: int, end: int, prompt_len: int) -> int:
         """How many rows at the positions `[start, end)` select their keys in some layer."""
@@ -192,8 +192,6 @@ class SparseConfig:
         """Writes the plan as JSON. A failed write leaves an existing file as it was."""
         # Resolved, so that a later change of the defaults cannot change the plan.
         plan = {"format": _FORMAT, "version": self._VERSION, **self._resolved()}
-        if self.method == "standard":  # Readers that predate the field then still open the plan.
-            del plan["method"]
         try:
             with atomic_write(Path(path).expanduser()) as new:
                 new.write_text(json.dumps(plan, indent=2) + "\n", encoding="utf-8")
@@ -204,29 +202,36 @@ class SparseConfig:
     def load(cls, path: str | os.PathLike[str]) -> "SparseConfig":
         """Reads a plan of any version. It keeps the meaning that it had when it was written."""
         plan = read_json(Path(path).expanduser())
-        try:
+        with checks.naming(path):
             if (kind := plan.pop("format", _FORMAT)) != _FORMAT:
                 raise RefusalError(f"the format is {kind!r}, not {_FORMAT!r}")
+            if "method" in plan and "version" not in plan:
+                raise RefusalError(f'method needs "version": {_NEWEST_VERSION}')
             # Plans were written by hand without a version when 2 was the newest.
-            version = checks.integer("version", plan.pop("version", 2))
-            if version > SparseConfig._VERSION:
-                raise RefusalError(f"version {version} needs a newer dsa-jax")
-            if version < 3 and "method" in plan:
-                raise RefusalError('method needs "version": 3')
-            if version == 1:
-                plan = {"query_tile": 1, "dense_below": 0} | plan
-            return cls(**plan) if version > 2 else Version2Plan(**plan)
-        except RefusalError as error:
-            raise RefusalError(f"{path}: {error}") from None
+            return plan_of_version(checks.integer("version", plan.pop("version", 2)), plan)
 
 
-class Version2Plan(SparseConfig):
-    """A plan of version 1 or 2, whose None for `roles` and `dense_below` follows earlier rules."""
+def plan_of_version(version: int, fields: Mapping[str, Any]) -> SparseConfig:
+    """The plan that these fields stand for, with that version's defaults for those left open."""
+    if version > _NEWEST_VERSION:
+        raise RefusalError(f"version {version} needs a newer dsa-jax")
+    if version == _NEWEST_VERSION:
+        return SparseConfig(**fields)
+    defaults: dict[str, Any] = {"method": "standard"}
+    if version == 1:
+        defaults |= {"query_tile": 1, "dense_below": 0}
+    plan = (SparseConfig if version == 3 else _Version2Plan)(**{**defaults, **fields})
+    if plan.dense_below is not None:
+        return plan
+    budgets = plan.top_k, plan.tile_tokens, plan.candidate_blocks
+    starts_late = budgets >= _EARLIER_BUDGETS if version == 3 else budgets == _EARLIER_BUDGETS
+    return dataclasses.replace(plan, dense_below=DENSE_BELOW[plan.method] if starts_late else 0)
+
+
+class _Version2Plan(SparseConfig):
+    """A plan of version 1 or 2, whose safe plan counts DeltaNet layers among the first two."""
 
     _VERSION = 2
-
-    def _starts_late(self) -> bool:
-        return (self.top_k, self.tile_tokens, self.candidate_blocks) == _DEFAULT_BUDGETS
 
     def _safe_sources(self, attention_layers: Sequence[int]) -> Sequence[int]:
         return [layer for layer in attention_layers if layer >= _SAFE_DENSE_LAYERS]

@@ -57,6 +57,7 @@ def main() -> int:
             compress_ratio=args.compress_ratio,
             query_tile=1,
             roles=roles,
+            method="standard",
         )
         value = perplexity(args.model, ids, args.dtype, plan)
         worst = max(worst, value / dense - 1)

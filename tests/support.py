@@ -52,6 +52,7 @@ SMALL_FLAGS = [
 
 # Every role, with budgets that leave a choice within 512 tokens.
 _BUDGETS = {"top_k": 160, "tile_top_k": 176, "roles": ["dense", "source", "consumer", "reuse"]}
+_BUDGETS["method"] = "standard"
 PLANS = [
     SparseConfig(**_BUDGETS, candidate_blocks=24),
     SparseConfig(**_BUDGETS, candidate_blocks=13, compress_ratio=2),

@@ -20,8 +20,11 @@ _TABLES = "sampling", "chat_template_kwargs"
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """`sparse_table` is the file's `[sparse]` as it was written, if that is the engine's plan."""
+
     engine: EngineConfig
     defaults: RequestDefaults
+    sparse_table: dict[str, Any] | None = None
 
 
 def load_settings(
@@ -39,10 +42,14 @@ def load_settings(
     keywords = stored | engine_flags
     if "model" not in keywords:
         raise RefusalError("there is no model: give --model, or set model in --config")
+    sparse_table = keywords["sparse"] if isinstance(keywords.get("sparse"), dict) else None
+    if sparse_table is not None:
+        with checks.naming(path):
+            keywords["sparse"] = SparseConfig(**sparse_table)
     SamplingParams(**defaults.sampling)  # A bad default is refused once, not in every row.
     engine = EngineConfig(**keywords)
     request_share(engine.gpu_memory_utilization)  # Joining the other hosts will start JAX.
-    return Settings(engine, defaults)
+    return Settings(engine, defaults, sparse_table)
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -51,12 +58,8 @@ def _read_config(path: Path) -> dict[str, Any]:
         stored = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise RefusalError(f"{path}: {error}") from None
-    try:
+    with checks.naming(path):
         _check_keys(stored)
-        if isinstance(stored.get("sparse"), dict):
-            stored["sparse"] = SparseConfig(**stored["sparse"])
-    except RefusalError as error:
-        raise RefusalError(f"{path}: {error}") from None
     for name in ("model", "draft", "sparse", "chat_template"):
         if isinstance(stored.get(name), str) and stored[name]:
             stored[name] = _from_folder(path.parent, stored[name], may_be_hub_id=name != "sparse")

@@ -26,7 +26,9 @@ from tests.support import (
     watching_launches,
 )
 
-LATE_PLAN = SparseConfig(top_k=32, tile_top_k=48, candidate_blocks=24, dense_below=48)
+LATE_PLAN = SparseConfig(
+    top_k=32, tile_top_k=48, candidate_blocks=24, dense_below=48, method="standard"
+)
 FAST_PLAN = SparseConfig(top_k=32, tile_top_k=48, dense_below=80, method="fast")
 MESHES = [{}, {"cp": 2}, {"dp": 2}]
 

@@ -55,7 +55,8 @@ def test_every_row_reads_its_own_prefix_and_no_page_leaks(seed):
     if limits.enable_prefix_caching and seed % 2:
         limits = dataclasses.replace(limits, num_snapshots=rng.randint(1, 6))
     if seed % 3 == 0:  # A stage then starts in the middle of a span.
-        limits = dataclasses.replace(limits, sparse=SparseConfig(top_k=32, dense_below=48))
+        plan = SparseConfig(top_k=32, dense_below=48, method="standard")
+        limits = dataclasses.replace(limits, sparse=plan)
     if round_rows == 1:
         steps, single_steps = rng.choice([(1, 1), (1, 4), (3, 3), (8, 8)])
         limits = dataclasses.replace(limits, burst_steps=steps, single_burst_steps=single_steps)

@@ -68,7 +68,7 @@ def test_sparse_attention_on_the_kernels_keeps_the_perplexity(query_tile):
 
     dense, _ = perplexity(False)
     sparse, kernels = perplexity(
-        SparseConfig(top_k=512, candidate_blocks=192, query_tile=query_tile)
+        SparseConfig(top_k=512, candidate_blocks=192, query_tile=query_tile, method="standard")
     )
     print(f"perplexity {sparse:.3f} with query_tile={query_tile}, and {dense:.3f} dense")
     assert {"top_k", "prepare_heads"} < kernels and sparse != dense

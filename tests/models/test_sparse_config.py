@@ -11,6 +11,7 @@ PLAN = SparseConfig(
     candidate_blocks=128,
     compress_ratio=2,
     roles=["dense", "source", "consumer", "reuse"],
+    method="standard",
 )
 
 
@@ -43,10 +44,37 @@ def test_version_3_opens():
     assert plan.method == "standard"
 
 
-def test_a_saved_plan_keeps_its_method(tmp_path):
-    SparseConfig(method="fast").save(tmp_path / "plan.json")
-    assert SparseConfig.load(tmp_path / "plan.json") == SparseConfig(method="fast")
-    assert SparseConfig(method="fast", dense_below=24576, tile_top_k=4096) != SparseConfig()
+def test_version_4_opens():
+    assert SparseConfig.load(DATA / "plan-v4.json") == dataclasses.replace(PLAN, method="fast")
+
+
+def test_the_fast_method_is_the_default_whatever_else_is_given():
+    assert SparseConfig().method == SparseConfig(top_k=1024).method == "fast"
+
+
+@pytest.mark.parametrize("method", ["fast", "standard"])
+def test_a_saved_plan_keeps_its_method(tmp_path, method):
+    SparseConfig(method=method).save(tmp_path / "plan.json")
+    assert SparseConfig.load(tmp_path / "plan.json").method == method
+
+
+@pytest.mark.parametrize(
+    ("fields", "method", "dense_length"),
+    [
+        ({"version": 4, "candidate_blocks": 1024}, "fast", 12288),
+        ({"version": 3, "candidate_blocks": 1024}, "standard", 2048),
+        ({"version": 3, "candidate_blocks": 4096}, "standard", 24576),
+        ({"version": 3, "method": "fast", "candidate_blocks": 1024}, "fast", 12288),
+        ({"version": 2}, "standard", 24576),
+        ({"version": 1}, "standard", 2048),
+    ],
+)
+def test_open_fields_have_the_defaults_of_the_plans_version(tmp_path, fields, method, dense_length):
+    (path := tmp_path / "plan.json").write_text(json.dumps(fields))
+    for _ in ("as written", "saved again"):
+        plan = SparseConfig.load(path)
+        assert (plan.method, plan.dense_length) == (method, dense_length)
+        plan.save(path)
 
 
 @pytest.mark.parametrize(
@@ -74,30 +102,36 @@ def test_the_safe_plan_counts_attention_layers():
 
 
 @pytest.mark.parametrize(
-    ("budgets", "dense_length"),
+    ("fields", "dense_length"),
     [
-        ({}, 24576),
-        ({"query_tile": 1}, 24576),
-        ({"top_k": 4096}, 24576),
-        ({"tile_top_k": 8192}, 24576),
-        ({"candidate_blocks": 4096}, 24576),
-        ({"candidate_blocks": 512}, 2048),
+        ({}, 12288),
+        ({"top_k": 4096}, 12288),
         ({"top_k": 512}, 512),
         ({"dense_below": 0}, 2048),
-        ({"method": "fast"}, 12288),
-        ({"method": "fast", "query_tile": 1}, 36864),
-        ({"method": "fast", "top_k": 512}, 512),
+        ({"query_tile": 1}, 36864),
+        ({"method": "standard"}, 24576),
+        ({"method": "standard", "query_tile": 1}, 24576),
     ],
 )
-def test_a_larger_budget_stays_dense_at_least_as_long(budgets, dense_length):
-    assert SparseConfig(**budgets).dense_length == dense_length
+def test_a_plan_stays_dense_until_it_pays(fields, dense_length):
+    assert SparseConfig(**fields).dense_length == dense_length
+
+
+@pytest.mark.parametrize("method", ["fast", "standard"])
+@pytest.mark.parametrize("roles", [None, ["source", "consumer"]])
+@pytest.mark.parametrize(
+    "budget", [{"candidate_blocks": 1024}, {"candidate_blocks": 4096}, {"tile_top_k": 2048}]
+)
+def test_no_budget_but_top_k_moves_the_start_of_sparse_attention(method, roles, budget):
+    plan = SparseConfig(method=method, roles=roles)
+    assert dataclasses.replace(plan, **budget).dense_length == plan.dense_length
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"version": 4, "new": 1}', "newer dsa-jax"),
-        ('{"method": "fast"}', 'needs "version": 3'),
+        ('{"version": 5, "new": 1}', "newer dsa-jax"),
+        ('{"method": "fast"}', 'needs "version": 4'),
         ('{"format": "other"}', "format"),
         ('{"topk": 64}', "did you mean 'top_k'"),
         ('{"top_k": 64,}', "not valid JSON"),

@@ -65,6 +65,7 @@ PLAN = {
     "roles": ["dense", "source", "consumer", "reuse"],
     "dense_below": 0,
     "calibrated_for": "222ece71d2862dc7",
+    "method": "standard",  # The changelog's upgrade step.
 }
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 8192}
 HI = [{"role": "user", "content": "Hi"}]

@@ -53,7 +53,11 @@ def test_greedy_decoding_moves_nothing_of_vocabulary_size(devices, tmp_path):
 def test_a_cp_rank_does_its_share_of_the_scoring(on_cpus, tmp_path, query_tile):
     model = changed_config(NANO, tmp_path, num_hidden_layers=2, layer_types=None)
     plan = SparseConfig(
-        top_k=64, candidate_blocks=16, query_tile=query_tile, roles=["source", "consumer"]
+        top_k=64,
+        candidate_blocks=16,
+        query_tile=query_tile,
+        roles=["source", "consumer"],
+        method="standard",
     )
 
     def dot_products(cp):
@@ -72,7 +76,8 @@ def test_a_cp_rank_does_its_share_of_the_scoring(on_cpus, tmp_path, query_tile):
 
 @pytest.mark.parametrize("mode", ["rows", "tiles"])
 def test_a_consumer_has_no_temporary_that_grows_with_the_context(on_cpus, mode):
-    mesh, plan = build_mesh(MeshShape(cp=2, tp=2)), SparseConfig(top_k=64, candidate_blocks=16)
+    mesh = build_mesh(MeshShape(cp=2, tp=2))
+    plan = SparseConfig(top_k=64, candidate_blocks=16, method="standard")
 
     def temporary_bytes(role, context):
         def rank(q, cache, rows, blocks):
@@ -106,7 +111,8 @@ jax.config.update("jax_mock_gpu_topology", sys.argv[2])
 from tests.hlo import launched
 from tests.support import *
 
-plan = SparseConfig(roles=["dense", "source", "consumer", "reuse"] * 9, dense_below=4096)
+roles = ["dense", "source", "consumer", "reuse"] * 9
+plan = SparseConfig(roles=roles, dense_below=4096, method="standard")
 mesh = json.loads(sys.argv[1])
 options = {"num_pages": 140, "max_num_seqs": 1, "max_model_len": 8300}
 options["implementation"] = sys.argv[3]

@@ -26,7 +26,7 @@ from tests.support import (
     small_llm,
 )
 
-BUDGETS = SparseConfig(top_k=160, candidate_blocks=24)
+BUDGETS = SparseConfig(top_k=160, candidate_blocks=24, method="standard")
 SIZES = {"max_model_len": 641, "num_pages": 41}
 
 

@@ -59,7 +59,7 @@ def run_batch(settings: Settings, input_path: Path, output_path: Path) -> Summar
         version = VERSIONS[hosts.from_all(journal.version if journal else 0)[0]](input_file)
         done = LineSet(hosts.from_first(bytes(journal.done.bits) if journal else b""))
 
-        engine = build_engine(version.engine_config(settings.engine))
+        engine = build_engine(version.engine_config(settings))
         runner = BatchRunner(engine, settings, version, journal)
         hosts.on_first(lambda: journal.start(runner.settings_digest) if journal else None)
 

@@ -5,7 +5,6 @@ rely on every recipe here. A new setting may join a digest only where it is not 
 """
 
 import abc
-import dataclasses
 import hashlib
 import json
 import re
@@ -16,8 +15,9 @@ from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.processor import Processor
 from dsa_jax.entrypoints.batch.input_file import InputFile
 from dsa_jax.entrypoints.batch.lines import Line
+from dsa_jax.entrypoints.settings import Settings
 from dsa_jax.errors import RefusalError
-from dsa_jax.models.sparse_config import SparseConfig, Version2Plan
+from dsa_jax.models.sparse_config import SparseConfig, plan_of_version
 from dsa_jax.protocol.requests import RequestDefaults
 
 _REQUEST_ID = r"(?P<settings>[0-9a-f]{12})-(?P<request>[0-9a-f]{24})(-(?P<line>[0-9]{1,18}))?"
@@ -45,9 +45,9 @@ class OutputVersion(abc.ABC):
     def __init__(self, input_file: InputFile) -> None:
         self._input = input_file
 
-    def engine_config(self, config: EngineConfig) -> EngineConfig:
+    def engine_config(self, settings: Settings) -> EngineConfig:
         """The user's settings, with the meaning that they have in this version."""
-        return config
+        return settings.engine
 
     @abc.abstractmethod
     def settings_digest(self, engine: Engine, defaults: RequestDefaults) -> str:
@@ -71,6 +71,11 @@ class Version3(OutputVersion):
 
     NUMBER = 3
     ROW_ID = re.compile(f"dsa-jax-3-{_REQUEST_ID}")
+
+    def engine_config(self, settings: Settings) -> EngineConfig:
+        if settings.sparse_table is None:
+            return settings.engine
+        return settings.engine.replace(sparse=plan_of_version(3, settings.sparse_table))
 
     def settings_digest(self, engine: Engine, defaults: RequestDefaults) -> str:
         tokenizer, rope = engine.processor.tokenizer, engine.config.model.attention.rope
@@ -114,16 +119,6 @@ class Version3(OutputVersion):
         return RowMatch(line=None if has_moved else entry.number, same_request=True)
 
 
-class Version2(Version3):
-    """As version 3, but `sparse=True` stands for the standard method."""
-
-    NUMBER = 2
-    ROW_ID = re.compile(f"dsa-jax-2-{_REQUEST_ID}")
-
-    def engine_config(self, config: EngineConfig) -> EngineConfig:
-        return config.replace(sparse=SparseConfig()) if config.sparse is True else config
-
-
 class Version1(OutputVersion):
     """A row belongs to a line's number in one exact input. Release 0.1.0 wrote this version."""
 
@@ -132,13 +127,11 @@ class Version1(OutputVersion):
         r"dsa-jax-1-(?P<input>[0-9a-f]{12})-(?P<settings>[0-9a-f]{12})-(?P<line>[0-9]{1,18})"
     )
 
-    def engine_config(self, config: EngineConfig) -> EngineConfig:
-        # That release filled in a plan's defaults by older rules. A plan file names its own.
-        if config.sparse is True:
-            return config.replace(sparse=Version2Plan())
-        if isinstance(config.sparse, SparseConfig):
-            return config.replace(sparse=Version2Plan(**dataclasses.asdict(config.sparse)))
-        return config
+    def engine_config(self, settings: Settings) -> EngineConfig:
+        table = {} if settings.engine.sparse is True else settings.sparse_table
+        if table is None:
+            return settings.engine
+        return settings.engine.replace(sparse=plan_of_version(2, table))
 
     def settings_digest(self, engine: Engine, defaults: RequestDefaults) -> str:
         rope = engine.config.model.attention.rope
@@ -178,7 +171,7 @@ class Version1(OutputVersion):
         return RowMatch(line=number, same_request=True)
 
 
-VERSIONS: dict[int, type[OutputVersion]] = {1: Version1, 2: Version2, 3: Version3}
+VERSIONS: dict[int, type[OutputVersion]] = {1: Version1, 3: Version3}
 NEWEST_VERSION = max(VERSIONS)
 
 

@@ -58,8 +58,7 @@ def calibrate(
 def budgets_for(tokens: int, given: Mapping[str, Any]) -> SparseConfig:
     """A config with the `given` fields, and other budgets that suit a passage of `tokens`.
 
-    The default budgets are halved until the passage is long enough to test them. The default
-    method is that of `sparse=True`.
+    The default budgets are halved until the passage is long enough to test them.
     """
     block_tokens = BLOCK_SIZE * checks.integer("compress_ratio", given.get("compress_ratio", 1))
     blocks = SparseConfig().candidate_blocks
@@ -67,7 +66,7 @@ def budgets_for(tokens: int, given: Mapping[str, Any]) -> SparseConfig:
         blocks //= 2
     top_k = checks.integer("top_k", given.get("top_k", max(blocks, _SMALLEST_TOP_K)))
     blocks = max(blocks, cdiv(top_k, block_tokens))
-    defaults: dict[str, Any] = {"top_k": top_k, "candidate_blocks": blocks, "method": "fast"}
+    defaults: dict[str, Any] = {"top_k": top_k, "candidate_blocks": blocks}
     return SparseConfig(**{**defaults, **given})
 
 

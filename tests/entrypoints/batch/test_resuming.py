@@ -139,8 +139,8 @@ def test_version_1_resumes(files):
 
 @pytest.mark.parametrize(
     ("folder", "flags"),
-    [(RELEASE_OUTPUTS, []), *((DATA / f"batch-v{n}", ["--top-k=20"]) for n in (2, 3))],
-    ids=[1, 2, 3],
+    [(RELEASE_OUTPUTS, []), (DATA / "batch-v3", ["--top-k=20"])],
+    ids=[1, 3],
 )
 def test_a_stored_output_resumes_with_the_ids_and_texts_that_it_had(files, folder, flags):
     shutil.copy(folder / "in.jsonl", files.input)
@@ -168,19 +168,15 @@ def test_version_1_keeps_the_sparse_defaults_of_its_release(files, name, flags):
 
 
 @pytest.mark.filterwarnings("ignore:attention stays dense")
-@pytest.mark.parametrize(
-    ("version", "method", "other"), [(2, "standard", "fast"), (3, "fast", "standard")]
-)
-def test_an_output_resumes_with_the_sparse_method_that_it_was_begun_with(
-    files, tmp_path, version, method, other
-):
+def test_version_3_resumes_with_the_sparse_method_that_it_was_begun_with(files, tmp_path):
     shutil.copy(RELEASE_OUTPUTS / "sparse-in.jsonl", files.input)
-    shutil.copy(DATA / f"batch-v{version}" / "sparse-true.jsonl", files.output)
+    shutil.copy(DATA / "batch-v3" / "sparse-true.jsonl", files.output)
     assert "1 from earlier runs" in files.run("--sparse", status=1)
-    SparseConfig(method=method).save(plan := tmp_path / "plan.json")
-    assert "1 from earlier runs" in files.run(f"--sparse-plan={plan}", status=1)
-    SparseConfig(method=other).save(plan)
+    SparseConfig(method="standard").save(plan := tmp_path / "plan.json")
     assert "another model" in files.run(f"--sparse-plan={plan}", status=2)
+    shutil.copy(DATA / "batch-v3" / "sparse-table.jsonl", files.output)
+    table = f"--config={DATA / 'batch-v3' / 'sparse-table.toml'}"
+    assert "1 from earlier runs" in files.run(table, status=1)
 
 
 def test_version_1_allows_no_change_to_its_input(files):
