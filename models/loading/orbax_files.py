@@ -6,9 +6,7 @@ reads any slice of one.
 
 import json
 import math
-import os
 import shutil
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +16,7 @@ import numpy as np
 import tensorstore
 
 from dsa_jax.common import checks
-from dsa_jax.common.files import read_json
+from dsa_jax.common.files import atomic_write, read_json
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.loading.file_names import MANIFEST, small_files_in
 from dsa_jax.models.loading.safetensors_files import DTYPES
@@ -91,46 +89,27 @@ def check_output(output: Path) -> None:
 def write(
     source: Path, tensors: Mapping[str, Any], output: Path, report: Callable[[int], None]
 ) -> None:
-    """Converts `tensors`, and copies the small files of `source`. `report` gets the values done.
-
-    It writes beside `output` and then renames, so that half a checkpoint never has that name.
-    """
-    output, partial = output.resolve(), None
+    """Converts `tensors`, and copies the small files of `source`. `report` gets the values done."""
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(prefix=f".{output.name}.partial-", dir=output.parent))
-        folder = partial / "new"  # Unlike mkdtemp's, its permissions follow the umask.
-        _save_weights(folder / WEIGHTS, tensors, report)
-        for marker in folder.glob(f"{WEIGHTS}/commit_success.txt"):
-            marker.write_text("Committed.\n")  # Orbax names the temporary folder in it.
-        weights = sorted(x for x in folder.rglob("*") if x.is_file())
-        for name in small_files_in(source):
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source / name, folder / name)
-        manifest = {
-            "format": _FORMAT,
-            "version": _VERSION,
-            "tensors": {n: {"dtype": x.dtype, "shape": x.shape} for n, x in tensors.items()},
-            "files": {x.relative_to(folder).as_posix(): x.stat().st_size for x in weights},
-        }
-        (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
-        for path in [*folder.rglob("*"), folder]:
-            _sync(path)
-        folder.replace(output)
+        output.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(output) as folder:
+            _save_weights(folder / WEIGHTS, tensors, report)
+            for marker in folder.glob(f"{WEIGHTS}/commit_success.txt"):
+                marker.write_text("Committed.\n")  # Orbax names the temporary folder in it.
+            weights = sorted(x for x in folder.rglob("*") if x.is_file())
+            for name in small_files_in(source):
+                (folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(source / name, folder / name)
+            manifest = {
+                "format": _FORMAT,
+                "version": _VERSION,
+                "tensors": {n: {"dtype": x.dtype, "shape": x.shape} for n, x in tensors.items()},
+                "files": {x.relative_to(folder).as_posix(): x.stat().st_size for x in weights},
+            }
+            (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         reason = getattr(error, "strerror", None) or str(error).split(" [")[0]
         raise RefusalError(f"cannot write {output}: {reason}") from None
-    finally:
-        if partial is not None:
-            shutil.rmtree(partial, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _save_weights(folder: Path, tensors: Mapping[str, Any], report: Callable[[int], None]) -> None:
