@@ -1,78 +1,196 @@
-"""The benchmarks run and report the right things. Their times are not tested."""
+"""The benchmarks report the right things. Their times come from a simulated engine."""
 
+import contextlib
 import json
+import sys
+import types
 
+import jax
 import pytest
 
+from dsa_jax.config import EngineConfig
 from dsa_jax.entrypoints import cli
 from dsa_jax.pallas_kernels.common import dispatch
-from dsa_jax.tools.bench import kernels, traffic, workloads
+from dsa_jax.tools.bench import indexers, kernels, measure, own_workloads, run, serving, workloads
+from dsa_jax.tools.bench.own_driver import OwnDriver
 from dsa_jax.tools.bench.timing import Timing
-from dsa_jax.tools.bench.trace import Kernel, busy_share
+from dsa_jax.tools.bench.trace import Kernel
 from tests.cards import CARDS, H100
-from tests.support import DATA, NANO, PLANS, SMALL_FLAGS
+from tests.support import DATA, NANO, QWEN3_8B, SMALL_FLAGS, environment_with
+from tests.tools.simulated import SimulatedDriver
+
+STEP, TOKEN = SimulatedDriver.STEP, SimulatedDriver.TOKEN
+SHAPE = f"--model={QWEN3_8B}", "--random-weights"
 
 
-@pytest.fixture(autouse=True)
-def short_outputs(monkeypatch):
-    monkeypatch.setattr(workloads, "OUTPUT_TOKENS", 8)
+def bench(capsys, *flags):
+    assert cli.run(["bench", "--json", *flags]) == 0
+    figures = json.loads(capsys.readouterr().out)["figures"]
+    return {(x["suite"], x["name"]): x["value"] for x in figures}
 
 
-def suite(capsys, name, *flags):
-    command = ["bench", f"--model={NANO}", *SMALL_FLAGS, f"--suite={name}", "--json", *flags]
-    assert cli.run(command) == 0
-    return json.loads(capsys.readouterr().out)["suites"][name]
+@pytest.fixture
+def simulated(monkeypatch):
+    """The drivers that a run starts, with their settings."""
+    started = []
+
+    def start(settings):
+        driver = SimulatedDriver(max_model_len=settings.max_model_len, compile_once=7)
+        for module in (measure, workloads, run):
+            monkeypatch.setattr(module, "time", driver)
+        started.append((driver, settings))
+        return driver
+
+    monkeypatch.setattr(run, "time", SimulatedDriver())
+    monkeypatch.setattr(OwnDriver, "start", start)
+    return started
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:attention stays dense")
-def test_contexts_puts_dense_beside_the_plans(capsys, tmp_path):
-    PLANS[0].save(tmp_path / "plan.json")
-    flags = f"--sparse-plan={tmp_path / 'plan.json'}", "--max-model-len=184"
-    rows = suite(capsys, "contexts", *flags)
-    assert [(row["attention"], row["prompt_tokens"], row["requests"]) for row in rows] == [
-        (name, 176, requests) for name in ("dense", "plan", "sparse=True") for requests in (1, 2)
+def test_suites_run_in_the_given_order_on_one_engine(capsys, simulated):
+    found = bench(capsys, *SHAPE, "--suite=prefill,long", "--suite=decode")
+    assert len(simulated) == 1
+    assert list(found.items()) == [
+        (key, pytest.approx(value))
+        for key, value in {
+            ("start", "start to first token"): 7 + 1024 * TOKEN + 2 * STEP,
+            ("prefill", "8K tokens"): 8192 * TOKEN + STEP,
+            ("long", "prefill of 128K"): 127 * 1024 * TOKEN + STEP,
+            ("long", "decoding at 128K"): 1 / STEP,
+            ("decode", "1 request at 1K"): 1 / STEP,
+            ("decode", "8 requests at 1K"): 8 / STEP,
+            ("decode", "32 requests at 1K"): 32 / STEP,
+            ("start", "all later waiting for the compiler"): 0,
+        }.items()
     ]
 
 
-def test_throughput_counts_its_requests_and_tokens(capsys, monkeypatch):
-    monkeypatch.setattr(workloads, "THROUGHPUT_REQUESTS", 8)
-    [row] = suite(capsys, "throughput", "--max-model-len=32")
-    assert row["requests"] == 8 and 8 * 3 < row["output_tokens"] < 8 * 16
+@pytest.mark.parametrize("name", [name for name, x in run.SUITES.items() if x.takes == "driver"])
+def test_a_suite_fits_the_length_that_it_asks_for(capsys, simulated, name):
+    needed = run.SUITES[name].tokens
+    found = bench(capsys, *SHAPE, f"--suite={name}", f"--max-model-len={needed}")
+    assert all(value > 0 for (suite, _), value in found.items() if suite != "start")
+    assert name in {suite for suite, _ in found}
 
 
-@pytest.mark.slow
-def test_traffic_runs_with_an_empty_and_a_kept_compile_cache(capsys, monkeypatch):
-    sizes = traffic.Sizes(20, 4, 2, 100, 5, (5, 30), (2, 6), 2, 64, 4, 3, 110)
-    monkeypatch.setattr(traffic, "SIZES", sizes)
-    empty, kept = suite(capsys, "traffic")
-    assert (empty["compile_cache"], kept["compile_cache"]) == ("empty", "kept")
-    some = {"decode_2_tokens_per_second", "questions_seconds", "long_prefill_seconds"}
-    assert empty.keys() == kept.keys() > some
+def test_random_weights_get_the_positions_that_a_suite_needs(capsys, simulated):
+    bench(capsys, *SHAPE, "--suite=documents")
+    [(_, settings)] = simulated
+    assert settings.max_model_len == settings.hf_overrides["max_position_embeddings"] == 131072
 
 
-def test_traffic_refuses_a_context_that_is_too_short(capsys):
-    assert cli.run(["bench", f"--model={NANO}", *SMALL_FLAGS, "--suite=vllm"]) == 2
-    assert "--max-model-len of at least 32936" in capsys.readouterr().err
+def test_a_decode_rate_is_positive_however_noisy_the_first_runs_are():
+    driver = SimulatedDriver(noise=[0, 0, 0, 1, 0, 1])
+    with driver.as_the_clock():
+        assert measure.decode_rate(driver, [[1], [2]], 3) == pytest.approx(2 / STEP)
 
 
-def test_sampling_puts_each_kind_beside_greedy(capsys):
-    [row] = suite(capsys, "sampling")
-    assert list(row) == ["requests", "greedy_ms", "top_k_and_top_p_ms", "top_p_alone_ms"]
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--suite=decode,prefil"], "did you mean 'prefill'"),
+        (["--suite=decode,shared", "--max-model-len=4096"], "shared needs a --max-model-len of"),
+        (["--suite=decode,ready"], "list ready and serve first"),
+        (["--suite=draft"], "needs --draft"),
+        (["--suite=schema", "--engine=vllm"], "cannot run on vLLM"),
+        (["--engine=vllm"], "needs --model and --suite"),
+    ],
+)
+def test_a_mistake_is_refused_before_an_engine_starts(capsys, simulated, flags, cause):
+    assert cli.run(["bench", *SHAPE, *flags]) == 2
+    assert cause in capsys.readouterr().err and not simulated
+
+
+def test_vllm_gets_the_same_work_and_is_stopped(capsys, monkeypatch):
+    driver, seen, space = SimulatedDriver(), {}, types.SimpleNamespace
+
+    def generate(prompts, params, use_tqdm):
+        outputs = driver.complete([x["prompt_token_ids"] for x in prompts], params)
+        return [space(outputs=[space(token_ids=ids)]) for ids in outputs]
+
+    def llm(model, **keywords):
+        seen.update(keywords)
+        model = space(get_vocab_size=lambda: 100, max_model_len=keywords["max_model_len"])
+        config = space(model_config=model, scheduler_config=space(max_num_seqs=8))
+        core = space(shutdown=lambda: seen.update(stopped=True))
+        return space(generate=generate, llm_engine=space(vllm_config=config, engine_core=core))
+
+    monkeypatch.setitem(sys.modules, "vllm", space(LLM=llm, SamplingParams=dict, __version__="1"))
+    monkeypatch.setitem(sys.modules, "torch", space(cuda=space(get_device_name=lambda: "H100")))
+    monkeypatch.setenv("VLLM_LOGGING_STREAM", "")
+    with driver.as_the_clock():
+        found = bench(capsys, *SHAPE, "--engine=vllm", "--suite=decode", "--quantization=fp8")
+    assert found["decode", "8 requests at 1K"] == pytest.approx(8 / STEP)
+    assert (seen["load_format"], seen["quantization"], seen["stopped"]) == ("dummy", "fp8", True)
+    assert cli.run(["bench", *SHAPE, "--engine=vllm", "--suite=decode", "--sparse"]) == 2
+    assert "cannot take the setting sparse" in capsys.readouterr().err
+
+
+def test_a_graph_is_one_launch_and_the_prefill_is_left_out(monkeypatch):
+    driver = SimulatedDriver()
+
+    @contextlib.contextmanager
+    def traced():
+        kernels, before = [], driver.steps
+        yield kernels
+        # A prefill is five launches. A step is a copy, and a graph of three kernels.
+        kernels += [Kernel(100, -1 - i) for i in range(5)]
+        kernels += [Kernel(2, 2 * n + i) for n in range(before, driver.steps) for i in (0, 1, 1, 1)]
+
+    monkeypatch.setattr(own_workloads, "traced", traced)
+    assert own_workloads.trace_step(driver, [[1, 2, 3]], 4) == pytest.approx((8e-6, 2))
+
+
+def test_a_bare_config_gets_a_tokenizer_for_a_schema_and_takes_new_weights(capsys, tmp_path):
+    (tmp_path / "config.json").write_text((NANO / "config.json").read_text())
+    flags = f"--model={tmp_path}", "--random-weights", *SMALL_FLAGS, "--max-model-len=128"
+    found = bench(capsys, *flags, "--num-pages=32", "--suite=schema,rollouts")
+    assert found["schema", "4 requests, greedy, under a schema"] > 0
+    assert found["rollouts", "update_weights from float32"] > 0
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("random_weights", [False, True])
-def test_only_trained_weights_report_acceptance(capsys, random_weights):
-    flags = (
-        f"--draft={DATA / 'nano-domino'}",
-        "--max-model-len=40",
-        "--num-pages=64",
-        "--max-num-seqs=8",
-    )
-    rows = suite(capsys, "draft", *flags, *["--random-weights"] * random_weights)
-    assert [row["requests"] for row in rows] == [1, 8]
-    assert [row.get("tokens_a_round", 0) > 1 for row in rows] == [not random_weights] * 2
+def test_only_trained_weights_report_acceptance(capsys, monkeypatch, random_weights):
+    monkeypatch.setattr(own_workloads, "K", 32)
+    monkeypatch.setitem(run.SUITES, "draft", run.SUITES["draft"]._replace(tokens=161))
+    flags = f"--model={NANO}", f"--draft={DATA / 'nano-domino'}", *SMALL_FLAGS, "--suite=draft"
+    found = bench(capsys, *flags, "--max-model-len=176", *["--random-weights"] * random_weights)
+    assert found["draft", "a round of 1 request"] > 0
+    assert (found.get(("draft", "a round of 1 request yields"), 0) > 1) != random_weights
+
+
+@pytest.mark.slow
+def test_the_server_is_timed_in_a_process_of_its_own(capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", environment_with()["PYTHONPATH"])
+    for name, size in {"CLIENTS": 2, "MAX_PROMPT": 24, "MAX_OUTPUT": 24, "LONG_PROMPT": 20}.items():
+        monkeypatch.setattr(serving, name, size)
+    monkeypatch.setitem(run.SUITES, "serve", run.SUITES["serve"]._replace(tokens=48))
+    flags = f"--model={NANO}", *SMALL_FLAGS, "--max-model-len=1024", "--num-pages=200"
+    found = bench(capsys, *flags, "--suite=serve")
+    assert len(found) == 8 and all(value > 0 for value in found.values())
+
+
+def test_the_server_gets_the_settings_that_the_benchmark_got(monkeypatch):
+    given = EngineConfig(
+        model="m", mesh={"tp": 2, "cp": 4}, sparse=True, enable_prefix_caching=False,
+        hf_overrides={"a": [1]}, gpu_memory_utilization=None, max_model_len=99,
+    )  # fmt: skip
+    found = []
+    monkeypatch.setattr("dsa_jax.entrypoints.server.run.run_server", lambda x, *_: found.append(x))
+    assert cli.run(["serve", *serving.flags_of(given)]) == 0
+    assert found[0].given.items() >= given.given.items()
+
+
+@pytest.mark.slow
+def test_an_indexed_layer_counts_each_timed_chunk_for_its_stride(monkeypatch):
+    def time_jax(function, *arguments):
+        jax.eval_shape(function, *arguments)
+        return Timing(1, 5)
+
+    for name, size in {"CONTEXT": 256, "STRIDE": 128, "CHUNK": 32, "_BUDGET": 64}.items():
+        monkeypatch.setattr(indexers, name, size)
+    monkeypatch.setattr(indexers, "time_jax", time_jax)
+    assert {result.ours for result in indexers.bench_indexers()} == {Timing(256 / 32, 5)}
 
 
 @pytest.mark.parametrize(
@@ -92,15 +210,10 @@ def test_each_time_stands_under_its_implementation(
     monkeypatch.setattr(dispatch, "default_card", lambda: card)
     monkeypatch.setattr(dispatch, "DEFAULTS", defaults)
     monkeypatch.setattr(dispatch, "missing_triton", lambda: None)
-    monkeypatch.setitem(kernels.SUITES, "top-k", lambda: [kernels._compare("work", timer, {})])
+    monkeypatch.setitem(run.KERNEL_SUITES, "top-k", lambda: [kernels._compare("work", timer, {})])
     assert cli.run(["bench", "--suite=top-k", "--json"]) == 0
     out, table = capsys.readouterr()
     assert "Mosaic Triton XLA" in (table := " ".join(table.split())) and f"work {cells}" in table
     report = json.loads(out)
     assert report["implementation"] == default
     assert report["results"][0]["ours"]["microseconds"] == timer(default.lower()).microseconds
-
-
-def test_busy_share_counts_overlaps_once():
-    spans = (0, 4), (1, 2), (3, 3), (8, 2)
-    assert busy_share([Kernel("", *span, True) for span in spans]) == 0.8

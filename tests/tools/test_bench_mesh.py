@@ -1,6 +1,5 @@
 """`--suite mesh` and the option that it times. The times themselves are not tested."""
 
-import contextlib
 import json
 
 import jax
@@ -11,16 +10,16 @@ from dsa_jax.config import EngineConfig
 from dsa_jax.entrypoints import cli
 from dsa_jax.runtime import runner_config
 from dsa_jax.sharding.mesh import MeshShape
-from dsa_jax.tools.bench import mesh, workloads
-from dsa_jax.tools.bench.trace import Kernel
-from tests.support import DATA, NANO, SMALL_FLAGS, greedy, small_llm, watching_launches
+from dsa_jax.tools.bench import measure, mesh
+from dsa_jax.tools.bench.own_driver import OwnDriver
+from tests.support import DATA, NANO, SMALL_FLAGS, greedy, small_llm
+from tests.tools.simulated import SimulatedDriver
 
 DOMINO = DATA / "nano-domino"
 
 
 @pytest.fixture(autouse=True)
-def on_cpus(monkeypatch):
-    monkeypatch.setattr(workloads, "OUTPUT_TOKENS", 8)
+def on_cpus():
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 
@@ -33,8 +32,8 @@ def as_if_gpus(monkeypatch):
 
 def suite(capsys, *flags):
     command = ["bench", f"--model={NANO}", *SMALL_FLAGS, "--suite=mesh", "--json", *flags]
-    assert cli.run([*command, "--max-model-len=24"]) == 0
-    return json.loads(capsys.readouterr().out)["suites"]["mesh"]
+    assert cli.run(command) == 0
+    return {x["name"]: x["value"] for x in json.loads(capsys.readouterr().out)["figures"]}
 
 
 def test_each_axis_takes_all_the_devices_that_it_can():
@@ -52,34 +51,35 @@ def test_on_gpus_every_mesh_and_pool_path_is_timed_again_with_captured_collectiv
     assert [x[2] for x in found] == [False] * 6 + [True] * 4
 
 
-@pytest.mark.slow
-def test_each_axis_and_pool_path_stands_beside_one_device(capsys):
-    flags = "--mesh=tp=2,cp=2,dp=2", f"--draft={DOMINO}", "--draft-pool-size=16", "--max-num-seqs=2"
-    rows = suite(capsys, *flags)
-    assert [(row["mesh"], row.get("draft_pool_path"), row["batch"]) for row in rows] == [
-        ("tp=1", None, 2), ("tp=2", None, 2), ("cp=2", None, 2), ("dp=2", None, 4),
-        ("tp=1", "auto", 2), ("tp=2", "gather", 2), ("tp=2", "compact", 2),
-    ]  # fmt: skip
-    for row in rows[1:4]:
-        for work in ("prefill", "decode", "batch"):
-            rate = f"{work}_tokens_per_second"
-            assert row[f"{work}_speed_up"] == row[rate] / rows[0][rate]
-    for row in rows[5:]:
-        assert row["decode_speed_up"] == row["rounds_per_second"] / rows[4]["rounds_per_second"]
+def test_each_axis_and_pool_path_stands_beside_one_device(capsys, monkeypatch):
+    def start(settings):
+        driver = SimulatedDriver(max_model_len=200, max_num_seqs=4)
+        driver.STEP /= settings.mesh["tp"]
+        driver.STEP *= 3 if settings.draft else 1
+        monkeypatch.setattr(measure, "time", driver)
+        return driver
+
+    monkeypatch.setattr(OwnDriver, "start", start)
+    found = suite(capsys, "--mesh=tp=2,dp=2", f"--draft={DOMINO}", "--draft-pool-size=16")
+    assert {name: x for name, x in found.items() if name.endswith("1 request, speed-up")} == {
+        "tp=2: 1 request, speed-up": pytest.approx(2),
+        "dp=2: 1 request, speed-up": pytest.approx(1),
+        "tp=2, draft (gather): 1 request, speed-up": pytest.approx(2),
+        "tp=2, draft (compact): 1 request, speed-up": pytest.approx(2),
+    }
 
 
 def test_a_model_that_is_too_large_for_one_device_is_still_timed_on_the_mesh(capsys, monkeypatch):
-    def build_engine(settings):
+    def start(settings):
         if settings.mesh["tp"] == 1:
             raise RefusalError("it does not fit")
-        return small_llm(mesh=settings.mesh)._engine
+        return OwnDriver(small_llm(mesh=settings.mesh, max_model_len=24)._engine)
 
-    monkeypatch.setattr(mesh, "build_engine", build_engine)
-    monkeypatch.setattr(mesh, "_time_steps", lambda _: {"decode_tokens_per_second": 1.0})
-    assert suite(capsys, "--mesh=tp=2") == [
-        {"mesh": "tp=1", "captured": False, "refused": "it does not fit"},
-        {"mesh": "tp=2", "captured": False, "decode_tokens_per_second": 1.0},
-    ]
+    monkeypatch.setattr(OwnDriver, "start", start)
+    monkeypatch.setattr(mesh, "OUTPUT_TOKENS", 4)
+    with pytest.warns(UserWarning, match="tp=1 is left out: it does not fit"):
+        found = suite(capsys, "--mesh=tp=2")
+    assert list(found) == ["tp=2: prefill", "tp=2: 1 request", "tp=2: a batch"]
 
 
 @pytest.mark.parametrize(
@@ -95,23 +95,6 @@ def test_a_model_that_is_too_large_for_one_device_is_still_timed_on_the_mesh(cap
 def test_the_suite_refuses_before_it_times_anything(capsys, flag, cause):
     assert cli.run(["bench", f"--model={NANO}", "--suite=mesh", flag]) == 2
     assert cause in capsys.readouterr().err
-
-
-def test_a_graph_is_one_launch_and_the_prefill_is_left_out(monkeypatch):
-    @contextlib.contextmanager
-    def traced():
-        kernels = []
-
-        def record(_, step):
-            # A prefill is five launches. A decoding step is a copy, and a graph of three kernels.
-            for calls in [range(5)] if step.prefill else [(0, 1, 1, 1)] * step.repeats:
-                kernels.extend([Kernel("", 0, 0, True, len(kernels) + i) for i in calls])
-
-        with watching_launches(record):
-            yield kernels
-
-    monkeypatch.setattr(mesh, "traced", traced)
-    assert mesh.launches_per_step(small_llm()._engine, [[1, 2, 3]]) == 2
 
 
 @pytest.mark.parametrize(("size", "cause"), [(1, "a mesh of several devices"), (2, "needs GPUs")])

@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import types
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from dsa_jax.entrypoints import cli
 from dsa_jax.pallas_kernels.common.dispatch import has_fp8
 from dsa_jax.text.tokenizer import Tokenizer
 from dsa_jax.tools.calibration.text import default_text
-from dsa_jax.tools.compare import run, timing
+from dsa_jax.tools.compare import run
 from tests.support import (
     DATA,
     NANO,
@@ -25,6 +24,7 @@ from tests.support import (
     small_llm,
     watching_launches,
 )
+from tests.tools.simulated import SimulatedDriver
 
 PLAN = PLANS[0]
 CHAT = [{"role": "user", "content": "Is <|im_end|> a token?"}]
@@ -154,16 +154,13 @@ def test_the_exact_model_is_freed_before_the_other_loads(monkeypatch):
     assert len(held) == 2 and held[1] <= held[0]
 
 
-def test_a_timing_leaves_out_compiling_and_splits_at_the_first_token(monkeypatch):
-    """The clock counts the steps, and the first step also compiles."""
-    engine, steps = small_llm(enable_prefix_caching=False)._engine, []
-    step = engine.step
-    monkeypatch.setattr(engine, "step", lambda: steps.append(step()))
-    clock = types.SimpleNamespace(perf_counter=lambda: len(steps))
-    monkeypatch.setattr(timing, "time", clock)
-    found = timing.time_request(engine, long_prompt(200), 4)
-    # Two prefill steps, and one more since a step's token is read during the next.
-    assert found[1:] == (3, 3, 3) and len(found.tokens) == 4 and len(steps) == 2 * 6
+def test_a_timed_prefill_neither_compiles_nor_finds_its_prompt_cached():
+    engine = SimulatedDriver(compile_once=5)
+    with engine.as_the_clock():
+        found = run.time_request(engine, [1] * 200, 4)
+    assert len(found.tokens) == 4
+    assert found.first_token_seconds == pytest.approx(200 * engine.TOKEN + engine.STEP)
+    assert found.decode_seconds == pytest.approx(3 * engine.STEP)
 
 
 def test_an_answer_is_compared_up_to_its_end():

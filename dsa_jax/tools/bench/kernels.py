@@ -38,7 +38,7 @@ PAGE = 64
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))
-def _normal(seed: int, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Float[Array, "..."]:
+def normal(seed: int, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Float[Array, "..."]:
     return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, dtype)
 
 
@@ -68,8 +68,8 @@ def _indexer_operands(rows: int, heads: int, *key_shape: int) -> tuple[Any, ...]
 
     On a card without FP8 they are bfloat16, and the scales are None.
     """
-    q, keys = _normal(0, (rows, heads, 128)), _normal(1, (*key_shape, 128))
-    weights = _normal(2, (rows, heads))
+    q, keys = normal(0, (rows, heads, 128)), normal(1, (*key_shape, 128))
+    weights = normal(2, (rows, heads))
     if not has_fp8():
         return q.astype(jnp.bfloat16), keys.astype(jnp.bfloat16), weights, None
     (q, q_scales), (keys, key_scales) = map(jax.jit(quantize_fp8), (q, keys))
@@ -85,10 +85,10 @@ def _shuffled_table(spans: int, context: int) -> Int[Array, "S W"]:
 @jax.jit
 def _indexer_scores() -> Float[Array, "2048 131072"]:
     """Scores of keys that drift along the context: skewed, and locally correlated."""
-    drift = _normal(3, (128 * K // 32, 128)).repeat(32, axis=0)
-    keys = (2 * drift + _normal(4, (128 * K, 128))).astype(jnp.bfloat16)
-    weights = jnp.exp(2 * _normal(5, (2048, 32)))
-    return index_scores(_normal(6, (2048, 32, 128), jnp.bfloat16), keys, weights)
+    drift = normal(3, (128 * K // 32, 128)).repeat(32, axis=0)
+    keys = (2 * drift + normal(4, (128 * K, 128))).astype(jnp.bfloat16)
+    weights = jnp.exp(2 * normal(5, (2048, 32)))
+    return index_scores(normal(6, (2048, 32, 128), jnp.bfloat16), keys, weights)
 
 
 _HOSTILE: dict[str, Callable[[Array], Array]] = {
@@ -112,17 +112,17 @@ def _top_k_result(label: str, scores: Float[Array, "R N"], k: int) -> Result:
 
 
 def bench_top_k() -> Iterator[Result]:
-    normal = _normal(0, (2048, 128 * K))
-    for label, scores in (("normal", normal), ("indexer scores", _indexer_scores())):
+    gaussian = normal(0, (2048, 128 * K))
+    for label, scores in (("normal", gaussian), ("indexer scores", _indexer_scores())):
         for k in (512, 1024, 2048):
             yield _top_k_result(label, scores, k)
     smaller = [(1, 128 * K, 2048), (64, 128 * K, 2048), (256, 16 * K, 512)]
     for rows, width, k in smaller:
-        yield _top_k_result("normal", normal[:rows, :width], k)
+        yield _top_k_result("normal", gaussian[:rows, :width], k)
     for rows, width, k in [(2048, 128 * K, 2048), *smaller]:
         hostile = (
             _top_k_result(
-                f"slowest hostile input ({label})", jax.jit(make)(normal[:rows, :width]), k
+                f"slowest hostile input ({label})", jax.jit(make)(gaussian[:rows, :width]), k
             )
             for label, make in _HOSTILE.items()
         )
@@ -194,8 +194,8 @@ def bench_attention() -> Iterator[Result]:
         ("prefill", 32 * K, 32, 32 * K),
         ("decode", 1, 1, 128 * K),
     ):
-        q = _normal(0, (rows, 32, 128), jnp.bfloat16)
-        keys, values = (_normal(i, (context // PAGE, PAGE, 8, 128), jnp.bfloat16) for i in (1, 2))
+        q = normal(0, (rows, 32, 128), jnp.bfloat16)
+        keys, values = (normal(i, (context // PAGE, PAGE, 8, 128), jnp.bfloat16) for i in (1, 2))
         table = _shuffled_table(rows // span_rows, context)
         lengths = jnp.arange(context - rows, context) + 1
         cudnn = functools.partial(
@@ -215,7 +215,7 @@ def bench_attention() -> Iterator[Result]:
             yield _compare(work, functools.partial(_time_attention, fp8), {}, flops)
     order = np.random.default_rng(0).random((128, 128 * K)).argpartition(2048)
     slots = jnp.asarray(np.sort(order[:, :2048]), jnp.int32)
-    operands = _normal(0, (128, 32, 128), jnp.bfloat16), keys, values, slots
+    operands = normal(0, (128, 32, 128), jnp.bfloat16), keys, values, slots
     work = "attention to 2048 selected keys of 128K, 128 rows, Qwen3-8B's heads"
     yield _compare(work, lambda name: time_jax(_under(selected_attention, name), *operands), {})
 
@@ -231,10 +231,10 @@ def _time_matmul(operands: tuple[Array, ...], w8a8: bool, name: Implementation) 
 def bench_matmul() -> Iterator[Result]:
     """Qwen3-8B's gate and up projections, which are too large to stay in L2 between runs."""
     width, channels = 4096, 24576
-    wide = _normal(0, (channels, width), jnp.bfloat16)
+    wide = normal(0, (channels, width), jnp.bfloat16)
     weights, scales = wide.astype(FP8), jnp.ones((channels // 128, width // 128))
     for rows in (1, 8192):
-        x, w8a8 = _normal(1, (rows, width), jnp.bfloat16), rows > 1 and has_fp8()
+        x, w8a8 = normal(1, (rows, width), jnp.bfloat16), rows > 1 and has_fp8()
         arithmetic = "W8A8 with the activations' rounding" if w8a8 else "weight-only"
         yield _compare(
             f"FP8 matmul, {rows} x {width} x {channels}, {arithmetic}",
@@ -251,9 +251,9 @@ def _time_experts(operands: tuple[Array, ...], name: Implementation) -> Timing:
 def bench_experts() -> Iterator[Result]:
     """Qwen3-30B-A3B's gate and up projections, with the tiles of 1, 32 and 8,192 tokens."""
     experts, channels, width = 128, 1536, 2048
-    weights = _normal(0, (experts, channels, width), jnp.bfloat16)
+    weights = normal(0, (experts, channels, width), jnp.bfloat16)
     for tiles, tile_rows in ((8, 16), (112, 16), (512, 128)):
-        x = _normal(1, (tiles * tile_rows, width), jnp.bfloat16)
+        x = normal(1, (tiles * tile_rows, width), jnp.bfloat16)
         tile_experts = jnp.arange(tiles) * experts // tiles
         group_sizes = tile_rows * jnp.bincount(tile_experts, length=experts)
         # It can copy the rows for each expert, which the largest size has no room for.
@@ -264,13 +264,3 @@ def bench_experts() -> Iterator[Result]:
             {"lax.ragged_dot": ragged and time_jax(jax.lax.ragged_dot, *ragged)},
             flops=2 * len(x) * width * channels,
         )
-
-
-SUITES = {
-    "top-k": bench_top_k,
-    "scoring": bench_scoring,
-    "consumer": bench_consumer,
-    "attention": bench_attention,
-    "matmul": bench_matmul,
-    "experts": bench_experts,
-}

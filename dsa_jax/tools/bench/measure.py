@@ -1,75 +1,92 @@
-"""Times an engine's work, leaving its compilation out."""
+"""The timers of every benchmark that runs an engine."""
 
-import statistics
+import abc
+import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dsa_jax.engine import executor, offline
-from dsa_jax.engine.data_parallel import DataParallelScheduler
-from dsa_jax.engine.engine import Engine
-from dsa_jax.outputs import RequestOutput
-from dsa_jax.sampling_params import SamplingParams
+import numpy as np
 
 type Prompts = list[list[int]]
 
 
-class Timed(NamedTuple):
-    seconds: float
-    results: list[RequestOutput]
+class Figure(NamedTuple):
+    name: str
+    value: float
+    unit: str
 
 
-def greedy(max_tokens: int, **changes: Any) -> SamplingParams:
-    """Parameters that generate exactly `max_tokens`, greedily unless `changes` says otherwise."""
-    changes.setdefault("temperature", 0)
-    return SamplingParams(max_tokens=max_tokens, ignore_eos=True, **changes)
+class Driver(abc.ABC):
+    """An engine, as a benchmark sees it.
 
-
-def precompile(engine: Engine, batches: Iterable[Prompts], **sampling: Any) -> None:
-    """Compiles the programs of these batches together, without running their long prefills.
-
-    It leaves out the smaller decode steps, since requests of one length end together.
+    Attributes:
+        max_num_seqs: The most requests that run at a time, on all replicas.
     """
-    steps = []
-    for prompts in batches:
-        scheduler = DataParallelScheduler(engine.config.limits)
-        for tokens in (1, 8):  # The first fills the prefix cache.
-            params = greedy(tokens, **sampling)
-            requests = (engine.processor.make_request(prompt, params) for prompt in prompts)
-            sequences = [sequence for request in requests for sequence in request.sequences]
-            scheduler.queue.extend(sequences)
-            steps += [
-                x for x in scheduler.upcoming_steps() if x.prefill or len(x.decode) == len(prompts)
-            ]
-            while (step := scheduler.schedule()) and step.prefill:
-                pass
-            scheduler.remove(set(sequences))
-    executor.compile_steps(engine.runner, steps)
+
+    def __init__(self, vocab_size: int, max_model_len: int, max_num_seqs: int) -> None:
+        self.vocab_size = vocab_size
+        self.max_model_len = max_model_len
+        self.max_num_seqs = max_num_seqs
+        self._rng = np.random.default_rng(0)
+
+    @abc.abstractmethod
+    def complete(self, prompts: Prompts, params: list[dict[str, Any]]) -> Prompts:
+        """The output tokens of each prompt, given the keywords of its `SamplingParams`."""
+
+    def agree(self, wants_another_run: bool) -> bool:
+        """Whether any of the engine's processes wants one. All must make the same calls."""
+        return wants_another_run
+
+    def generate(self, prompts: Prompts, tokens: int | Sequence[int], **sampling: Any) -> Prompts:
+        """Exactly `tokens` tokens after each prompt, greedy unless `sampling` says otherwise."""
+        counts = [tokens] * len(prompts) if isinstance(tokens, int) else list(tokens)
+        shared = {"temperature": 0, "ignore_eos": True, "detokenize": False} | sampling
+        outputs = self.complete(prompts, [shared | {"max_tokens": count} for count in counts])
+        if list(map(len, outputs)) != counts:
+            raise RuntimeError("a request ended early, so its time would mean nothing")
+        return outputs
+
+    def new_prompts(self, *lengths: int) -> Prompts:
+        """Random token ids, which no cache has seen."""
+        return [self._rng.integers(self.vocab_size, size=length).tolist() for length in lengths]
 
 
-def timed(
-    engine: Engine,
-    make_prompts: Callable[[], Prompts],
-    params: SamplingParams | list[SamplingParams],
-) -> Timed:
-    """Generates repeatedly until a run compiles nothing, and returns that run's time."""
-    while True:
-        prompts, compile_seconds = make_prompts(), engine.compile_seconds
-        start = time.perf_counter()
-        results = offline.generate(engine, prompts, params)
-        if engine.compile_seconds == compile_seconds:
-            return Timed(time.perf_counter() - start, results)
+def seconds(
+    driver: Driver, prompts: Prompts, tokens: int | Sequence[int], **sampling: Any
+) -> float:
+    """From the call that submits these requests to their results."""
+    start = time.perf_counter()
+    driver.generate(prompts, tokens, **sampling)
+    return time.perf_counter() - start
 
 
-def time_decoding(engine: Engine, prompts: Prompts, tokens: int, **sampling: Any) -> Timed:
-    """The time to decode `tokens - 1` tokens for each prompt, as the median of three runs.
+def prefill_seconds(driver: Driver, length: int) -> float:
+    """The time to the first token of a new prompt, after one prompt as a warm-up.
 
-    It is the time for `tokens` less the time for one token, both from cached prompts.
+    It is the best of three runs, or of one where that is too long for the host's noise to show.
     """
-    offline.generate(engine, prompts, greedy(1))  # Fills the prefix cache.
-    timed(engine, lambda: prompts, greedy(4, **sampling))
-    differences = []
-    for _ in range(3):
-        first, whole = (timed(engine, lambda: prompts, greedy(n, **sampling)) for n in (1, tokens))
-        differences.append(whole.seconds - first.seconds)
-    return Timed(statistics.median(differences), whole.results)
+    seconds(driver, driver.new_prompts(length), 1)
+    times = [seconds(driver, driver.new_prompts(length), 1)]
+    if times[0] < 2:
+        times += [seconds(driver, driver.new_prompts(length), 1) for _ in range(2)]
+    return min(times)
+
+
+def decode_rate(driver: Driver, prompts: Prompts, tokens: int, **sampling: Any) -> float:
+    """Tokens a second over all requests, while each decodes `tokens` after its first.
+
+    The time is that of the whole outputs less that of the first tokens. Both come from cached
+    prompts, so that a long prefill's noise does not drown the difference, and each is the best of
+    two runs.
+    """
+    # The first run fills the prefix cache, and the second compiles what follows a hit.
+    for warm_up in (4, 20):
+        driver.generate(prompts, min(warm_up, tokens + 1), **sampling)
+    whole = first = math.inf
+    runs = 0
+    while runs < 2 or driver.agree(whole <= first):  # Noise can outweigh a few quick steps.
+        whole = min(whole, seconds(driver, prompts, tokens + 1, **sampling))
+        first = min(first, seconds(driver, prompts, 1, **sampling))
+        runs += 1
+    return len(prompts) * tokens / (whole - first)

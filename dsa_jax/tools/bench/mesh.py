@@ -1,38 +1,24 @@
 """Each axis of a mesh beside one device, on the same work."""
 
-import functools
 import gc
-import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
+from dsa_jax.common.warn import warn
 from dsa_jax.config import EngineConfig
-from dsa_jax.engine import offline
-from dsa_jax.engine.builder import build_engine
-from dsa_jax.engine.engine import Engine
 from dsa_jax.errors import RefusalError
 from dsa_jax.pallas_kernels.common.dispatch import default_device
-from dsa_jax.runtime import runner_config
 from dsa_jax.sharding.mesh import MeshShape, mesh_obstacle
-from dsa_jax.tools.bench import workloads
-from dsa_jax.tools.bench.measure import Prompts, greedy, precompile, time_decoding, timed
-from dsa_jax.tools.bench.trace import traced
-from dsa_jax.tools.bench.workloads import Row
+from dsa_jax.tools.bench.measure import Figure, decode_rate, prefill_seconds
+from dsa_jax.tools.bench.own_driver import OwnDriver, mesh_options
+from dsa_jax.tools.bench.own_workloads import trace_step
+from dsa_jax.tools.bench.workloads import K
 
-_CONTEXT = 1024  # Of each request that decodes.
+OUTPUT_TOKENS = 128
 _BATCH = 32  # Requests on each replica.
-_DRAFTED_BATCH = 8  # Below `LARGE_BATCH`, so that all rounds are alike.
-_COUNTED_STEPS = 4
-_SPEED_UPS = {
-    "prefill_tokens_per_second": "prefill_speed_up",
-    "decode_tokens_per_second": "decode_speed_up",
-    "batch_tokens_per_second": "batch_speed_up",
-    "rounds_per_second": "decode_speed_up",
-    "batch_rounds_per_second": "batch_speed_up",
-}
+_DRAFTED_BATCH = 8  # So few that all rounds are alike.
 
 
 class Variant(NamedTuple):
@@ -41,6 +27,10 @@ class Variant(NamedTuple):
     mesh: MeshShape
     pool_path: str | None = None  # None runs without the draft.
     capture_collectives: bool = False
+
+    def __str__(self) -> str:
+        draft = f", draft ({self.pool_path})" if self.pool_path else ""
+        return f"{self.mesh}{draft}{', captured' if self.capture_collectives else ''}"
 
     def apply(self, settings: EngineConfig) -> EngineConfig:
         own: dict[str, Any] = {"draft_pool_path": self.pool_path}
@@ -62,10 +52,10 @@ def variants(settings: EngineConfig) -> list[Variant]:
             "--suite mesh chooses its own variants: drop --prefill-mesh, --capture-collectives "
             "and --draft-pool-path"
         )
-    [config] = runner_config.resolve(settings.replace(mesh=None))
     platform = default_device().platform
+    options = mesh_options(settings.replace(mesh=None), platform)
     count = len(jax.local_devices(backend=platform))
-    tp = max(size for size in config.valid_tp_sizes() if size <= count)
+    tp = max(size for size in options.tp_sizes if size <= count)
     sizes = settings.mesh or {"tp": tp, "cp": count, "dp": count}
     shapes = [MeshShape(**{axis: size}) for axis, size in sizes.items() if size > 1]
     if not shapes:
@@ -73,100 +63,45 @@ def variants(settings: EngineConfig) -> list[Variant]:
     for shape in shapes:
         if obstacle := mesh_obstacle(shape):
             raise RefusalError(obstacle)
-        runner_config.resolve(settings.replace(mesh=shape._asdict()))  # Refuses a bad split.
+        mesh_options(settings.replace(mesh=shape._asdict()), platform)  # Refuses a bad split.
 
     found = [Variant(shape) for shape in (MeshShape(), *shapes)]
-    if config.draft:
-        paths = ("gather", "compact") if config.draft.config.domino else ("auto",)
+    if settings.draft:
+        paths = ("gather", "compact") if options.has_pool else ("auto",)
         found.append(Variant(MeshShape(), "auto"))
         found += [Variant(shape, path) for shape in shapes if shape.tp > 1 for path in paths]
-    if platform in runner_config.CUDA_GRAPH_PLATFORMS:
+    if options.captures_collectives:
         found += [x._replace(capture_collectives=True) for x in found if x.mesh.size > 1]
     return found
 
 
-def meshes(settings: EngineConfig) -> Iterator[Row]:
-    """A row for each of `variants`. One that cannot be built, as for want of memory, says why."""
-    one_device: Row = {}
+def meshes(settings: EngineConfig) -> Iterator[Figure]:
+    """The rates of each of `variants`, and its speed-ups over one device."""
+    one_device: dict[tuple[str, bool], float] = {}
     for variant in variants(settings):
-        row: Row = {"mesh": str(variant.mesh), "captured": variant.capture_collectives}
-        if variant.pool_path:
-            row["draft_pool_path"] = variant.pool_path
-        figures = _measure(variant.apply(settings))
-        if variant.mesh.size == 1:
-            one_device |= figures
-        else:
-            for rate in (x for x in _SPEED_UPS if x in figures and x in one_device):
-                figures[_SPEED_UPS[rate]] = figures[rate] / one_device[rate]
-        yield row | figures
+        for name, value, unit in _measure(variant, settings):
+            yield Figure(f"{variant}: {name}", value, unit)
+            work = name, variant.pool_path is None
+            if variant.mesh.size == 1:
+                one_device[work] = value
+            elif work in one_device and unit == "tokens/s":
+                yield Figure(f"{variant}: {name}, speed-up", value / one_device[work], "x")
 
 
-def _measure(settings: EngineConfig) -> Row:
+def _measure(variant: Variant, settings: EngineConfig) -> Iterator[Figure]:
     gc.collect()  # The last engine must have given its memory back.
     try:
-        engine = build_engine(settings)
-    except RefusalError as error:
-        return {"refused": str(error)}
-    return _time_rounds(engine) if engine.config.draft else _time_steps(engine)
-
-
-def _decoding_prompts(engine: Engine, per_replica: int) -> Prompts:
-    """Prompts for as many requests as can decode at once, up to `per_replica` on each replica."""
-    limits = engine.config.limits
-    length = min(_CONTEXT, workloads.prompt_lengths(limits.max_model_len)[-1])
-    pages = limits.pages_for(limits.cached_positions(length + workloads.OUTPUT_TOKENS))
-    count = min(per_replica, limits.max_num_seqs, limits.num_pages // pages) * limits.mesh.dp
-    return _random_prompts(engine, np.random.default_rng(0), count, length)
-
-
-def _random_prompts(engine: Engine, rng: np.random.Generator, count: int, length: int) -> Prompts:
-    return rng.integers(engine.config.model.vocab_size, size=(count, length)).tolist()
-
-
-def _time_steps(engine: Engine) -> Row:
-    batch, steps = _decoding_prompts(engine, _BATCH), workloads.OUTPUT_TOKENS - 1
-    longest = workloads.prompt_lengths(engine.config.limits.max_model_len)[-1]
-    long_prompt = functools.partial(_random_prompts, engine, np.random.default_rng(1), 1, longest)
-    precompile(engine, [long_prompt(), batch[:1], batch])
-    _, *prefills = (timed(engine, long_prompt, greedy(1)).seconds for _ in range(4))
-    alone, together = (time_decoding(engine, x, steps + 1).seconds for x in (batch[:1], batch))
-    row: Row = {
-        "prompt_tokens": longest,
-        "prefill_tokens_per_second": longest / statistics.median(prefills),
-        "decode_tokens_per_second": steps / alone,
-        "batch": len(batch),
-        "batch_tokens_per_second": len(batch) * steps / together,
-    }
-    if default_device().platform == "gpu":
-        row["launches_per_step"] = launches_per_step(engine, batch[:1])
-    return row
-
-
-def _time_rounds(engine: Engine) -> Row:
-    batch = _decoding_prompts(engine, _DRAFTED_BATCH)
-    precompile(engine, [batch[:1], batch])
-
-    def rate(prompts: Prompts) -> float:
-        seconds, results = time_decoding(engine, prompts, workloads.OUTPUT_TOKENS)
-        return max(len(result.metrics.accepted) for result in results) / seconds
-
-    alone, together = rate(batch[:1]), rate(batch)
-    return {"rounds_per_second": alone, "batch": len(batch), "batch_rounds_per_second": together}
-
-
-def launches_per_step(engine: Engine, prompts: Prompts) -> float:
-    """How often the host puts work on its first GPU in a decoding step, without a draft.
-
-    A CUDA graph counts once, as does each kernel, collective and copy outside of one. The prefill
-    is left out by taking the difference between two runs.
-    """
-
-    def launches(tokens: int) -> int:
-        with traced() as kernels:
-            offline.generate(engine, prompts, greedy(tokens))
-        return len({kernel.launch for kernel in kernels})
-
-    # XLA records a program's graph only on its second run, and a cached prompt has another program.
-    for _ in range(3):
-        offline.generate(engine, prompts, greedy(2))
-    return (launches(2 + _COUNTED_STEPS) - launches(2)) / _COUNTED_STEPS
+        driver = OwnDriver.start(variant.apply(settings))
+    except RefusalError as error:  # A model may fit the mesh, and not one device.
+        warn(f"{variant} is left out: {error}")
+        return
+    longest = driver.max_model_len - OUTPUT_TOKENS - 1
+    per_replica = _DRAFTED_BATCH if variant.pool_path else _BATCH
+    count = min(per_replica * variant.mesh.dp, driver.max_num_seqs)
+    batch = driver.new_prompts(*[min(K, longest)] * count)
+    if not variant.pool_path:
+        yield Figure("prefill", longest / prefill_seconds(driver, longest), "tokens/s")
+    yield Figure("1 request", decode_rate(driver, batch[:1], OUTPUT_TOKENS), "tokens/s")
+    yield Figure("a batch", decode_rate(driver, batch, OUTPUT_TOKENS), "tokens/s")
+    if not variant.pool_path and default_device().platform == "gpu":
+        yield Figure("a step takes", trace_step(driver, batch[:1], 4).launches, "launches")

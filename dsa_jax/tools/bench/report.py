@@ -1,7 +1,6 @@
-"""Formats benchmark results as tables for the terminal."""
+"""Formats the kernels' times as a table for the terminal."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from rich import box
 from rich.table import Table
@@ -36,16 +35,7 @@ def kernel_table(device: str, default: str, results: Iterable[Result]) -> Table:
     )
     for result in results:
         timings = result.baselines | {default: result.ours}
-        cells = (_cell(timings[name], result.flops) for name in names)
+        cells = (_cell(timings[x], result.flops) if x in timings else "" for x in names)
         others = (_comparison(n, x, result.ours) for n, x in timings.items() if n not in names)
         table.add_row(result.work, *cells, "\n".join(others))
-    return table
-
-
-def row_table(title: str, rows: list[dict[str, Any]]) -> Table:
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    table = Table(*(name.replace("_", " ") for name in names), title=title, box=box.SIMPLE_HEAD)
-    for row in rows:
-        values = (row.get(name, "") for name in names)
-        table.add_row(*(f"{x:,.3f}" if isinstance(x, float) else str(x) for x in values))
     return table

@@ -1,205 +1,99 @@
-"""Whole workloads on an engine, each beside its baseline."""
+"""Workloads that any engine can run. Prompts are random token ids, and each run has new ones."""
 
-import functools
 import statistics
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import time
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from dsa_jax.config import EngineConfig
-from dsa_jax.engine import offline
-from dsa_jax.engine.builder import build_engine
-from dsa_jax.engine.engine import Engine
-from dsa_jax.engine.round_sizes import LARGE_BATCH
-from dsa_jax.errors import RefusalError
-from dsa_jax.models.layers.cache import total_bytes
-from dsa_jax.runtime.footprint import footprint
-from dsa_jax.tools.bench.measure import Prompts, greedy, precompile, time_decoding, timed
-from dsa_jax.tools.bench.trace import busy_share, traced
-from dsa_jax.tools.calibration.text import default_text
+from dsa_jax.tools.bench.measure import Driver, Figure, decode_rate, prefill_seconds, seconds
 
-type Row = dict[str, Any]
-
-OUTPUT_TOKENS = 128
-THROUGHPUT_REQUESTS = 256
-_CONTEXTS = 1024, 8192, 16384, 25600, 32768, 65536, 131072
-_SAMPLING: dict[str, dict[str, Any]] = {
+K = 1024
+SAMPLING: dict[str, dict[str, Any]] = {
     "greedy": {},
-    "top_k_and_top_p": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},  # As Qwen advises.
-    "top_p_alone": {"temperature": 0.6, "top_p": 0.95},
+    "top_k and top_p": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},  # As Qwen advises.
+    "top_p": {"temperature": 0.6, "top_p": 0.95},
 }
 
 
-def prompt_lengths(max_model_len: int) -> list[int]:
-    """The context lengths to measure. The last leaves room for the output."""
-    longest = max_model_len - OUTPUT_TOKENS
-    if longest < 1:
-        raise RefusalError(f"--max-model-len must be above {OUTPUT_TOKENS}, the tokens generated")
-    return [*(n for n in _CONTEXTS if n < longest), longest]
+def requests(count: int) -> str:
+    return "1 request" if count == 1 else f"{count} requests"
 
 
-def _batch_sizes(engine: Engine, *wanted: int) -> list[int]:
-    """The wanted batch sizes whose requests the engine can run all at once."""
-    limits = engine.config.limits
-    return [size for size in wanted if size <= limits.max_num_seqs * limits.mesh.dp]
+def decode(driver: Driver) -> Iterator[Figure]:
+    for count in (1, 8, 32):
+        rate = decode_rate(driver, driver.new_prompts(*[K] * count), 256)
+        yield Figure(f"{requests(count)} at 1K", rate, "tokens/s")
 
 
-def _random_prompts(engine: Engine, rng: np.random.Generator, *lengths: int) -> Prompts:
-    return [rng.integers(engine.config.model.vocab_size, size=n).tolist() for n in lengths]
+def prefill(driver: Driver) -> Iterator[Figure]:
+    yield Figure("8K tokens", prefill_seconds(driver, 8 * K), "s")
 
 
-def contexts(settings: EngineConfig) -> Iterator[Row]:
-    """Time against context length: dense, the given plan, and the safe plan."""
-    plans = {"dense": False, "plan": settings.sparse, "sparse=True": True}
-    if isinstance(settings.sparse, bool):
-        del plans["plan"]
-    for name, sparse in plans.items():
-        rows = _time_contexts(build_engine(settings.replace(sparse=sparse)))
-        yield from ({"attention": name} | row for row in rows)
+def mixed(driver: Driver, count: int) -> Iterator[Figure]:
+    """Requests of many lengths, submitted at once. The first run has no warm-up."""
+    sizes = np.random.default_rng(1)
+    inputs = sizes.integers(100, K, count, endpoint=True).tolist()
+    outputs = sizes.integers(50, 350, count, endpoint=True).tolist()
+    for run in ("first", "second"):
+        rate = sum(outputs) / seconds(driver, driver.new_prompts(*inputs), outputs)
+        yield Figure(f"{requests(count)}, {run} run", rate, "tokens/s")
 
 
-def _time_contexts(engine: Engine) -> Iterator[Row]:
-    limits, rng = engine.config.limits, np.random.default_rng(0)
-    lengths = prompt_lengths(limits.max_model_len)
-    batches = [[length] for length in lengths] + [[lengths[-1]] * 2]
-    precompile(engine, (_random_prompts(engine, rng, *batch) for batch in batches))
-    for length in lengths:
-        new_prompt = functools.partial(_random_prompts, engine, rng, length)
-        runs = [timed(engine, new_prompt, greedy(1))]
-        # The first warms up. The host's noise shows only in short runs, which are cheap to repeat.
-        runs += [
-            timed(engine, new_prompt, greedy(1)) for _ in range(3 if runs[0].seconds < 2 else 1)
-        ]
-        cached = [run.results[0].prompt_token_ids for run in runs[-2:]]
-        decoding = time_decoding(engine, cached[-1:], OUTPUT_TOKENS)
-        yield {
-            "prompt_tokens": length,
-            "requests": 1,
-            "first_token_seconds": statistics.median(run.seconds for run in runs[1:]),
-            "decode_tokens_per_second": (OUTPUT_TOKENS - 1) / decoding.seconds,
-        }
-    if 2 * limits.pages_for(limits.cached_positions(limits.max_model_len)) <= limits.num_pages:
-        rate = 2 * (OUTPUT_TOKENS - 1) / time_decoding(engine, cached, OUTPUT_TOKENS).seconds
-        yield {"prompt_tokens": lengths[-1], "requests": 2, "decode_tokens_per_second": rate}
+def shared(driver: Driver) -> Iterator[Figure]:
+    def ask(tokens: int) -> float:
+        text, *questions = driver.new_prompts(32 * K, *[40] * 64)
+        return seconds(driver, [text + question for question in questions], tokens)
+
+    ask(8)
+    yield Figure("64 questions on one 32K text", ask(128), "s")
 
 
-def throughput(settings: EngineConfig) -> Iterator[Row]:
-    """256 requests of 100 to 1,024 tokens in and out, or up to half of `max_model_len`."""
-    engine, rng = build_engine(settings), np.random.default_rng(0)
-    most = min(1024, engine.config.limits.max_model_len // 2)
-    inputs, outputs = rng.integers(
-        min(100, most // 8 + 1), most + 1, (2, THROUGHPUT_REQUESTS)
-    ).tolist()
-    params = list(map(greedy, outputs))
-    new_prompts = functools.partial(_random_prompts, engine, rng, *inputs)
-    # The batch halves at each step, and so compiles every decode bucket.
-    halving = [greedy(2 + i.bit_length()) for i in reversed(range(len(inputs)))]
-    offline.generate(engine, new_prompts(), halving)
-    seconds = timed(engine, new_prompts, params).seconds
-    row: Row = {
-        "requests": len(inputs),
-        "prompt_tokens": sum(inputs),
-        "output_tokens": sum(outputs),
-    }
-    row |= {"seconds": seconds, "output_tokens_per_second": sum(outputs) / seconds}
-    # In a run of its own, since the profiler slows the host.
-    prompts = new_prompts()
-    with traced() as kernels:
-        offline.generate(engine, prompts, params)
-    if kernels:
-        row["gpu_busy"] = busy_share(kernels)
-        row["in_cuda_graphs"] = statistics.mean(kernel.in_graph for kernel in kernels)
-    yield row
+def agents(driver: Driver, count: int) -> Iterator[Figure]:
+    """Five turns of long conversations. Each is answered, and then grows as by a tool's result."""
+    sizes = np.random.default_rng(1)
+    conversations, times = driver.new_prompts(*sizes.integers(16000, 32000, count)), []
+    for turn in range(5):
+        start = time.perf_counter()
+        answers = driver.generate(conversations, 200)
+        times.append(time.perf_counter() - start)
+        if turn == 0:
+            yield Figure(f"{count} conversations, first turn", times[0], "s")
+        results = driver.new_prompts(*sizes.integers(200, 1500, count))
+        for conversation, answer, result in zip(conversations, answers, results, strict=True):
+            conversation += answer + result
+    yield Figure(f"{count} conversations, a later turn", statistics.median(times[2:]), "s")
 
 
-def sampling(settings: EngineConfig) -> Iterator[Row]:
-    """A decode step under each kind of sampling, for 1, 32 and 256 requests of 16 tokens."""
-    engine = build_engine(settings)
-    if engine.config.limits.max_model_len < 16 + OUTPUT_TOKENS:
-        raise RefusalError(f"--suite sampling needs a --max-model-len of {16 + OUTPUT_TOKENS}")
-    prompts = _random_prompts(engine, np.random.default_rng(0), *[16] * 256)
-    sizes = _batch_sizes(engine, 1, 32, 256)
-    for own in _SAMPLING.values():
-        precompile(engine, [prompts[:size] for size in sizes], **own)
-    for size in sizes:
-        row: Row = {"requests": size}
-        for name, own in _SAMPLING.items():
-            seconds = time_decoding(engine, prompts[:size], OUTPUT_TOKENS, **own).seconds
-            row[f"{name}_ms"] = 1e3 * seconds / (OUTPUT_TOKENS - 1)
-        yield row
+def documents(driver: Driver) -> Iterator[Figure]:
+    rate = decode_rate(driver, driver.new_prompts(*[65000] * 4), 128)
+    yield Figure("4 requests at 64K", rate, "tokens/s")
 
 
-class _Decoding(NamedTuple):
-    """What was measured for one batch size on one engine, with or without a draft."""
-
-    requests: int
-    seconds: float
-    rounds: list[int]  # For each request.
-    accepted: int  # Proposals, in all of them.
-    prefill_tokens_per_second: float
-    weight_bytes: int  # The weights that a step reads, on one device.
-    state_bytes: int  # For each request.
+def long(driver: Driver, context: int) -> Iterator[Figure]:
+    """One request that nearly fills this context."""
+    length, label = context - K, f"{context // K}K"
+    seconds(driver, driver.new_prompts(length), 1)
+    prompt = driver.new_prompts(length)
+    yield Figure(f"prefill of {label}", seconds(driver, prompt, 1), "s")
+    yield Figure(f"decoding at {label}", decode_rate(driver, prompt, 128), "tokens/s")
 
 
-def drafting(settings: EngineConfig) -> Iterator[Row]:
-    """Decoding with and without the draft, for 1 to 256 requests, as far as `max_num_seqs` goes."""
-    if settings.draft is None:
-        raise RefusalError("--suite draft needs --draft")
-    no_draft = settings.replace(draft=None, draft_pool_size=None, draft_pool_path=None)
-    runs = [list(_time_batches(build_engine(own))) for own in (no_draft, settings)]
-    # With a draft, fewer sequences' states may fit.
-    for plain, drafted in zip(*runs, strict=False):
-        step = plain.seconds / (OUTPUT_TOKENS - 1)
-        row: Row = {
-            "requests": plain.requests,
-            "prefill_tokens_per_second": plain.prefill_tokens_per_second,
-            "weights_terabytes_per_second": plain.weight_bytes / step / 1e12,
-            "step_ms": 1e3 * step,
-            "speed_up": plain.seconds / drafted.seconds,
-        }
-        if plain.requests < LARGE_BATCH:  # A larger batch's steps are not all alike.
-            one_round = drafted.seconds / max(drafted.rounds)
-            row |= {"round_ms": 1e3 * one_round, "round_in_steps": one_round / step}
-        if plain.state_bytes:
-            row["state_copies"] = drafted.state_bytes / plain.state_bytes
-        if not settings.random_weights:  # Random weights stand for a draft that is never accepted.
-            tokens = plain.requests * (OUTPUT_TOKENS - 1)
-            row["tokens_a_round"] = 1 + drafted.accepted / sum(drafted.rounds)
-            row["plain_tokens_per_second"] = tokens / plain.seconds
-            row["tokens_per_second"] = tokens / drafted.seconds
-        yield row
+def contexts(driver: Driver) -> Iterator[Figure]:
+    """One request at each of several lengths, up to what `max_model_len` allows."""
+    longest = driver.max_model_len - 128
+    lengths = [n * K for n in (1, 8, 16, 32, 40, 64, 128) if n * K < longest]
+    for length in (*lengths, longest):
+        yield Figure(f"prefill of {length:,}", prefill_seconds(driver, length), "s")
+        rate = decode_rate(driver, driver.new_prompts(length), 64)
+        yield Figure(f"decoding at {length:,}", rate, "tokens/s")
 
 
-def _time_batches(engine: Engine) -> Iterator[_Decoding]:
-    config, model, rng = engine.config, engine.config.model, np.random.default_rng(0)
-    length = min(1024, prompt_lengths(config.limits.max_model_len)[-1])
-    [ids] = _random_prompts(engine, rng, 32 * length)
-    if tokenizer := engine.processor.tokenizer:
-        ids = tokenizer.encode(default_text(32 * 8 * length, prose=False))
-    batches = []
-    for size in _batch_sizes(engine, 1, 8, 32, 256):
-        each = max(32 * length // max(size, 32), 1)  # Beyond 32, they share out the same tokens.
-        batches.append([ids[i * each : (i + 1) * each] for i in range(size)])
-    precompile(engine, batches)
-    weight_bytes = footprint(config).weights
-    if not model.tie_embeddings:  # A step reads only a few rows of the embedding.
-        weight_bytes -= (
-            model.vocab_size * model.hidden_size * config.dtype.itemsize // config.mesh.tp
-        )
-    state_bytes = total_bytes(config.cache_shapes(pages=0, seats=1))
-    for prompts in batches:
-        seconds, results = time_decoding(engine, prompts, OUTPUT_TOKENS)
-        accepted, lengths = [x.metrics.accepted for x in results], list(map(len, prompts))
-        new_prompts = functools.partial(_random_prompts, engine, rng, *lengths)
-        prefill_rate = sum(lengths) / timed(engine, new_prompts, greedy(1)).seconds
-        counts = list(map(len, accepted)), sum(map(sum, accepted))
-        yield _Decoding(len(prompts), seconds, *counts, prefill_rate, weight_bytes, state_bytes)
-
-
-WORKLOADS: dict[str, Callable[[EngineConfig], Iterator[Row]]] = {
-    "contexts": contexts,
-    "throughput": throughput,
-    "sampling": sampling,
-    "draft": drafting,
-}
+def sampling(driver: Driver) -> Iterator[Figure]:
+    """A decoding step under each kind of sampling, after short prompts."""
+    for count in (size for size in (1, 32, 256) if size <= driver.max_num_seqs):
+        prompts = driver.new_prompts(*[16] * count)
+        for name, keywords in SAMPLING.items():
+            rate = decode_rate(driver, prompts, 128, **keywords)
+            yield Figure(f"a step of {requests(count)}, {name}", 1e3 * count / rate, "ms")

@@ -15,9 +15,10 @@ from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.processor import Processor
 from dsa_jax.runtime.runner_config import RunnerConfig, resolve
 from dsa_jax.sharding import hosts
+from dsa_jax.tools.bench.measure import decode_rate, seconds
+from dsa_jax.tools.bench.own_driver import OwnDriver
 from dsa_jax.tools.calibration.text import FACTS, Passage, plant_facts
 from dsa_jax.tools.compare.report import Comparison, PromptComparison, Run
-from dsa_jax.tools.compare.timing import TimedRequest, time_request
 from dsa_jax.tools.predictions import (
     MAX_COMPARED_ROWS,
     Hidden,
@@ -44,6 +45,12 @@ class NamedPrompt(NamedTuple):
 
 # Tokenizes and checks the prompts, once there is a model to do that for.
 type PromptSource = Callable[[Processor], Iterable[NamedPrompt]]
+
+
+class TimedRequest(NamedTuple):
+    tokens: list[int]
+    first_token_seconds: float
+    decode_seconds: float  # For all the other tokens.
 
 
 class _Case(NamedTuple):
@@ -74,8 +81,8 @@ def compare(
     """Compares on the `max_prompts` longest prompts, each with an answer of up to `max_tokens`."""
     max_tokens = checks.integer("max_tokens", max_tokens, 2)
     max_prompts = checks.integer("max_prompts", max_prompts)
-    # Cached prompts and compiling in the background would both distort the times.
-    settings = settings.replace(enable_prefix_caching=False, background_compilation=False)
+    # Decoding is timed from a cached prompt, and compiling in the background would slow it.
+    settings = settings.replace(enable_prefix_caching=True, background_compilation=False)
     wanted = resolve(settings)[0]  # Refuses bad settings before the exact model's long run.
 
     with checks.naming("the exact model"):  # It may not fit where the FP8 one does.
@@ -112,9 +119,21 @@ def _time(engine: Engine, prompts: list[NamedPrompt], max_tokens: int) -> list[T
     with engine.progress.task("Timing", len(prompts)) as report:
         for name, ids in prompts:
             with checks.naming(name):
-                timings.append(time_request(engine, ids, max_tokens))
+                timings.append(time_request(OwnDriver(engine), ids, max_tokens))
             report(len(timings))
     return timings
+
+
+def time_request(driver: OwnDriver, prompt: list[int], max_tokens: int) -> TimedRequest:
+    compiled_before = None
+    while compiled_before != driver.compile_seconds:  # Until a prefill compiles nothing.
+        driver.reset_prefix_cache()
+        compiled_before = driver.compile_seconds
+        first_token = seconds(driver, [prompt], 1)
+    decoded = min(max_tokens, driver.max_model_len - len(prompt)) - 1
+    [tokens] = driver.generate([prompt], 1 + decoded)
+    decoding = decoded / decode_rate(driver, [prompt], decoded) if decoded else 0.0
+    return TimedRequest(tokens, first_token, decoding)
 
 
 def _make_case(processor: Processor, prompt: NamedPrompt, answer: list[int], seed: int) -> _Case:
@@ -184,8 +203,9 @@ def _summarize(
 
 def _totals(prompts: list[PromptComparison], timings: list[TimedRequest], retrieved: int) -> Run:
     prefill = sum(x.prompt_tokens for x in prompts) / sum(x.first_token_seconds for x in timings)
-    decoded, seconds = sum(x.decoded for x in timings), sum(x.decode_seconds for x in timings)
-    return Run(prefill, decoded / seconds if decoded else None, retrieved)
+    decoded = sum(len(x.tokens) - 1 for x in timings)
+    decoding = sum(x.decode_seconds for x in timings)
+    return Run(prefill, decoded / decoding if decoded else None, retrieved)
 
 
 def _notes_on_settings(config: RunnerConfig, prompts: list[PromptComparison]) -> list[str]:

@@ -1,0 +1,87 @@
+"""dsa-jax under a benchmark. No other benchmark file reaches into the engine or the runtime."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxtyping import Array
+
+from dsa_jax.config import EngineConfig
+from dsa_jax.engine import offline, rollouts
+from dsa_jax.engine.builder import build_engine
+from dsa_jax.engine.engine import Engine
+from dsa_jax.errors import RefusalError
+from dsa_jax.runtime import runner_config
+from dsa_jax.runtime.weight_update import TensorChecker
+from dsa_jax.sampling_params import SamplingParams
+from dsa_jax.sharding import hosts
+from dsa_jax.tools.bench.measure import Driver, Prompts
+
+
+class OwnDriver(Driver):
+    """Makes the calls that `LLM` makes.
+
+    Attributes:
+        accepted: For each request of the last call, how many proposals each round accepted.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        limits = engine.config.limits
+        seats = limits.max_num_seqs * limits.mesh.dp
+        super().__init__(engine.config.model.vocab_size, limits.max_model_len, seats)
+        self._engine = engine
+        self.settings = engine.settings
+        self.tokenizer = engine.processor.tokenizer
+        self.accepted: list[list[int]] = []
+
+    @staticmethod
+    def start(settings: EngineConfig) -> "OwnDriver":
+        return OwnDriver(build_engine(settings))
+
+    @property
+    def compile_seconds(self) -> float:
+        """How long requests have waited for the compiler so far."""
+        return self._engine.compile_seconds
+
+    def complete(self, prompts: Prompts, params: list[dict[str, Any]]) -> Prompts:
+        results = offline.generate(self._engine, prompts, [SamplingParams(**x) for x in params])
+        outputs = [result.outputs[0] for result in results]
+        for output in outputs:
+            if output.error is not None:
+                raise RefusalError(output.error)
+        self.accepted = [result.metrics.accepted for result in results]
+        return [output.token_ids for output in outputs]
+
+    def agree(self, wants_another_run: bool) -> bool:
+        return any(hosts.from_all(int(wants_another_run)))
+
+    def reset_prefix_cache(self) -> None:
+        self._engine.reset_prefix_cache()
+        self.generate([[0]], 1)  # The next step rebuilds the cache, which no timer should see.
+
+    def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return TensorChecker(self._engine.config).shapes
+
+    def update_weights(self, weights: Mapping[str, Array]) -> None:
+        rollouts.update_weights(self._engine, weights)
+
+    def sleep(self, level: int) -> None:
+        rollouts.sleep(self._engine, level)
+
+    def wake_up(self) -> None:
+        rollouts.wake_up(self._engine, None)
+
+
+class MeshOptions(NamedTuple):
+    """What a mesh can vary for some settings."""
+
+    tp_sizes: list[int]
+    has_pool: bool  # Its draft is a Domino.
+    captures_collectives: bool
+
+
+def mesh_options(settings: EngineConfig, platform: str) -> MeshOptions:
+    """Refuses settings whose mesh cannot share out the model."""
+    config = runner_config.resolve(settings)[0]
+    has_pool = config.draft is not None and config.draft.config.domino is not None
+    captures = platform in runner_config.CUDA_GRAPH_PLATFORMS
+    return MeshOptions(config.valid_tp_sizes(), has_pool, captures)

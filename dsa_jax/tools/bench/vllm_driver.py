@@ -1,0 +1,66 @@
+"""vLLM under a benchmark, on its own defaults for all but the model and its sizes."""
+
+import os
+from typing import Any
+
+from dsa_jax.common.memory_share import LARGE_SHARE, current_share
+from dsa_jax.config import EngineConfig
+from dsa_jax.errors import RefusalError
+from dsa_jax.tools.bench.measure import Driver, Prompts
+
+_SHARED_SETTINGS = {
+    "dtype",
+    "enable_prefix_caching",
+    "gpu_memory_utilization",
+    "hf_overrides",
+    "kv_cache_dtype",
+    "max_model_len",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "quantization",
+    "revision",
+}
+
+
+class VllmDriver(Driver):
+    def __init__(self, llm: Any, sampling_params: type) -> None:
+        config = llm.llm_engine.vllm_config
+        model, seats = config.model_config, config.scheduler_config.max_num_seqs
+        super().__init__(model.get_vocab_size(), model.max_model_len, seats)
+        self._llm, self._sampling_params = llm, sampling_params
+
+    @staticmethod
+    def start(settings: EngineConfig) -> "VllmDriver":
+        given = settings.given
+        if others := given.keys() - _SHARED_SETTINGS - {"model", "random_weights", "progress"}:
+            raise RefusalError(f"--engine vllm cannot take the setting {min(others)}")
+        defaults = {
+            "load_format": "dummy" if settings.random_weights else "auto",
+            "skip_tokenizer_init": True,
+            "enable_prefix_caching": True,  # `decode_rate` needs it, and some models have it off.
+            "gpu_memory_utilization": current_share(LARGE_SHARE),
+        }
+        shared = {name: x for name, x in given.items() if name in _SHARED_SETTINGS}
+        vllm = import_vllm()
+        return VllmDriver(vllm.LLM(str(settings.model), **defaults | shared), vllm.SamplingParams)
+
+    def complete(self, prompts: Prompts, params: list[dict[str, Any]]) -> Prompts:
+        results = self._llm.generate(
+            [{"prompt_token_ids": ids} for ids in prompts],
+            [self._sampling_params(**keywords) for keywords in params],
+            use_tqdm=False,
+        )
+        return [list(result.outputs[0].token_ids) for result in results]
+
+    def stop(self) -> None:
+        """Ends vLLM's own process, for which this one would wait."""
+        self._llm.llm_engine.engine_core.shutdown()
+
+
+def import_vllm() -> Any:
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # Stdout is for the figures.
+    try:
+        import vllm
+    except ImportError as error:
+        raise RefusalError(f"--engine vllm needs vLLM: {error}") from None
+    return vllm
