@@ -16,7 +16,8 @@ import pytest
 from dsa_jax import LLM
 from dsa_jax.pallas_kernels.common.dispatch import choose_backend
 from dsa_jax.sharding import hosts
-from dsa_jax.tools.bench.mesh import launches_per_step
+from dsa_jax.tools.bench.own_driver import OwnDriver
+from dsa_jax.tools.bench.own_workloads import trace_step
 from tests import hlo
 from tests.ranks import Ranks
 from tests.support import (
@@ -131,7 +132,8 @@ def test_the_kernels_on_a_mesh_are_as_close_to_float32_as_on_one_device(pair):
 
 def rank_launches(model, **options):
     llm, prompt = LLM(model, mesh={"tp": 2}, **options), expected("nano")[0]["prompt_ids"][:15]
-    return launches_per_step(llm._engine, [prompt]), token_ids(llm.generate(prompt, greedy(4)))
+    launches = trace_step(OwnDriver(llm._engine), [prompt], 4).launches
+    return launches, token_ids(llm.generate(prompt, greedy(4)))
 
 
 SIZES = {"max_model_len": 128, "num_pages": 4, "max_num_seqs": 1, "max_num_batched_tokens": 128}
