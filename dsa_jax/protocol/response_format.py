@@ -14,7 +14,8 @@ class _NamedSchema(pydantic.BaseModel, frozen=True, strict=True, extra="forbid")
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
-    content: dict[str, Any] = pydantic.Field(alias="schema")  # Pydantic has its own `schema`.
+    # Pydantic has its own `schema`.
+    content: dict[str, Any] | None = pydantic.Field(None, alias="schema")
 
 
 class ResponseFormat(pydantic.BaseModel, frozen=True, strict=True, extra="forbid"):
@@ -22,11 +23,11 @@ class ResponseFormat(pydantic.BaseModel, frozen=True, strict=True, extra="forbid
     json_schema: _NamedSchema | None = None
 
     def to_structured_outputs(self) -> StructuredOutputsParams | None:
-        """None for free text."""
+        """None for free text. A `json_schema` without a schema asks for any object."""
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise RefusalError(
                 "response_format needs json_schema if its type is 'json_schema', and only then"
             )
-        if self.json_schema is not None:
+        if self.json_schema is not None and self.json_schema.content is not None:
             return StructuredOutputsParams(json=self.json_schema.content)
-        return StructuredOutputsParams(json_object=True) if self.type == "json_object" else None
+        return None if self.type == "text" else StructuredOutputsParams(json_object=True)

@@ -43,14 +43,14 @@ class ToolUse:
         schemas: The JSON schema of the parameters of each tool that may be called, by its name.
         is_required: The reply must be a call.
         is_named: The request named the one tool to call.
-        is_strict: A tool wants its arguments to fit its schema even where a call is optional.
+        strict: The tools that want their arguments to fit even where a call is optional.
         parallel: The reply may hold several calls.
     """
 
     schemas: dict[str, Schema]
     is_required: bool
     is_named: bool
-    is_strict: bool
+    strict: frozenset[str]
     parallel: bool
 
     @classmethod
@@ -84,7 +84,7 @@ class ToolUse:
             schemas={name: function.parameters or {} for name, function in functions.items()},
             is_required=is_required,
             is_named=is_named,
-            is_strict=any(function.strict for function in functions.values()),
+            strict=frozenset(name for name, function in functions.items() if function.strict),
             parallel=parallel and not is_named,
         )
 
@@ -104,7 +104,7 @@ class ToolUse:
         self, tokenizer: Tokenizer, answer: StructuredOutputsParams | None
     ) -> StructuredOutputsParams | None:
         """The constraint on the whole reply. `answer` is the one on a reply that calls no tool."""
-        is_free = not self.is_required and not self.is_strict and answer is None
+        is_free = not self.is_required and not self.strict and answer is None
         if is_free or not self.schemas:
             return answer
         if (size := len(json.dumps(self.schemas))) > MAX_GRAMMAR_CHARACTERS:
@@ -113,7 +113,8 @@ class ToolUse:
                 f"{MAX_GRAMMAR_CHARACTERS:,} can be enforced"
             )
         otherwise = None if self.is_required else _answer_schema(answer)
-        grammar = tool_grammar(self.schemas, tokenizer, self.parallel, otherwise)
+        loose = self.schemas.keys() - self.strict
+        grammar = tool_grammar(self.schemas, tokenizer, self.parallel, otherwise, loose)
         return StructuredOutputsParams(grammar=grammar)
 
 

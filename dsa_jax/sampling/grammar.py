@@ -1,13 +1,25 @@
-"""Compiles a request's `StructuredOutputsParams` into a matcher of llguidance."""
+"""Compiles a request's `StructuredOutputsParams` into matchers of llguidance.
 
+llguidance has no bound on the time, memory or stack that compiling takes. So a new grammar is
+compiled in a child process first, and here only once that has succeeded within limits.
+"""
+
+import collections
 import functools
 import itertools
 import json
-import operator
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Literal
 
+from dsa_jax.common.limited_process import (
+    LimitedProcess,
+    LimitError,
+    Limits,
+    check_abandoned,
+    holding,
+    with_stack,
+)
 from dsa_jax.errors import RefusalError
 from dsa_jax.sampling_params import StructuredOutputsParams
 from dsa_jax.text.reasoning_parser import THINK_END, THINK_START, last_think_tag
@@ -18,31 +30,112 @@ if TYPE_CHECKING:
 
 # Where a completion stands when it starts: it may open `<think>`, or its prompt has done so.
 type Reasoning = Literal["may open", "is open"] | None
+type _Key = tuple[StructuredOutputsParams, Reasoning]
 
-# Without a bound, a model that likes white space would never close its JSON.
-_JSON_WHITESPACE = r"[ \n\t]{1,8}"
 # llguidance allows a whole slice of the vocabulary at once where a string has room for all of it.
 # With its default of 10 and 30, masks under a `maxLength` take 40% longer.
 _SLICE_LENGTHS = (6, 10, 15, 20, 30, "")
 _SLICES = [r"[ \n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in _SLICE_LENGTHS)]
-_CACHED_GRAMMARS = 64
-_MATCHERS_PER_GRAMMAR = 32  # llguidance builds masks on up to this many threads.
-_LONGEST_ERROR = 500  # llguidance quotes the grammar.
+_STACK_MIB = 64  # Twice what the trial has.
+_MOST_LEXERS = 64
+_SECONDS_FOR_LEXERS = 0.25  # A grammar that is slower to compile gets fewer, as they are larger.
+_MOST_FAILED_RETRIES = 4
 
 
-class _Matchers:
-    """Matchers for one grammar that were each built anew, and that requests get in turn.
+class _Lane:
+    """A child process in which grammars are tried in turn."""
 
-    All copies of a matcher share its lexer and wait for its lock, so one matcher would leave the
-    masks of a whole batch to a single thread.
+    def __init__(self, limits: Limits, cached_grammars: int) -> None:
+        self.limits, self.cached_grammars = limits, cached_grammars
+        self.process = LimitedProcess("dsa_jax.sampling.grammar_trial")
+
+
+# A grammar that outgrows the first lane moves to the second, so that usual ones never wait for it.
+SMALL = _Lane(Limits(cpu_seconds=0.25, memory_mib=32), cached_grammars=64)
+LARGE = _Lane(Limits(cpu_seconds=5, memory_mib=512), cached_grammars=4)
+
+
+def trust_grammars() -> None:
+    """For a process that repeats another one's requests, and must not refuse any of them."""
+    LARGE.limits = Limits(10 * LARGE.limits.cpu_seconds, 2 * LARGE.limits.memory_mib)
+
+
+class _Grammar:
+    """A grammar that has passed its trial, with some matchers at the start of an output.
+
+    All copies of a matcher share its lexer. They wait for its lock, and all fail if it reaches
+    a limit. So each of these matchers was built anew, and sequences copy them in turn.
     """
 
-    def __init__(self, first: "LLMatcher", build: Callable[[], "LLMatcher"]) -> None:
-        self._matcher = functools.cache(lambda turn: build() if turn else first)
-        self._turns = itertools.cycle(range(_MATCHERS_PER_GRAMMAR))
+    def __init__(self, build: Callable[[], "LLMatcher"], most: int, is_small: bool) -> None:
+        self.build, self.is_small = build, is_small
+        self.originals = [self._checked()]
+        self._most, self._sequences = most if is_small else 1, 0
+        self._turns, self._lock = itertools.count(), threading.Lock()
 
-    def take(self, count: int) -> list["LLMatcher"]:
-        return [self._matcher(next(self._turns)) for _ in range(min(count, _MATCHERS_PER_GRAMMAR))]
+    def copy(self) -> "LLMatcher":
+        return self.originals[next(self._turns) % len(self.originals)].deep_copy()
+
+    def prepare(self, sequences: int) -> None:
+        """Builds what so many more sequences need, so that the engine's thread does not."""
+        with holding(self._lock):
+            if not self.is_small and _has_failed(self.originals[0]):
+                self.originals[0] = self._checked()
+            self._sequences += sequences
+            while len(self.originals) < min(self._sequences, self._most):
+                check_abandoned()
+                self.originals.append(self._checked())
+
+    def _checked(self) -> "LLMatcher":
+        matcher = self.build()
+        matcher.compute_bitmask()  # Its copies then have their first mask.
+        if matcher.is_error():
+            raise _cannot_enforce(matcher.get_error())
+        return matcher
+
+
+def _has_failed(original: "LLMatcher") -> bool:
+    """Whether some copy of this matcher has taken their lexer past a limit."""
+    matcher = original.deep_copy()
+    matcher.compute_bitmask()
+    return matcher.is_error()
+
+
+class Matchers:
+    """An endless supply of matchers at the start of an output, for one request."""
+
+    def __init__(self, grammar: _Grammar) -> None:
+        self._grammar, self._failed_retries = grammar, 0
+
+    def __iter__(self) -> "Matchers":
+        return self
+
+    def __next__(self) -> "LLMatcher":
+        return self._grammar.copy()
+
+    def retry(self, output: list[int]) -> "LLMatcher | None":
+        """A matcher after `output` with a lexer of its own, or None if that fails too.
+
+        A matcher's failure may come from another sequence that shares its lexer. The engine waits
+        for a retry, so large grammars get none.
+        """
+        grammar = self._grammar
+        if not grammar.is_small or self._failed_retries >= _MOST_FAILED_RETRIES:
+            return None
+        original = grammar.build()
+        matcher = original.deep_copy()
+        if output:
+            matcher.consume_tokens(output)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            self._failed_retries += 1
+            return None
+        for i, other in enumerate(grammar.originals):
+            if _has_failed(other):
+                original.compute_bitmask()
+                grammar.originals[i] = original
+                break
+        return matcher
 
 
 class GrammarCompiler:
@@ -56,47 +149,75 @@ class GrammarCompiler:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         known = min(vocab_size, tokenizer.backend.get_vocab_size())
         self.eos_ids = sorted(token for token in eos_ids if token < known)
-        self._compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile_anew)
-        self._lock = threading.Lock()
+        added = tokenizer.backend.get_added_tokens_decoder().items()
+        self._added = tuple((i, token.content) for i, token in added if i < vocab_size)
+        self._cached: dict[_Lane, collections.OrderedDict[_Key, _Grammar | str]] = {
+            lane: collections.OrderedDict() for lane in (SMALL, LARGE)
+        }
+        self._compiling = {lane: threading.Lock() for lane in self._cached}
+        self._cache_lock, self._trie_lock = threading.Lock(), threading.Lock()
         self._token_trie: LLTokenizer | None = None
 
     def compile(
         self, params: StructuredOutputsParams, prompt_ids: Sequence[int], reasons: bool, n: int = 1
-    ) -> Iterator["LLMatcher"]:
-        """Endless new matchers at the start of an output, for a request with `n` completions.
+    ) -> Matchers:
+        """The matchers of a request with `n` completions.
 
         With `reasons`, the form applies to what follows the model's reasoning.
         """
-        matchers = self._compile(params, self._reasoning_after(prompt_ids) if reasons else None)
-        return map(operator.methodcaller("deep_copy"), itertools.cycle(matchers.take(n)))
+        key = params, self._reasoning_after(prompt_ids) if reasons else None
+        grammar = self._look_up(key) or self._compile_in(SMALL, key) or self._compile_in(LARGE, key)
+        if not isinstance(grammar, _Grammar):
+            raise _cannot_enforce(str(grammar))
+        grammar.prepare(n)
+        return Matchers(grammar)
 
     def _reasoning_after(self, prompt_ids: Sequence[int]) -> Reasoning:
         if (tag := last_think_tag(self._tokenizer, prompt_ids)) == THINK_END:
             return None
         return "is open" if tag == THINK_START else "may open"
 
-    def _compile_anew(self, params: StructuredOutputsParams, reasoning: Reasoning) -> _Matchers:
+    def _look_up(self, key: _Key) -> _Grammar | str | None:
+        """The grammar or the reason for its refusal, if it was compiled recently."""
+        with self._cache_lock:
+            for cached in self._cached.values():
+                if key in cached:
+                    cached.move_to_end(key)
+                    return cached[key]
+        return None
+
+    def _compile_in(self, lane: _Lane, key: _Key) -> _Grammar | str | None:
+        """The grammar or the reason for its refusal. None if it needs a larger lane."""
+        with holding(self._compiling[lane]):
+            if (grammar := self._look_up(key)) is not None:  # Another thread was first.
+                return grammar
+            try:
+                grammar = self._compile_anew(lane, *key)
+            except LimitError as error:
+                if lane is SMALL:
+                    return None
+                grammar = f"it is too costly to compile: {error}"
+            with self._cache_lock:
+                cached = self._cached[lane]
+                cached[key] = grammar
+                if len(cached) > lane.cached_grammars:
+                    cached.popitem(last=False)
+            return grammar
+
+    def _compile_anew(
+        self, lane: _Lane, params: StructuredOutputsParams, reasoning: Reasoning
+    ) -> _Grammar | str:
         from llguidance import LLMatcher, LLParserLimits
 
-        trie = self._build_token_trie()
-        try:
-            grammar = _grammar_of(params)
-        except ValueError as error:
-            raise _cannot_enforce(str(error)) from None
-        # A warning is about a part of a schema that would be ignored.
-        _, problems = LLMatcher.validate_grammar_with_warnings(grammar, trie)
-        if problems:
-            raise _cannot_enforce(problems[0])
-        limits = LLParserLimits(verbose_errors=False)
-        build = functools.partial(LLMatcher, trie, log_level=0, limits=limits)
-        matcher = build(grammar)
-        matcher.compute_bitmask()  # A grammar that matches nothing fails only here.
-        if reasoning is not None and not matcher.is_error():
-            grammar = _after_prefix(self._reasoning_rules(reasoning), grammar)
-            matcher = build(grammar)
-        if matcher.is_error():
-            raise _cannot_enforce(matcher_error(matcher))
-        return _Matchers(matcher, functools.partial(build, grammar))
+        trie, prefix = self._build_token_trie(), reasoning and self._reasoning_rules(reasoning)
+        trial = lane.process.call(lane.limits, vars(params), prefix, self._vocab_size, self._added)
+        if "error" in trial:
+            return trial["error"]
+        limits = LLParserLimits(**trial["budget"])
+        build = functools.partial(LLMatcher, trie, trial["source"], log_level=0, limits=limits)
+        lexers = min(_MOST_LEXERS, int(_SECONDS_FOR_LEXERS / (trial["seconds"] + 1e-6)))
+        build_safely = functools.partial(with_stack, _STACK_MIB, build)
+        return _Grammar(build_safely, lexers, is_small=lane is SMALL)
 
     def _build_token_trie(self) -> "LLTokenizer":
         """llguidance's index of the vocabulary. It takes a second, so it is built on first use."""
@@ -104,7 +225,7 @@ class GrammarCompiler:
 
         if not self.eos_ids:
             raise _cannot_enforce("the tokenizer has none of the model's end-of-sequence tokens")
-        with self._lock:
+        with self._trie_lock:
             if self._token_trie is None:
                 source = self._tokenizer.backend.to_str()
                 try:
@@ -115,9 +236,8 @@ class GrammarCompiler:
 
     def _reasoning_rules(self, reasoning: Reasoning) -> str:
         """Lark rules for `prefix`: the reasoning, its closing tag and up to two newlines."""
-        added = self._tokenizer.backend.get_added_tokens_decoder()
         # To llguidance, an added token is never text, and is named by its id.
-        tags = {token.content: f"<[{token_id}]>" for token_id, token in added.items()}
+        tags = {text: f"<[{token}]>" for token, text in self._added}
         if THINK_END in tags:
             thought = f"thought: /(?s:.*)/ {tags[THINK_END]}"
         else:
@@ -128,35 +248,15 @@ class GrammarCompiler:
         return f"prefix: {prefix}\n{thought}"
 
 
-def matcher_error(matcher: "LLMatcher") -> str:
-    """Why a matcher has failed, in words for a user."""
-    error = matcher.get_error().removesuffix("<non-verbose/>").strip()
-    return "no token can continue the match" if error == "NoExtensionBias" else error
+def explain(error: str) -> str:
+    """An error of llguidance, in words for a user."""
+    error = error.removesuffix("<non-verbose/>").strip()
+    if error == "NoExtensionBias":
+        return "no token can continue the match"
+    if any(x in error for x in ("Current row has", "Too many items", "lexer error: too many")):
+        return f"a mask needs more work than its budget allows ({error})"
+    return error
 
 
-def _grammar_of(params: StructuredOutputsParams) -> str:
-    """The grammar in llguidance's terms: Lark, or its own JSON."""
-    from llguidance import LLMatcher, grammar_from
-
-    if params.regex is not None:
-        return grammar_from("regex", params.regex)
-    if params.choice is not None:
-        return grammar_from("choice", json.dumps(params.choice))
-    if params.grammar is not None:
-        return grammar_from("grammar", params.grammar)
-    schema = str(params.json or '{"type": "object"}')
-    return LLMatcher.grammar_from_json_schema(
-        schema, overrides={"whitespace_pattern": _JSON_WHITESPACE}
-    )
-
-
-def _after_prefix(prefix_rules: str, grammar: str) -> str:
-    """A grammar for the rule `prefix` and then `grammar`."""
-    is_json = grammar.lstrip().startswith("{")
-    [answer] = json.loads(grammar)["grammars"] if is_json else [{"lark_grammar": grammar}]
-    whole = {"lark_grammar": f"start: prefix @answer\n{prefix_rules}"}
-    return json.dumps({"grammars": [whole, answer | {"name": "answer"}]})
-
-
-def _cannot_enforce(reason: str) -> RefusalError:
-    return RefusalError(f"structured_outputs cannot be enforced: {reason[:_LONGEST_ERROR].strip()}")
+def _cannot_enforce(error: str) -> RefusalError:
+    return RefusalError(f"structured_outputs cannot be enforced: {explain(error)}")

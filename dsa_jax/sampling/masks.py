@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.sampling import bitmask
 from dsa_jax.sampling.bitmask import Bitmask
-from dsa_jax.sampling.grammar import matcher_error
+from dsa_jax.sampling.grammar import explain
 from dsa_jax.sampling.rules import Rules
 from dsa_jax.sampling_params import MAX_BIASED_TOKENS
 
@@ -22,15 +22,26 @@ _NO_TOKEN_LEFT = (
     "no token can be drawn: allowed_token_ids, bad_words, min_tokens and structured_outputs "
     "together mask them all"
 )
+_GRAMMAR_FAILED = "structured_outputs failed: "
+
+
+def is_dead_end(error: str) -> bool:
+    """Whether a sequence's error came from its own rules, so that the request is at fault."""
+    return error.startswith((_NO_TOKEN_LEFT, _GRAMMAR_FAILED))
 
 
 class RuleState:
     """Where one sequence stands under its request's rules."""
 
-    def __init__(self, rules: Rules, output: Iterable[int] = ()) -> None:
-        self.rules, self._output = rules, list(output)
-        self._matcher: LLMatcher | None = None
-        self._dead_end: tuple[int, str] | None = None  # At which length of the output, and why.
+    def __init__(
+        self,
+        rules: Rules,
+        output: Iterable[int] = (),
+        matcher: "LLMatcher | None" = None,
+        dead_ends: dict[int, str] | None = None,
+    ) -> None:
+        self.rules, self._output, self._matcher = rules, list(output), matcher
+        self._dead_ends = {} if dead_ends is None else dead_ends  # Why, by the output's length.
 
     @property
     def reads_output(self) -> bool:
@@ -44,8 +55,8 @@ class RuleState:
         """The grammar's matcher after the output. A sequence that is still waiting needs none."""
         if self._matcher is None and self.rules.grammar is not None:
             self._matcher = next(self.rules.grammar)
-            if self._output:
-                self._matcher.consume_tokens(self._output)
+            if self._output and not self._matcher.consume_tokens(self._output):
+                self._retry()
         return self._matcher
 
     @property
@@ -57,32 +68,34 @@ class RuleState:
     @property
     def dead_end(self) -> str | None:
         """Why the next token must be dropped, if its mask allowed none."""
-        length, reason = self._dead_end or (None, None)
-        return reason if length == len(self._output) else None
+        return self._dead_ends.get(len(self._output))
 
     def append(self, token: int) -> None:
         self._output.append(token)
-        if self._matcher is not None:
-            self._matcher.consume_token(token)
+        if self._matcher is not None and not self._matcher.consume_token(token):
+            self._retry()
 
-    def take_back(self, count: int) -> None:
-        """Undoes the last `count` appends."""
-        del self._output[len(self._output) - count :]
-        # Some grammars cannot roll back. Their matcher is then built again from the output.
-        if count and self._matcher is not None and not self._matcher.rollback(count):
-            self._matcher = None
+    def fork(self) -> "RuleState":
+        """A copy to follow a draft's proposals with. Its dead ends are also this state's.
+
+        llguidance can roll a matcher back, but then may repeat a mask of the tokens taken back.
+        """
+        matcher = None if self.matcher is None else self.matcher.deep_copy()
+        return RuleState(self.rules, self._output, matcher, self._dead_ends)
 
     def narrow(self, mask: Bitmask) -> bool:
         """Applies the other rules to the grammar's mask. False if that leaves no token.
 
         The mask then allows every token, as the device must draw one, and `dead_end` is set.
         """
-        rules, matcher, output = self.rules, self._matcher, self._output
-        if matcher is not None and matcher.is_error():
-            return self._give_up(mask, f"structured_outputs failed: {matcher_error(matcher)}")
+        rules, output = self.rules, self._output
+        if self._matcher is not None and self._matcher.is_error():
+            if not self._retry():
+                reason = _GRAMMAR_FAILED + explain(self._matcher.get_error())
+                return self._give_up(mask, reason)
+            mask[:] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, len(mask))
         match_ends = [token for token in rules.match_ends if bitmask.contains(mask, token)]
         if not (rules.masks_tokens or (match_ends and rules.prolongs_match)):
-            self._dead_end = None
             return True
         mask &= rules.allowed
         for length, endings in rules.bad_endings.items():
@@ -92,16 +105,26 @@ class RuleState:
         if rules.prolongs_match:
             bitmask.discard(mask, match_ends)
         if mask.any():
-            self._dead_end = None
             return True
         if match_ends:  # A match that cannot grow ends, whatever the other rules say.
-            mask[:], self._dead_end = bitmask.from_ids(match_ends, 32 * len(mask)), None
+            mask[:] = bitmask.from_ids(match_ends, 32 * len(mask))
             return True
         return self._give_up(mask, _NO_TOKEN_LEFT)
 
     def _give_up(self, mask: Bitmask, reason: str) -> bool:
-        mask[:], self._dead_end = _ALL_ALLOWED, (len(self._output), reason)
+        mask[:], self._dead_ends[len(self._output)] = _ALL_ALLOWED, reason
         return False
+
+    def forget_dead_ends(self) -> None:
+        """Those of the last step may lie behind proposals that were rejected."""
+        self._dead_ends.clear()
+
+    def _retry(self) -> bool:
+        """Replaces a matcher that has failed, unless the failure is this sequence's own."""
+        assert self.rules.grammar is not None
+        if (matcher := self.rules.grammar.retry(self._output)) is not None:
+            self._matcher = matcher
+        return matcher is not None
 
 
 class Biases(NamedTuple):
@@ -141,6 +164,7 @@ class Masks(NamedTuple):
         allowed = np.full((size, rows, bitmask.words_for(vocab_size)), _ALL_ALLOWED, np.int32)
         following = {}
         for i, state in states.items():
+            state.forget_dead_ends()
             if state.reads_output:
                 following[i] = state
             else:
@@ -168,24 +192,42 @@ def _follow_proposals(
 
     A proposal that its row masks cannot be accepted, so the rows after it need no mask.
     """
-    _, rows, words = allowed.shape
-    going, taken = dict(states), dict.fromkeys(states, 0)
+    rows, going = allowed.shape[1], states
     for row in range(rows):
-        matchers = [(x.matcher, i * rows + row) for i, x in going.items() if x.matcher is not None]
-        if matchers:
-            from llguidance.numpy import fill_next_token_bitmask_par
+        stuck = _write_row(going, allowed, row)
+        if row + 1 == rows:
+            return
+        following = {}
+        for i, state in going.items():
+            if i not in stuck and _is_in(allowed[i, row], proposals[i][row]):
+                ahead = state.fork() if row == 0 else state
+                ahead.append(proposals[i][row])
+                if not ahead.match_has_ended:
+                    following[i] = ahead
+        going = following
 
-            fill_next_token_bitmask_par(_thread_pool(), matchers, allowed.reshape(-1, words))
-        for i, state in list(going.items()):
-            mask = allowed[i, row]
-            if state.narrow(mask) and row + 1 < rows and _is_in(mask, proposals[i][row]):
-                state.append(proposals[i][row])
-                taken[i] += 1
-                if not state.match_has_ended:
-                    continue
-            del going[i]
-    for i, count in taken.items():
-        states[i].take_back(count)
+
+def _write_row(
+    states: Mapping[int, RuleState], allowed: Int[np.ndarray, "B T words"], row: int
+) -> set[int]:
+    """Writes one row's masks, and returns the indices of the states that allow no token."""
+    _, rows, words = allowed.shape
+    matchers, ends = [], list[int]()
+    for i, state in states.items():
+        if (matcher := state.matcher) is not None:
+            matchers.append((matcher, i * rows + row))
+            ends = state.rules.match_ends
+    if matchers:
+        from llguidance.numpy import fill_next_token_bitmask_par
+
+        fill_next_token_bitmask_par(_thread_pool(), matchers, allowed.reshape(-1, words))
+    # Most masks of a grammar need no look: one that has failed allows EOS, as at a match's end.
+    may_end = bitmask.contain_any(allowed[:, row], ends).tolist()
+    return {
+        i
+        for i, state in states.items()
+        if (may_end[i] or state.rules.masks_tokens) and not state.narrow(allowed[i, row])
+    }
 
 
 def _is_in(mask: Bitmask, proposal: int) -> bool:

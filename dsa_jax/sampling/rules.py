@@ -3,8 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -13,12 +12,9 @@ from dsa_jax.common import checks
 from dsa_jax.errors import RefusalError
 from dsa_jax.sampling import bitmask
 from dsa_jax.sampling.bitmask import Bitmask
-from dsa_jax.sampling.grammar import GrammarCompiler
+from dsa_jax.sampling.grammar import GrammarCompiler, Matchers
 from dsa_jax.sampling_params import SamplingParams
 from dsa_jax.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 # For each length of a bad word's start: after which tokens, which tokens would finish a word.
 type BadEndings = Mapping[int, Mapping[tuple[int, ...], Collection[int]]]
@@ -46,8 +42,8 @@ class Rules:
     bad_endings: BadEndings
     min_tokens: int
     stop_ids: Collection[int]
-    grammar: Iterator["LLMatcher"] | None
-    match_ends: Collection[int]
+    grammar: Matchers | None
+    match_ends: list[int]
     prolongs_match: bool
     masks_tokens: bool
 

@@ -5,7 +5,7 @@ format cannot express every schema, so a tool with such a schema is called in JS
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 from dsa_jax.text.tokenizer import Tokenizer
@@ -17,7 +17,7 @@ from dsa_jax.text.tool_parser import (
     PARAMETER_END,
     PARAMETER_START,
 )
-from dsa_jax.text.tool_schemas import Schema, parameter_types, parts_of
+from dsa_jax.text.tool_schemas import LOOSE, Schema, parameter_types, parts_of
 
 # JSON with the templates' spacing. Free white space would also let a model stall in it.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -26,7 +26,8 @@ _NOTES = {"title", "description", "default", "examples", "deprecated", "$schema"
 # The keywords that the XML grammar can enforce: on all the arguments, and on one that may be text.
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
 _TEXT_KEYWORDS = {"type", "enum", "const", "anyOf", "$ref"}
-_MOST_XML_PARAMETERS = 128  # Each has its own copy of the schema's definitions.
+_MOST_XML_PARAMETERS = 128
+_ROOM_FOR_DEFINITIONS = 1 << 19  # Characters. In XML, each parameter has its own copy of them.
 _ANYTHING = "/(?s:.*)/"
 
 
@@ -35,6 +36,7 @@ def tool_grammar(
     tokenizer: Tokenizer,
     parallel: bool,
     otherwise: Schema | Literal["text"] | None = None,
+    loose: Collection[str] = (),
 ) -> str:
     """The grammar of a reply that calls one of the tools, or several if `parallel`.
 
@@ -42,12 +44,16 @@ def tool_grammar(
         schemas: The JSON schema of each tool's parameters, by the tool's name.
         otherwise: What else the reply may be: JSON of this schema, or "text", which is any text,
             and which calls may follow. By default nothing.
+        loose: The tools whose schemas are enforced only as far as they can be.
     """
     start, end = _tag(CALL_START, tokenizer), _tag(CALL_END, tokenizer)
     uses_xml, rules = tokenizer.template_mentions(FUNCTION_START), []
+    room = _ROOM_FOR_DEFINITIONS
     for i, (name, schema) in enumerate(schemas.items()):
-        xml = _xml_rules(f"tool_{i}", name, schema) if uses_xml else None
-        rules += xml or _json_rules(f"tool_{i}", name, schema)
+        xml, copies = None, _copied_characters(schema)
+        if uses_xml and copies <= room:
+            xml, room = _xml_rules(f"tool_{i}", name, schema, name in loose), room - copies
+        rules += xml or _json_rules(f"tool_{i}", name, schema, name in loose)
     tools = " | ".join(f"tool_{i}" for i in range(len(schemas)))
     rules += [
         f'call: "\\n" ({tools}) "\\n" {end}',
@@ -68,16 +74,26 @@ def tool_grammar(
     return "\n".join([first, *rules])
 
 
-def _json_rules(rule: str, name: str, schema: Schema) -> list[str]:
+def _copied_characters(schema: Schema) -> int:
+    properties, definitions = schema.get("properties"), _definitions(schema)
+    has_copies = isinstance(properties, Mapping) and definitions
+    return len(schema["properties"]) * len(json.dumps(definitions)) if has_copies else 0
+
+
+def _definitions(schema: Schema) -> Schema:
+    return {name: schema[name] for name in _DEFINITIONS if name in schema}
+
+
+def _json_rules(rule: str, name: str, schema: Schema, is_loose: bool) -> list[str]:
     arguments = {"type": "object", **(schema or {"additionalProperties": False})}
-    opening = f'{{"name": {_quoted(name)}, "arguments": '
+    opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
     return [
         f'{rule}: {_quoted(opening)} {rule}_arguments "}}"',
-        f"{rule}_arguments: {_json(arguments)}",
+        f"{rule}_arguments: {_json(arguments, is_loose)}",
     ]
 
 
-def _xml_rules(rule: str, name: str, schema: Schema) -> list[str] | None:
+def _xml_rules(rule: str, name: str, schema: Schema, is_loose: bool) -> list[str] | None:
     """None if the schema asks for more than this format's grammar can enforce."""
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if not (
@@ -93,7 +109,7 @@ def _xml_rules(rule: str, name: str, schema: Schema) -> list[str] | None:
         return None
     rules, parameters = [], []
     for i, key in enumerate(properties):
-        value = _xml_value_rules(f"{rule}_{i}", key, schema)
+        value = _xml_value_rules(f"{rule}_{i}", key, schema, is_loose)
         if value is None or not key or key != key.strip() or set(key) & set("<>\n"):
             return None
         opening = _quoted(f"{PARAMETER_START}{key}>\n")
@@ -103,17 +119,16 @@ def _xml_rules(rule: str, name: str, schema: Schema) -> list[str] | None:
     return [f"{rule}: {opening} {' '.join(parameters)} {_quoted(FUNCTION_END)}", *rules]
 
 
-def _xml_value_rules(rule: str, key: str, root: Schema) -> list[str] | None:
+def _xml_value_rules(rule: str, key: str, root: Schema, is_loose: bool) -> list[str] | None:
     """The rules of a parameter's value and its closing tag. Text is bare, and all else is JSON."""
     schema, types = root["properties"][key], parameter_types(root, key)
     closing = _quoted("\n" + PARAMETER_END)
     if not isinstance(schema, Mapping):
         return None
     if types and "string" not in types:
-        definitions = {name: root[name] for name in _DEFINITIONS if name in root}
         return [
             f"{rule}: {rule}_json {closing}",
-            f"{rule}_json: {_json({**schema, **definitions})}",
+            f"{rule}_json: {_json({**schema, **_definitions(root)}, is_loose)}",
         ]
 
     parts = parts_of(schema, root)
@@ -125,9 +140,11 @@ def _xml_value_rules(rule: str, key: str, root: Schema) -> list[str] | None:
     if not choices:
         return [f"{rule}[lazy]: PARAMETER_TEXT {closing}"]
     texts = [x for x in choices if x is not None] + ["null"] * ("null" in types)
-    if any(PARAMETER_END in text for text in texts):
+    if any(not isinstance(text, str) or PARAMETER_END in text for text in texts):
         return None
-    return [f"{rule}: ({' | '.join(map(_quoted, texts))}) {closing}"]
+    # A terminal, since the parser would keep an item for each alternative of a rule.
+    terminal, alternatives = rule.upper(), " | ".join(map(_quoted, texts))
+    return [f"{rule}: {terminal}", f"{terminal}: ({alternatives}) {closing}"]
 
 
 def _is_plain_text(part: Schema) -> bool:
@@ -137,24 +154,27 @@ def _is_plain_text(part: Schema) -> bool:
     return keywords <= _TEXT_KEYWORDS and is_alone and isinstance(part.get("enum", []), list)
 
 
-def _refers_only_to_definitions(value: Any) -> bool:
+def _refers_only_to_definitions(schema: Schema) -> bool:
     """Whether a parameter's schema still means the same when it is taken out with `$defs`."""
-    if isinstance(value, list):
-        return all(map(_refers_only_to_definitions, value))
-    if not isinstance(value, Mapping):
-        return True
-    reference = value.get("$ref")
-    if isinstance(reference, str) and not reference.startswith(("#/$defs/", "#/definitions/")):
-        return False
-    return all(map(_refers_only_to_definitions, value.values()))
+    pending: list[Any] = [schema]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list):
+            pending += value
+        elif isinstance(value, Mapping):
+            pending += value.values()
+            target = value.get("$ref")
+            if isinstance(target, str) and not target.startswith(("#/$defs/", "#/definitions/")):
+                return False
+    return True
 
 
-def _json(schema: Schema) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
+def _json(schema: Schema, is_loose: bool = False) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _SPACING, LOOSE: is_loose})
 
 
 def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # Lark refuses DEL.
 
 
 def _tag(text: str, tokenizer: Tokenizer) -> str:

@@ -10,6 +10,9 @@ from typing import Any
 
 type Schema = Mapping[str, Any]
 
+# A keyword of a schema inside a grammar: if it cannot be enforced, then any value will do.
+LOOSE = "x-dsa-jax-loose"
+
 _COMBINATORS = "anyOf", "oneOf", "allOf"
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _TYPE_NAMES: dict[type, str] = {
@@ -32,7 +35,7 @@ def parts_of(schema: Any, root: Schema) -> list[Schema]:
         if not isinstance(part, Mapping) or id(part) in found:  # References can form a cycle.
             continue
         found[id(part)] = part
-        pending.append(_resolve(part.get("$ref"), root))
+        pending.append(resolve(part.get("$ref"), root))
         for keyword in _COMBINATORS:
             pending += _as_list(part.get(keyword))
     return list(found.values())
@@ -73,13 +76,15 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _resolve(reference: Any, root: Schema) -> Any:
+def resolve(reference: Any, root: Schema) -> Any:
+    """What a `$ref` points to inside `root`, or None."""
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     target: Any = root
     for step in urllib.parse.unquote(reference).split("/")[1:]:
         key = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(target, list):
-            target = {str(i): item for i, item in enumerate(target)}
-        target = target.get(key) if isinstance(target, Mapping) else None
+        if isinstance(target, list) and key.isdecimal() and len(key) < 10:
+            target = target[int(key)] if int(key) < len(target) else None
+        else:
+            target = target.get(key) if isinstance(target, Mapping) else None
     return target

@@ -158,8 +158,6 @@ def test_a_batch_under_one_form_has_matchers_that_share_no_lock(grammars, monkey
     built, real = [], llguidance.LLMatcher
 
     class Counted:
-        validate_grammar_with_warnings = real.validate_grammar_with_warnings
-
         def __new__(cls, *arguments, **options):
             built.append(real(*arguments, **options))
             return built[-1]
@@ -170,7 +168,7 @@ def test_a_batch_under_one_form_has_matchers_that_share_no_lock(grammars, monkey
     for n in (1, 1, 6, 100, 1):
         rules = grammars.compiler.compile(SamplingParams(n=n, structured_outputs=form), [], False)
         counts.append(len(built))
-    assert counts == [1, 2, 8, 32, 32]
+    assert counts == [1, 2, 8, 64, 64]
 
     first, second = RuleState(rules), RuleState(rules)
     at_start = allowed(first)

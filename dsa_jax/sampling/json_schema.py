@@ -1,0 +1,169 @@
+"""Rewrites a JSON schema so that llguidance accepts all that it can, and rounds no number.
+
+llguidance refuses keywords that it lacks even where they constrain nothing, and it holds every
+number as a float64, whose text it can misread in the last bit.
+"""
+
+import functools
+import json
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+
+from dsa_jax.errors import RefusalError
+from dsa_jax.text.tool_schemas import resolve
+
+type Schema = dict[str, Any]
+
+# The time for a mask grows with the square of this number.
+MAX_OPTIONAL_PROPERTIES = 1024
+
+_HOLD_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalItems")
+_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_FORMATS = (
+    *("date-time", "date", "time", "duration"),
+    *("email", "hostname", "ipv4", "ipv6", "uri", "uuid"),
+)
+# Each keyword constrains nothing if one of these is absent.
+_NEEDS = {"if": ("then", "else"), "then": ("if",), "else": ("if",)}
+_NEEDS |= dict.fromkeys(["minContains", "maxContains"], ("contains",))
+_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment"}
+_INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+_EXACT_INTEGERS = 2**53
+_LARGEST = 2**63 - 1024  # llguidance writes ranges with int64. This is the last float64 in it.
+
+
+def subschemas(root: Any) -> Iterator[Schema]:
+    """Each schema inside this one, once. A caller may change the one that it was just given."""
+    seen, pending = set(), [root]
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        yield schema
+        pending += [resolve(schema.get("$ref"), root), schema.get("additionalProperties")]
+        for held in map(schema.get, _HOLD_SCHEMAS):
+            pending += held if isinstance(held, list) else [held]
+        for held in map(schema.get, _HOLD_NAMED_SCHEMAS):
+            pending += held.values() if isinstance(held, dict) else []
+
+
+def constants(schema: Schema) -> Iterator[Any]:
+    """The keys and the scalars inside a schema's own `const` and `enum`."""
+    pending = [schema.get("const"), schema.get("enum")]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            pending += [*value, *value.values()]
+        elif isinstance(value, list):
+            pending += value
+        elif value is not None:
+            yield value
+
+
+def adapt(root: Schema) -> None:
+    """Changes the schema in place. Whatever fits it afterwards also fitted it before."""
+    for schema in subschemas(root):
+        for keyword in [x for x in schema if _constrains_nothing(x, schema)]:
+            del schema[keyword]
+        _check_optional_properties(schema)
+        for number in filter(_may_be_rounded, constants(schema)):
+            if _readings(number) != {_exact(number)}:
+                raise RefusalError(
+                    f"the number {number} would be rounded: give it as a string in the schema"
+                )
+        _round_bounds_inward(schema)
+        if "discriminator" in schema and isinstance(schema.get("oneOf"), list):
+            # llguidance must see that the options exclude each other, and it only looks behind a
+            # reference that has another keyword before it.
+            schema["oneOf"] = [
+                {"type": "object", **x} if isinstance(x, dict) else x for x in schema["oneOf"]
+            ]
+
+
+def _constrains_nothing(keyword: str, schema: Schema) -> bool:
+    value = schema[keyword]
+    match keyword:
+        case "format":
+            return value not in _FORMATS
+        case "uniqueItems":
+            return value is False
+        case "propertyNames":
+            return _allows_all(value, besides={"type": "string"})
+        case "unevaluatedItems" | "unevaluatedProperties":
+            return _allows_all(value, besides={})
+        case "dependencies" | "dependentRequired" | "dependentSchemas":
+            return isinstance(value, dict) and all(x in ([], {}, True) for x in value.values())
+    return keyword in _NEEDS and schema.keys().isdisjoint(_NEEDS[keyword])
+
+
+def _allows_all(schema: Any, besides: Schema) -> bool:
+    """Whether a schema asks for no more than `besides`."""
+    if not isinstance(schema, dict):
+        return schema is True
+    return all(
+        (keyword in besides and value == besides[keyword])
+        or keyword in _NOTES
+        or _constrains_nothing(keyword, schema)
+        for keyword, value in schema.items()
+    )
+
+
+def _check_optional_properties(schema: Schema) -> None:
+    properties, required = schema.get("properties"), schema.get("required")
+    if isinstance(properties, dict):
+        count = len(properties) - (len(required) if isinstance(required, list) else 0)
+        if count > MAX_OPTIONAL_PROPERTIES:
+            raise RefusalError(
+                f"an object has {count:,} optional properties, and the most is "
+                f"{MAX_OPTIONAL_PROPERTIES:,}"
+            )
+
+
+def _round_bounds_inward(schema: Schema) -> None:
+    """Moves each bound that would be rounded to the nearest number that allows no more."""
+    moved = {}
+    for keyword, inward in _INWARD.items():
+        if not _may_be_rounded(bound := schema.get(keyword)):
+            continue
+        if inward * bound >= _LARGEST:
+            raise RefusalError(f"{keyword} is {bound}, and numbers end at ±{_LARGEST}")
+        # In draft 4, a flag beside a bound makes it exclusive.
+        is_exclusive = keyword[0] == "e" or schema.get(f"exclusiveM{keyword[1:]}") is True
+        number = float(max(-_LARGEST, min(bound, _LARGEST)))
+        while True:
+            gap = min(inward * (reading - _exact(bound)) for reading in _readings(number))
+            # Adding 1 to so large an exclusive bound would not move it.
+            if gap > 0 or (gap == 0 and not (is_exclusive and abs(number) >= _EXACT_INTEGERS)):
+                break
+            number = math.nextafter(number, inward * math.inf)
+        moved[keyword] = number
+    schema |= moved
+
+
+def _may_be_rounded(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) >= _EXACT_INTEGERS)
+
+
+def _exact(number: float) -> Fraction:
+    return Fraction(repr(number))
+
+
+def _readings(number: float) -> set[Fraction]:
+    """The values that llguidance may take this number for."""
+    grammar = json.dumps({"grammars": [{"json_schema": {"const": number}}]})
+    text = LLMatcher(_bytes(), grammar, log_level=0).compute_ff_bytes().decode()
+    if not text:
+        raise RefusalError(f"the number {number} is too large")
+    # A large float is written with its shortest digits, or with all of them as an integer.
+    as_integer = {Fraction(float(text))} if _EXACT_INTEGERS <= abs(number) <= _LARGEST else set()
+    return {Fraction(text)} | as_integer
+
+
+@functools.cache
+def _bytes() -> LLTokenizer:
+    return LLTokenizer("byte")
