@@ -121,7 +121,8 @@ def _adapt_schema(schema: Any, size: _Size) -> Any:
 
 
 def _enforceable_part(schema: dict[str, Any]) -> dict[str, Any]:
-    """The schema if llguidance can enforce it, and otherwise only its type."""
+    """The schema without the keywords that llguidance lacks, or else only its type."""
+    json_schema.loosen(schema)
     try:
         json_schema.adapt(schema)
         if not LLMatcher.validate_grammar(serialize({"json_schema": schema})):

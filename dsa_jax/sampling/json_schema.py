@@ -27,7 +27,10 @@ _FORMATS = (
     *("date-time", "date", "time", "duration"),
     *("email", "hostname", "ipv4", "ipv6", "uri", "uuid"),
 )
-# Each keyword constrains nothing if one of these is absent.
+_LACKING = {"uniqueItems", "contains", "minContains", "maxContains", "not", "if", "then", "else"}
+_LACKING |= {"propertyNames", "unevaluatedItems", "unevaluatedProperties"}
+_LACKING |= {"dependencies", "dependentRequired", "dependentSchemas"}
+# Each keyword constrains nothing without one of these.
 _NEEDS = {"if": ("then", "else"), "then": ("if",), "else": ("if",)}
 _NEEDS |= dict.fromkeys(["minContains", "maxContains"], ("contains",))
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment"}
@@ -83,6 +86,15 @@ def adapt(root: Schema) -> None:
             schema["oneOf"] = [
                 {"type": "object", **x} if isinstance(x, dict) else x for x in schema["oneOf"]
             ]
+
+
+def loosen(root: Schema) -> None:
+    """Takes the keywords that llguidance lacks out of the schema, which may then allow more."""
+    for schema in subschemas(root):
+        for keyword in _LACKING & schema.keys():
+            del schema[keyword]
+        if "oneOf" in schema and "anyOf" not in schema:
+            schema["anyOf"] = schema.pop("oneOf")
 
 
 def _constrains_nothing(keyword: str, schema: Schema) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 type Schema = Mapping[str, Any]
 
-# A keyword of a schema inside a grammar: if it cannot be enforced, then any value will do.
+# A keyword of a schema inside a grammar: enforce as much of it as can be enforced.
 LOOSE = "x-dsa-jax-loose"
 
 _COMBINATORS = "anyOf", "oneOf", "allOf"

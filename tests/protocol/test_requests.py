@@ -17,7 +17,7 @@ from dsa_jax.protocol.requests import (
 
 HI = [{"role": "user", "content": "Hi"}]
 F, JSON = {"function": {"name": "f"}}, {"type": "json_object"}
-UNIQUE = {"function": {"name": "f", "parameters": {"properties": {"a": {"uniqueItems": True}}}}}
+UNIQUE = {"function": {"name": "f", "strict": True, "parameters": {"uniqueItems": True}}}
 SHORT = RequestDefaults({"max_tokens": 1})
 
 
