@@ -7,6 +7,7 @@ import weakref
 from collections.abc import AsyncGenerator
 from typing import Any
 
+from dsa_jax.common.limited_process import abandon_on_exit
 from dsa_jax.config import Checkpoint, EngineConfig
 from dsa_jax.engine.builder import build_engine
 from dsa_jax.engine.online import EngineThread, Job
@@ -50,7 +51,8 @@ class AsyncLLM:
         job = self._jobs[request_id] = Job(streams=True)
         try:
             make_request = self._thread.engine.processor.make_request
-            request = await asyncio.to_thread(make_request, prompt, sampling_params)
+            with abandon_on_exit():  # Cancelling also stops a grammar that is being compiled.
+                request = await asyncio.to_thread(make_request, prompt, sampling_params)
             async with contextlib.aclosing(self._thread.results(job, [request])) as growing:
                 async for [result] in growing:
                     assert result is not None  # A job is not woken before it has a result.

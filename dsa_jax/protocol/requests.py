@@ -75,6 +75,13 @@ class OpenAIRequest(SamplingFields, frozen=True):
     def wants_logprobs(self) -> bool:
         """Whether its choices have `logprobs`."""
 
+    @property
+    def may_have_form(self) -> bool:
+        """Whether a grammar may have to be compiled for it."""
+        return not self.model_fields_set.isdisjoint(
+            ("response_format", "structured_outputs", "tools")
+        )
+
     @classmethod
     def from_body(cls, body: Mapping[str, Any]) -> Self:
         """Reads a body's parsed JSON. A bad one is refused in a line that names the field."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import dataclasses
 import logging
 import time
@@ -15,6 +16,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from dsa_jax.common.files import decode_text
+from dsa_jax.common.limited_process import abandon_on_exit
 from dsa_jax.engine.online import EngineError, EngineThread, Job
 from dsa_jax.engine.request import Request
 from dsa_jax.entrypoints.server.http import EventStream, HTTPError, read_body, unless_client_leaves
@@ -24,6 +26,7 @@ from dsa_jax.outputs import RequestOutput
 from dsa_jax.protocol.bodies import parse_body
 from dsa_jax.protocol.replies import Reply
 from dsa_jax.protocol.requests import OpenAIRequest, RequestDefaults
+from dsa_jax.sampling.masks import is_dead_end
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +62,8 @@ class Completions:
         self._num_open = 0
         # Not the loop's own threads, in which streams would queue behind long prompts.
         self._preparers = ThreadPoolExecutor(_PREPARING_THREADS, "dsa-jax prepare")
+        # A thread for each request that may wait for a grammar, so that no other waits behind it.
+        self._form_preparers = ThreadPoolExecutor(self._capacity, "dsa-jax prepare form")
 
     async def answer(
         self, kind: type[OpenAIRequest], scope: Scope, receive: Receive, send: Send
@@ -67,8 +72,7 @@ class Completions:
         arrival, events = time.monotonic(), EventStream(send)
 
         async def respond(data: bytes) -> None:
-            loop = asyncio.get_running_loop()
-            body, requests = await loop.run_in_executor(self._preparers, self._prepare, kind, data)
+            body, requests = await self._prepare(kind, data)
             reply = Reply(
                 body,
                 self._thread.engine.processor,
@@ -104,10 +108,21 @@ class Completions:
             message = f"the queue is full, with {self._capacity} open requests: try again later"
             raise HTTPError(503, message, "queue_full")
 
-    def _prepare(
+    async def _prepare(
         self, kind: type[OpenAIRequest], data: bytes
     ) -> tuple[OpenAIRequest, list[Request]]:
         """Parses, checks and tokenizes, so that all refusals come before the status is sent."""
+        loop, processor = asyncio.get_running_loop(), self._thread.engine.processor
+        body = await loop.run_in_executor(self._preparers, self._parse, kind, data)
+        threads = self._form_preparers if body.may_have_form else self._preparers
+        with abandon_on_exit():  # A template or a grammar stops when its client leaves.
+            return body, await loop.run_in_executor(
+                threads,
+                contextvars.copy_context().run,
+                lambda: body.to_engine_requests(processor, self._options.defaults, clip=True),
+            )
+
+    def _parse(self, kind: type[OpenAIRequest], data: bytes) -> OpenAIRequest:
         fields = parse_body(decode_text(data, "the body"), "the body")
         names = self._options.model_names
         if (model := fields.get("model")) not in (None, "", *names):
@@ -116,8 +131,7 @@ class Completions:
         for name, most in _MOST_ENTRIES.items():
             if isinstance(fields.get(name), list) and len(fields[name]) > most:
                 raise HTTPError(400, f"{name} may have at most {most} entries", param=name)
-        body, processor = kind.from_body(fields), self._thread.engine.processor
-        return body, body.to_engine_requests(processor, self._options.defaults, clip=True)
+        return kind.from_body(fields)
 
     async def _results(
         self, body: OpenAIRequest, requests: list[Request], arrival: float
@@ -131,7 +145,7 @@ class Completions:
                         continue
                     for output in result.outputs:
                         if output.error is not None:
-                            raise HTTPError(500, output.error)
+                            raise HTTPError(400 if is_dead_end(output.error) else 500, output.error)
                     if i in not_started:
                         not_started.remove(i)
                         seconds = time.monotonic() - arrival

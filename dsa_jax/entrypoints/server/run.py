@@ -21,6 +21,7 @@ from dsa_jax.entrypoints.server.app import build_app
 from dsa_jax.entrypoints.server.completions import ServerOptions
 from dsa_jax.entrypoints.server.http import STALL_SECONDS
 from dsa_jax.errors import RefusalError
+from dsa_jax.sampling.grammar import trust_grammars
 from dsa_jax.sampling_params import SamplingParams, StructuredOutputsParams
 from dsa_jax.sharding import hosts
 
@@ -44,6 +45,7 @@ def run_server(config: EngineConfig, options: ServerOptions, host: str, port: in
     # A job's processes are all signalled together, and process 0 needs these while it drains.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
+    trust_grammars()
     followers.follow(engine)
 
 
