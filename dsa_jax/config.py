@@ -4,6 +4,7 @@ This module does not import JAX, so that `--help` stays quick. Checks that need 
 devices are in `runtime/runner_config.py`.
 """
 
+import enum
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import pydantic
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from dsa_jax.common import checks
 from dsa_jax.common.files import parse_json
@@ -19,6 +20,17 @@ from dsa_jax.errors import RefusalError
 
 _YARN = '{"rope_type": "yarn", "factor": 4}'
 _VLLM_NAMES = "tensor_parallel_size", "speculative_config", "load_format"
+
+
+class Effect(enum.Enum):
+    """What a setting does to results. Every field of `EngineConfig` declares one."""
+
+    NONE = "in float32, each request gets the same result"
+    SPECULATION = "the same result, but by way of a draft"
+    LIMIT = "the same result, unless it refuses the request or cuts it short"
+    MODEL = "it says which model runs, so the model that it resolves to decides"
+    RESULTS = "other results"
+    APPROXIMATION = "other results, which only come near the exact model's"
 
 
 class FromFlag(NamedTuple):
@@ -36,164 +48,177 @@ def parse_mesh(text: str, flag: str) -> dict[str, int]:
     return mesh
 
 
-def _checked(check: Callable[..., Any], *arguments: Any) -> pydantic.PlainValidator:
-    """Validates a field with `check(name, value, *arguments)`."""
-    return pydantic.PlainValidator(lambda value, info: check(info.field_name, value, *arguments))
+def _known_axes(mesh: Any) -> Any:
+    if not isinstance(mesh, Mapping):
+        raise ValueError(f"must be a dict such as {{'cp': 2, 'tp': 2}}, not {mesh!r}")
+    checks.known_names("mesh axis", mesh, ("dp", "cp", "tp"))
+    return mesh
 
 
-def _checkpoint(name: str, value: Any) -> Any:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise RefusalError(f"{name} must be a hub id or a folder, not {value!r}")
-    return value
-
-
-def _template(name: str, value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise RefusalError(f"{name} must be a Jinja file or a template's text, not {value!r}")
-    return os.fspath(value)
-
-
-def _mesh(name: str, value: Any) -> dict[str, int]:
-    if not isinstance(value, Mapping):
-        raise RefusalError(f"{name} must be a dict such as {{'cp': 2, 'tp': 2}}, not {value!r}")
-    checks.known_names("mesh axis", value, ("dp", "cp", "tp"))
-    return {axis: checks.integer(f"the {name}'s {axis}", size) for axis, size in value.items()}
-
-
-def _dtype(name: str, value: Any) -> str:
+def _dtype_name(value: Any) -> Any:
     """Takes a name, or NumPy's or JAX's own object."""
-    found = np.dtype(value).name if isinstance(value, type | np.dtype) else value
-    if not isinstance(found, str) or found not in ("bfloat16", "float32", "auto"):
-        raise RefusalError(f"{name} must be 'bfloat16', 'float32' or 'auto', not {value!r}")
-    return "bfloat16" if found == "auto" else found
+    return np.dtype(value).name if isinstance(value, type | np.dtype) else value
 
 
-def _speculative_config(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, Mapping) or "model" not in value:
-        raise RefusalError(f"{name} must name a draft, as in {{'model': ...}}, not {value!r}")
-    if others := [key for key in value if key != "model"]:
-        raise RefusalError(
-            f"{name} cannot set {others[0]!r}: give only 'model', whose checkpoint decides the "
-            "method and the number of proposals"
+def _only_a_model(config: Any) -> Any:
+    if not isinstance(config, Mapping) or "model" not in config:
+        raise ValueError(f"must name a draft, as in {{'model': ...}}, not {config!r}")
+    if others := [key for key in config if key != "model"]:
+        raise ValueError(
+            f"cannot set {others[0]!r}: give only 'model', whose checkpoint decides the method and "
+            "the number of proposals"
         )
-    return {"model": _checkpoint(f"the model of {name}", value["model"])}
+    return config
 
 
-Checkpoint = Annotated[str | os.PathLike[str], _checked(_checkpoint)]
-Count = Annotated[int, _checked(checks.integer)]
-Mesh = Annotated[Mapping[str, int], _checked(_mesh)]
+_TextOrPath = Annotated[pydantic.InstanceOf[str], Field(min_length=1)] | os.PathLike[str]
+Checkpoint = Annotated[str | os.PathLike[str], checks.rule(_TextOrPath, "a hub id or a folder")]
+Count = Annotated[int, checks.integers()]
+Dtype = Annotated[
+    str,
+    checks.rule(Literal["bfloat16", "float32", "auto"]),
+    BeforeValidator(_dtype_name),
+    AfterValidator(lambda name: "bfloat16" if name == "auto" else name),
+]
+Mesh = Annotated[Mapping[str, Count], BeforeValidator(_known_axes)]
 # A multiple of 16, so that a page of paired index keys still holds whole blocks.
-PageSize = Annotated[int, _checked(checks.multiple, 16)]
-Share = Annotated[float, _checked(checks.number, 0, 1, True)]
-SpeculativeConfig = Annotated[Mapping[str, Any], _checked(_speculative_config)]
+PageSize = Annotated[int, checks.integers(16, unit=16)]
+Share = Annotated[float, checks.numbers(0, 1, above=True)]
+SpeculativeConfig = Annotated[Mapping[str, Checkpoint], BeforeValidator(_only_a_model)]
+Template = Annotated[
+    str, checks.rule(_TextOrPath, "a Jinja file or a template's text"), AfterValidator(os.fspath)
+]
+
+
+def _setting(effect: Effect, default: Any, description: str) -> Any:
+    field = Field(default, description=description)
+    field.metadata.append(effect)
+    return field
 
 
 def _without_effect(reason: str) -> Any:
-    return Field(False, description=f"Accepted as in vLLM, with no effect: {reason}.")
+    return _setting(Effect.NONE, False, f"Accepted as in vLLM, with no effect: {reason}.")
 
 
 class EngineConfig(pydantic.BaseModel, frozen=True, strict=True):
     """`model_fields_set` tells which settings the user gave. Sizes that were not may shrink."""
 
-    model: Checkpoint = Field(description="A Hugging Face hub id, or a folder.")
-    revision: str | None = Field(None, description="A branch, tag or commit of the hub model.")
-    mesh: Annotated[Mesh | None, FromFlag(parse_mesh, "cp=2,tp=2")] = Field(
-        None, description="Devices along the axes dp, cp and tp. A missing axis is 1."
+    model: Checkpoint = _setting(Effect.MODEL, ..., "A Hugging Face hub id, or a folder.")
+    revision: str | None = _setting(Effect.MODEL, None, "A branch, tag or commit of the hub model.")
+    mesh: Annotated[Mesh | None, FromFlag(parse_mesh, "cp=2,tp=2")] = _setting(
+        Effect.NONE, None, "Devices along the axes dp, cp and tp. A missing axis is 1."
     )
-    cp_layout: Literal["interleave", "zigzag"] = Field(
-        "interleave", description="How prefill rows are shared among cp ranks."
+    cp_layout: Literal["interleave", "zigzag"] = _setting(
+        Effect.NONE, "interleave", "How prefill rows are shared among cp ranks."
     )
-    prefill_mesh: Annotated[Mesh | None, FromFlag(parse_mesh, "cp=2,tp=2")] = Field(
-        None, description="Further devices that only prefill, which leaves the mesh to decoding."
+    prefill_mesh: Annotated[Mesh | None, FromFlag(parse_mesh, "cp=2,tp=2")] = _setting(
+        Effect.NONE, None, "Further devices that only prefill, which leaves the mesh to decoding."
     )
-    prefill_page_size: PageSize | None = Field(
-        None, description="The page size of the prefill mesh. By default, that of the mesh."
+    prefill_page_size: PageSize | None = _setting(
+        Effect.NONE, None, "The page size of the prefill mesh. By default, that of the mesh."
     )
-    capture_collectives: bool = Field(
+    capture_collectives: bool = _setting(
+        Effect.NONE,
         False,
-        description="Record a GPU mesh's collectives into CUDA graphs, so that a step is a few "
+        "Record a GPU mesh's collectives into CUDA graphs, so that a step is a few "
         "launches. Time it first: it can slow or hang some programs.",
     )
-    sparse: Any = Field(
-        False, description="True for the safe plan, a SparseConfig, or the path of a saved plan."
+    sparse: Any = _setting(
+        Effect.APPROXIMATION,
+        False,
+        "True for the safe plan, a SparseConfig, or the path of a saved plan.",
     )
-    draft: Checkpoint | None = Field(
-        None, description="The hub id or folder of a DFlash or Domino draft for this model."
+    draft: Checkpoint | None = _setting(
+        Effect.SPECULATION, None, "The hub id or folder of a DFlash or Domino draft for this model."
     )
-    draft_pool_size: Annotated[int, _checked(checks.integer, 0)] = Field(
-        2048, description="The token ids among which Domino corrects its proposals. 0 is all."
+    draft_pool_size: Annotated[int, checks.integers(0)] = _setting(
+        Effect.SPECULATION,
+        2048,
+        "The token ids among which Domino corrects its proposals. 0 is all.",
     )
-    draft_pool_path: Literal["auto", "gather", "compact"] = Field(
-        "auto", description="How tp ranks find that pool."
+    draft_pool_path: Literal["auto", "gather", "compact"] = _setting(
+        Effect.SPECULATION, "auto", "How tp ranks find that pool."
     )
-    dtype: Annotated[str, _checked(_dtype)] = Field("bfloat16", description="bfloat16 or float32.")
-    quantization: Literal["fp8"] | None = Field(
-        None, description="Quantize the model's projections while they load."
+    dtype: Dtype = _setting(Effect.RESULTS, "bfloat16", "bfloat16 or float32.")
+    quantization: Literal["fp8"] | None = _setting(
+        Effect.APPROXIMATION, None, "Quantize the model's projections while they load."
     )
-    kv_cache_dtype: Literal["auto", "fp8"] = Field(
-        "auto", description="The dtype of the KV cache: the model's, or FP8 at half the size."
+    kv_cache_dtype: Literal["auto", "fp8"] = _setting(
+        Effect.APPROXIMATION,
+        "auto",
+        "The dtype of the KV cache: the model's, or FP8 at half the size.",
     )
-    implementation: Literal["mosaic", "triton", "xla"] | None = Field(
-        None, description="The kernels for every operation. By default, the fastest."
+    implementation: Literal["mosaic", "triton", "xla"] | None = _setting(
+        Effect.NONE, None, "The kernels for every operation. By default, the fastest."
     )
-    max_model_len: Annotated[int, _checked(checks.integer, 2)] | None = Field(
+    max_model_len: Annotated[int, checks.integers(2)] | None = _setting(
+        Effect.LIMIT,
         None,
-        description="Most tokens in a prompt and its output. By default the model's, up to 32,768.",
+        "Most tokens in a prompt and its output. By default the model's, up to 32,768.",
     )
-    rope_scaling: Annotated[Mapping[str, Any] | None, FromFlag(parse_json, _YARN)] = Field(
-        None, description="Replaces the checkpoint's RoPE scaling, to extend it with YaRN."
+    rope_scaling: Annotated[Mapping[str, Any] | None, FromFlag(parse_json, _YARN)] = _setting(
+        Effect.MODEL, None, "Replaces the checkpoint's RoPE scaling, to extend it with YaRN."
     )
     hf_overrides: Annotated[
         Mapping[str, Any] | None, FromFlag(parse_json, '{"max_position_embeddings": 65536}')
-    ] = Field(None, description="Keys that replace those of the model's config.json.")
-    gpu_memory_utilization: Share | None = Field(
-        None, description="The share of each GPU to use. By default, all that JAX has left."
+    ] = _setting(Effect.MODEL, None, "Keys that replace those of the model's config.json.")
+    gpu_memory_utilization: Share | None = _setting(
+        Effect.LIMIT, None, "The share of each GPU to use. By default, all that JAX has left."
     )
-    page_size: PageSize = Field(64, description="Tokens in a page of the cache, a multiple of 16.")
-    num_pages: Count | None = Field(
-        None, description="Pages in each replica. By default, from the memory that is free."
+    page_size: PageSize = _setting(
+        Effect.LIMIT, 64, "Tokens in a page of the cache, a multiple of 16."
     )
-    max_num_seqs: Count = Field(
+    num_pages: Count | None = _setting(
+        Effect.LIMIT, None, "Pages in each replica. By default, from the memory that is free."
+    )
+    max_num_seqs: Count = _setting(
+        Effect.NONE,
         256,
-        description="Most sequences that a replica runs at a time. If unset, it follows memory.",
+        "Most sequences that a replica runs at a time. If unset, it follows memory.",
     )
-    max_num_batched_tokens: Annotated[int, _checked(checks.multiple, 32)] = Field(
-        8192, description="Most rows that a cp rank prefills in a step, a multiple of 32."
+    max_num_batched_tokens: Annotated[int, checks.integers(32, unit=32)] = _setting(
+        Effect.NONE, 8192, "Most rows that a cp rank prefills in a step, a multiple of 32."
     )
-    enable_prefix_caching: bool = Field(
-        True, description="Reuse the pages of prompts that start alike."
+    enable_prefix_caching: bool = _setting(
+        Effect.NONE, True, "Reuse the pages of prompts that start alike."
     )
-    background_compilation: bool | None = Field(
+    background_compilation: bool | None = _setting(
+        Effect.NONE,
         None,
-        description="Compile likely programs before they are needed. "
+        "Compile likely programs before they are needed. "
         "By default on a GPU, unless there are several processes.",
     )
-    generation_config: Literal["vllm", "auto"] = Field(
-        "vllm", description="With auto, generation_config.json sets the sampling defaults."
+    generation_config: Literal["vllm", "auto"] = _setting(
+        Effect.RESULTS, "vllm", "With auto, generation_config.json sets the sampling defaults."
     )
-    chat_template: Annotated[str, _checked(_template)] | None = Field(
-        None, description="A Jinja file, or a template's text, to use in place of the checkpoint's."
-    )
-    reasoning_parser: Literal["qwen3", "auto", "none"] | None = Field(
+    chat_template: Template | None = _setting(
+        Effect.RESULTS,
         None,
-        description="Sets <think> reasoning apart, and starts structured output after it. "
+        "A Jinja file, or a template's text, to use in place of the checkpoint's.",
+    )
+    reasoning_parser: Literal["qwen3", "auto", "none"] | None = _setting(
+        Effect.RESULTS,
+        None,
+        "Sets <think> reasoning apart, and starts structured output after it. "
         "With auto, only if the chat template has that tag.",
     )
-    seed: Annotated[int, _checked(checks.integer, 0)] | None = Field(
-        None, description="Seeds the requests that have no seed, so that a rerun repeats."
+    seed: Annotated[int, checks.integers(0)] | None = _setting(
+        Effect.RESULTS, None, "Seeds the requests that have no seed, so that a rerun repeats."
     )
-    random_weights: bool = Field(
-        False, description="Load no weights, so that config.json is enough."
+    random_weights: bool = _setting(
+        Effect.MODEL, False, "Load no weights, so that config.json is enough."
     )
-    progress: bool = Field(True, description="Show progress on stderr.")
+    progress: bool = _setting(Effect.NONE, True, "Show progress on stderr.")
 
     # vLLM's names. The first three are translated into the settings above, and are then unset.
-    tensor_parallel_size: Count | None = Field(None, description="vLLM's name for the mesh's tp.")
+    tensor_parallel_size: Count | None = _setting(
+        Effect.NONE, None, "vLLM's name for the mesh's tp."
+    )
     speculative_config: Annotated[
         SpeculativeConfig | None, FromFlag(parse_json, '{"model": "my-draft"}')
-    ] = Field(None, description="vLLM's way to name the draft.")
-    load_format: Literal["auto", "dummy"] = Field(
-        "auto", description="dummy is vLLM's name for random weights."
+    ] = _setting(Effect.SPECULATION, None, "vLLM's way to name the draft.")
+    load_format: Literal["auto", "dummy"] = _setting(
+        Effect.MODEL, "auto", "dummy is vLLM's name for random weights."
     )
     trust_remote_code: bool = _without_effect("a checkpoint's code is never run")
     enforce_eager: bool = _without_effect("every step is compiled")
@@ -227,6 +252,12 @@ class EngineConfig(pydantic.BaseModel, frozen=True, strict=True):
             if self.given.get("random_weights") is False:
                 raise RefusalError("load_format='dummy' clashes with random_weights=False")
         return translated
+
+    @classmethod
+    def names_with(cls, *effects: Effect) -> list[str]:
+        """The settings that have one of these effects."""
+        fields = cls.model_fields.items()
+        return [name for name, field in fields if any(x in effects for x in field.metadata)]
 
     @property
     def given(self) -> dict[str, Any]:

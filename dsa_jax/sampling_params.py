@@ -5,13 +5,14 @@ and the command line's flags come from those.
 """
 
 import copy
-import dataclasses
 import json
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 import numpy as np
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, FailFast, Field
+from pydantic.fields import FieldInfo
 
 from dsa_jax.common import checks
 from dsa_jax.common.files import parse_json
@@ -24,11 +25,50 @@ MAX_BIAS = 100.0
 MAX_BAD_WORDS = 4096
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 
-type Check = Callable[[str, Any], Any]  # Takes a name and a value, and returns the value to keep.
+
+def _unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"is not valid Unicode at character {error.start}") from None
+    return text
 
 
-@checks.strict_keywords
-@dataclasses.dataclass(frozen=True, kw_only=True)
+def _list_of(item: Any, most: int | None = None) -> Any:
+    """A list, an array or the like, which is kept as a tuple. None is an empty one."""
+
+    def as_tuple(value: Any) -> Any:
+        items = value.tolist() if isinstance(value, np.ndarray) else value
+        if not isinstance(items, list | tuple | set | frozenset | range | None):
+            raise ValueError(f"must be a list, not {value!r}")
+        return _at_most(most, tuple(items or ()))
+
+    return Annotated[tuple[item, ...], FailFast(), BeforeValidator(as_tuple)]
+
+
+def _at_most(most: int | None, items: Any) -> Any:
+    """Comes before the items' own checks. pydantic's message would quote all of them."""
+    if most is not None and len(items) > most:
+        raise ValueError(f"has {len(items):,} entries, and the most is {most:,}")
+    return items
+
+
+def _schema_text(schema: Any) -> Any:
+    if not isinstance(schema, str | Mapping):
+        raise ValueError(f"must be a schema, as a dict or as text, not {schema!r}")
+    try:
+        return schema if isinstance(schema, str) else json.dumps(dict(schema), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RefusalError(f"the json schema cannot be written as JSON: {error}") from None
+
+
+_Text = Annotated[str, checks.rule(pydantic.InstanceOf[str], "text"), AfterValidator(_unicode)]
+_Switch = Annotated[bool, checks.SWITCH]
+_SCHEMA = checks.rule(Annotated[_Text, BeforeValidator(_schema_text)])
+
+
+@checks.refusing
+@pydantic.dataclasses.dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
     """The form that an output must have. Give exactly one.
 
@@ -40,146 +80,83 @@ class StructuredOutputsParams:
         json_object: True asks for any JSON object.
     """
 
-    json: str | Mapping[str, Any] | None = None
-    regex: str | None = None
-    choice: Sequence[str] | None = None
-    grammar: str | None = None
-    json_object: bool | None = None
+    json: Annotated[str | Mapping[str, Any], _SCHEMA] | None = None
+    regex: _Text | None = None
+    choice: Annotated[Sequence[str], checks.rule(_list_of(_Text))] | None = None
+    grammar: _Text | None = None
+    json_object: Annotated[_Switch | None, AfterValidator(lambda asked: asked or None)] = None
 
     def __post_init__(self) -> None:
-        if self.json_object is not None and not checks.flag("json_object", self.json_object):
-            object.__setattr__(self, "json_object", None)
         given = [name for name, value in vars(self).items() if value is not None]
         if len(given) != 1:
             raise RefusalError(
                 f"structured_outputs takes exactly one of {checks.one_of(vars(self))}, "
                 f"and has {' and '.join(given) or 'none'}"
             )
-        if self.json is not None:
-            object.__setattr__(self, "json", _schema_text(self.json))
-        elif self.choice is not None:
-            choices = tuple(_text("each choice", text) for text in _items("choice", self.choice))
-            if not choices:
-                raise RefusalError("choice is empty: give at least one text")
-            _check_grammar_size("choice", sum(len(text) + 1 for text in choices))
-            object.__setattr__(self, "choice", choices)
-        elif not self.json_object:
-            [name] = given
-            _check_grammar_size(name, len(_text(name, getattr(self, name))))
+        if self.choice == ():
+            raise RefusalError("choice is empty: give at least one text")
+        characters = len(self.json or self.regex or self.grammar or "")
+        characters += sum(len(text) + 1 for text in self.choice or ())
+        if characters > MAX_GRAMMAR_CHARACTERS:
+            raise RefusalError(
+                f"{given[0]} has {characters:,} characters, "
+                f"and the most is {MAX_GRAMMAR_CHARACTERS:,}"
+            )
+        if isinstance(self.json, str):
+            parse_json(self.json, "the json schema")
 
 
-def _schema_text(schema: Any) -> str:
-    if isinstance(schema, Mapping):
-        try:
-            schema = json.dumps(dict(schema), allow_nan=False)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise RefusalError(f"the json schema cannot be written as JSON: {error}") from None
-    if not isinstance(schema, str):
-        raise RefusalError(f"json must be a schema, as a dict or as text, not {schema!r}")
-    _check_grammar_size("json", len(_text("json", schema)))
-    parse_json(schema, "the json schema")
-    return schema
+def _strings(most: int | None = None) -> pydantic.GetPydanticSchema:
+    """The rule for one string or several."""
+    string = Annotated[pydantic.InstanceOf[str], Field(min_length=1)]
+    several = _list_of(Annotated[str, checks.rule(string, "text that is not empty")], most)
+    listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+    return checks.rule(Annotated[several, listed])
 
 
-def _check_grammar_size(name: str, characters: int) -> None:
-    if characters > MAX_GRAMMAR_CHARACTERS:
-        raise RefusalError(
-            f"{name} has {characters:,} characters, and the most is {MAX_GRAMMAR_CHARACTERS:,}"
-        )
-
-
-def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise RefusalError(f"{name} must be text, not {value!r}")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise RefusalError(f"{name} is not valid Unicode at character {error.start}") from None
-    return value
-
-
-def _items(name: str, value: Any) -> tuple[Any, ...]:
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    if not isinstance(value, list | tuple | set | frozenset | range | None):
-        raise RefusalError(f"{name} must be a list, not {value!r}")
-    return tuple(value or ())
-
-
-def _integer(least: int, most: float = math.inf) -> Check:
-    return lambda name, value: checks.integer(name, value, least, most)
-
-
-def _number(least: float, most: float, above: bool = False) -> Check:
-    return lambda name, value: checks.number(name, value, least, most, above)
-
-
-def _optional(check: Check) -> Check:
-    return lambda name, value: None if value is None else check(name, value)
-
-
-def _seed(name: str, value: Any) -> int | None:
-    seed = checks.integer(name, value, -(2**63), 2**64 - 1)
-    return None if seed == -1 else seed
-
-
-def _strings(name: str, value: Any) -> tuple[str, ...]:
-    strings = _items(name, [value] if isinstance(value, str) else value)
-    if not all(isinstance(text, str) and text for text in strings):
-        raise RefusalError(f"{name} must hold strings that are not empty, not {value!r}")
-    return strings
-
-
-def _bad_words(name: str, value: Any) -> tuple[str, ...]:
-    words = _strings(name, value)
-    checks.integer(f"the number of {name}", len(words), 0, MAX_BAD_WORDS)
-    return words
-
-
-def _token_ids(name: str, value: Any) -> tuple[int, ...]:
-    return tuple(checks.integer(f"each of {name}", token, 0) for token in _items(name, value))
-
-
-def _allowed_ids(name: str, value: Any) -> tuple[int, ...]:
-    if not (ids := _token_ids(name, value)):
-        raise RefusalError(f"{name} is empty, so no token could be drawn")
+def _some_tokens(ids: Sequence[int]) -> Sequence[int]:
+    if not ids:
+        raise ValueError("is empty, so no token could be drawn")
     return ids
 
 
-def _logit_bias(name: str, value: Any) -> dict[int, float]:
-    if not isinstance(value, Mapping):
-        raise RefusalError(f"{name} must be a dict from token ids to numbers, not {value!r}")
-    checks.integer(f"the number of tokens in {name}", len(value), 0, MAX_BIASED_TOKENS)
-    biases = {}
-    for key, bias in value.items():
-        is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 20  # As JSON has keys.
-        token = checks.integer(f"each token id of {name}", int(key) if is_digits else key, 0)
-        if not isinstance(bias, float | np.floating) or not math.isinf(bias):
-            bias = checks.number(f"each bias of {name}", bias, -math.inf)
-        biases[token] = min(max(float(bias), -MAX_BIAS), MAX_BIAS)
-    return biases
+def _with_integer_keys(biases: Any) -> dict[Any, Any]:
+    """JSON has only strings as keys."""
+    if not isinstance(biases, Mapping):
+        raise ValueError(f"must be a dict from token ids to numbers, not {biases!r}")
+    return {
+        int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key: bias
+        for key, bias in _at_most(MAX_BIASED_TOKENS, biases).items()
+    }
 
 
-def _structured_outputs(name: str, value: Any) -> StructuredOutputsParams:
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return StructuredOutputsParams(**value)
-    if not isinstance(value, StructuredOutputsParams):
-        raise RefusalError(f"{name} must be a StructuredOutputsParams, not {value!r}")
-    return value
+def _as_form(value: Any) -> Any:
+    is_keywords = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
+    return StructuredOutputsParams(**value) if is_keywords else value
 
 
-class Param(NamedTuple):
-    """Declares a field of `SamplingParams`.
+_TokenId = Annotated[int, checks.integers(0)]
+_TOKEN_IDS = checks.rule(_list_of(_TokenId))
+_Bias = Annotated[
+    float,
+    checks.rule(Annotated[pydantic.StrictFloat, Field(ge=-float("inf"))], "a number"),  # Not NaN.
+    AfterValidator(lambda bias: min(max(bias, -MAX_BIAS), MAX_BIAS)),
+]
+_Seed = Annotated[
+    int,
+    checks.integers(-(2**63), 2**64 - 1),
+    AfterValidator(lambda seed: None if seed == -1 else seed),
+]
+_Logprobs = Annotated[int, checks.integers(0, MAX_LOGPROBS)]
+_Form = Annotated[
+    StructuredOutputsParams,
+    checks.rule(pydantic.InstanceOf[StructuredOutputsParams], "a StructuredOutputsParams"),
+    BeforeValidator(_as_form),
+]
 
-    `flag_type` is what its flag takes: a list for a flag that repeats, and `dict` for JSON.
-    """
 
-    flag_type: Any
-    check: Check
-    description: str
-
-
-@checks.strict_keywords
-@dataclasses.dataclass(kw_only=True)
+@checks.refusing
+@pydantic.dataclasses.dataclass(kw_only=True)
 class SamplingParams:
     """How to complete a prompt. Fields can be assigned, and each request takes a copy.
 
@@ -187,90 +164,80 @@ class SamplingParams:
     `structured_outputs`), the penalties, temperature, `min_p`, `top_k` and `top_p`, in that order.
     """
 
-    n: Annotated[
-        int, Param(int, _integer(1, MAX_COMPLETIONS), "Completions of each prompt, up to 16,384.")
-    ] = 1
-    temperature: Annotated[float, Param(float, _number(0, 1e6), "0 is greedy.")] = 1.0
-    top_p: Annotated[
-        float,
-        Param(float, _number(0, 1, True), "Keeps the likeliest tokens up to this probability."),
-    ] = 1.0
-    top_k: Annotated[
-        int, Param(int, _integer(-1), "Keeps this many tokens. 0 and -1 keep all.")
-    ] = 0
-    min_p: Annotated[
-        float, Param(float, _number(0, 1), "Drops tokens below this share of the likeliest.")
-    ] = 0.0
-    presence_penalty: Annotated[
-        float, Param(float, _number(-2, 2), "Subtracted from the logit of a generated token.")
-    ] = 0.0
-    frequency_penalty: Annotated[
-        float, Param(float, _number(-2, 2), "Subtracted for each time that it was generated.")
-    ] = 0.0
-    repetition_penalty: Annotated[
-        float,
-        Param(float, _number(1e-6, 1e6), "Above 1, lowers the prompt's and the output's tokens."),
-    ] = 1.0
-    seed: Annotated[
-        int | None, Param(int, _optional(_seed), "Makes sampling repeatable. -1 means none.")
-    ] = None
-    max_tokens: Annotated[
-        int | None, Param(int, _optional(_integer(1)), "Most tokens to generate.")
-    ] = 16
-    stop: Annotated[
-        str | Sequence[str] | None, Param(list[str], _strings, "Strings that end the output.")
-    ] = ()
-    stop_token_ids: Annotated[
-        Sequence[int] | None, Param(list[int], _token_ids, "Tokens that end the output.")
-    ] = ()
-    ignore_eos: Annotated[
-        bool, Param(bool, checks.flag, "Generates past end-of-sequence tokens.")
-    ] = False
-    logprobs: Annotated[
-        int | None,
-        Param(
-            int,
-            _optional(_integer(0, MAX_LOGPROBS)),
-            "Reports each generated token's logprob, and this many of the likeliest.",
-        ),
-    ] = None
-    prompt_logprobs: Annotated[
-        int | None, Param(int, _optional(_integer(0, MAX_LOGPROBS)), "The same for the prompt.")
-    ] = None
-    min_tokens: Annotated[
-        int, Param(int, _integer(0), "No EOS or stop ends the output within this many tokens.")
-    ] = 0
-    logit_bias: Annotated[
-        Mapping[int, float] | None,
-        Param(dict, _optional(_logit_bias), "By token id, a bias to add, clamped to +-100."),
-    ] = None
-    allowed_token_ids: Annotated[
-        Sequence[int] | None, Param(list[int], _optional(_allowed_ids), "The only tokens to draw.")
-    ] = None
-    bad_words: Annotated[
-        Sequence[str] | None, Param(list[str], _bad_words, "Words that the output cannot finish.")
-    ] = ()
-    structured_outputs: Annotated[
-        StructuredOutputsParams | None,
-        Param(
-            dict,
-            _optional(_structured_outputs),
-            "The output's form: one of json, regex, choice, grammar and json_object.",
-        ),
-    ] = None
-    include_stop_str_in_output: Annotated[
-        bool, Param(bool, checks.flag, "Keeps the stop string or token in the text.")
-    ] = False
-    skip_special_tokens: Annotated[
-        bool, Param(bool, checks.flag, "Leaves control tokens out of the text.")
-    ] = True
-    detokenize: Annotated[
-        bool, Param(bool, checks.flag, "Makes the text. Without it, there are only token ids.")
-    ] = True
+    n: Annotated[int, checks.integers(1, MAX_COMPLETIONS)] = Field(
+        default=1, description="Completions of each prompt, up to 16,384."
+    )
+    temperature: Annotated[float, checks.numbers(0, 1e6)] = Field(
+        default=1.0, description="0 is greedy."
+    )
+    top_p: Annotated[float, checks.numbers(0, 1, above=True)] = Field(
+        default=1.0, description="Keeps the likeliest tokens up to this probability."
+    )
+    top_k: Annotated[int, checks.integers(-1)] = Field(
+        default=0, description="Keeps this many tokens. 0 and -1 keep all."
+    )
+    min_p: Annotated[float, checks.numbers(0, 1)] = Field(
+        default=0.0, description="Drops tokens below this share of the likeliest."
+    )
+    presence_penalty: Annotated[float, checks.numbers(-2, 2)] = Field(
+        default=0.0, description="Subtracted from the logit of a generated token."
+    )
+    frequency_penalty: Annotated[float, checks.numbers(-2, 2)] = Field(
+        default=0.0, description="Subtracted for each time that it was generated."
+    )
+    repetition_penalty: Annotated[float, checks.numbers(1e-6, 1e6)] = Field(
+        default=1.0, description="Above 1, lowers the prompt's and the output's tokens."
+    )
+    seed: _Seed | None = Field(
+        default=None, description="Makes sampling repeatable. -1 means none."
+    )
+    max_tokens: Annotated[int, checks.integers(1)] | None = Field(
+        default=16, description="Most tokens to generate."
+    )
+    stop: Annotated[Sequence[str] | str | None, _strings()] = Field(
+        default=(), description="Strings that end the output."
+    )
+    stop_token_ids: Annotated[Sequence[int] | None, _TOKEN_IDS] = Field(
+        default=(), description="Tokens that end the output."
+    )
+    ignore_eos: _Switch = Field(default=False, description="Generates past end-of-sequence tokens.")
+    logprobs: _Logprobs | None = Field(
+        default=None,
+        description="Reports each generated token's logprob, and this many of the likeliest.",
+    )
+    prompt_logprobs: _Logprobs | None = Field(default=None, description="The same for the prompt.")
+    min_tokens: Annotated[int, checks.integers(0)] = Field(
+        default=0, description="No EOS or stop ends the output within this many tokens."
+    )
+    logit_bias: Annotated[Mapping[_TokenId, _Bias], BeforeValidator(_with_integer_keys)] | None = (
+        Field(default=None, description="By token id, a bias to add, clamped to +-100.")
+    )
+    allowed_token_ids: Annotated[Sequence[int], _TOKEN_IDS, AfterValidator(_some_tokens)] | None = (
+        Field(default=None, description="The only tokens to draw.")
+    )
+    bad_words: Annotated[Sequence[str] | None, _strings(MAX_BAD_WORDS)] = Field(
+        default=(), description="Words that the output cannot finish."
+    )
+    structured_outputs: _Form | None = Field(
+        default=None,
+        description="The output's form: one of json, regex, choice, grammar and json_object.",
+    )
+    include_stop_str_in_output: _Switch = Field(
+        default=False, description="Keeps the stop string or token in the text."
+    )
+    skip_special_tokens: _Switch = Field(
+        default=True, description="Leaves control tokens out of the text."
+    )
+    detokenize: _Switch = Field(
+        default=True, description="Makes the text. Without it, there are only token ids."
+    )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        checks.known_names("SamplingParams field", [name], PARAMS)
-        super().__setattr__(name, PARAMS[name].check(name, value))
+        checks.known_names("SamplingParams field", [name], FIELDS)
+        try:
+            self.__pydantic_validator__.validate_assignment(self, name, value)  # type: ignore[attr-defined]
+        except pydantic.ValidationError as errors:
+            raise checks.refusal_of(errors) from None
 
     def __post_init__(self) -> None:
         """Checks the fields against each other. Assignments do not, as they come one at a time."""
@@ -293,12 +260,10 @@ class SamplingParams:
         return twin
 
 
-PARAMS: dict[str, Param] = {
-    name: annotation.__metadata__[0] for name, annotation in SamplingParams.__annotations__.items()
-}
+FIELDS: dict[str, FieldInfo] = SamplingParams.__pydantic_fields__  # type: ignore[attr-defined]
 SamplingParams.__doc__ = "\n    ".join(
     [
         f"{SamplingParams.__doc__}\nAttributes:",
-        *(f"{name}: {param.description}" for name, param in PARAMS.items()),
+        *(f"{name}: {field.description}" for name, field in FIELDS.items()),
     ]
 )

@@ -6,7 +6,9 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
+
+import pydantic
 
 from dsa_jax.common import checks
 from dsa_jax.common.files import atomic_write, read_json
@@ -36,8 +38,21 @@ _TILE_FACTOR = {"standard": 2, "fast": 2.25}
 _SAFE_DENSE_LAYERS = 2
 
 
-@checks.strict_keywords
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+def _check_roles(roles: Sequence[Any]) -> tuple[Role, ...]:
+    checks.known_names("role", roles, get_args(Role))
+    for layer, role in enumerate(roles):
+        if role in ("consumer", "reuse") and "source" not in roles[:layer]:
+            raise RefusalError(f"roles: layer {layer} is a {role} layer with no source before it")
+    return tuple(roles)
+
+
+_ROLES = checks.rule(
+    pydantic.InstanceOf[list] | pydantic.InstanceOf[tuple], "a list with one role for each layer"
+)
+
+
+@checks.refusing
+@pydantic.dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class SparseConfig:
     """How a model attends sparsely.
 
@@ -62,34 +77,20 @@ class SparseConfig:
 
     _VERSION: ClassVar[int] = _NEWEST_VERSION  # In which it is saved.
 
-    top_k: int = _DEFAULT_TOP_K
-    candidate_blocks: int = 2048
-    block_size: int = BLOCK_SIZE
-    compress_ratio: int = 1
-    query_tile: int = TILE_ROWS
-    tile_top_k: int | None = None
-    roles: Sequence[Role] | None = None
-    dense_below: int | None = None
+    top_k: Annotated[int, checks.integers(16)] = _DEFAULT_TOP_K
+    candidate_blocks: Annotated[int, checks.integers(1, MAX_K)] = 2048
+    block_size: Annotated[int, checks.integers()] = BLOCK_SIZE
+    compress_ratio: Annotated[int, checks.integers(1, 2)] = 1
+    query_tile: Annotated[int, checks.integers()] = TILE_ROWS
+    tile_top_k: Annotated[int, checks.integers(32, unit=TILE_ROWS)] | None = None
+    roles: Annotated[Sequence[Role], _ROLES, pydantic.AfterValidator(_check_roles)] | None = None
+    dense_below: Annotated[int, checks.integers(0, unit=TILE_ROWS)] | None = None
     method: Method = "fast"
-    calibrated_for: str | None = None
+    calibrated_for: pydantic.StrictStr | None = None
 
     def __post_init__(self) -> None:
-        ratio = checks.integer("compress_ratio", self.compress_ratio, 1, 2)
-        checked = {
-            "compress_ratio": ratio,
-            "top_k": checks.integer("top_k", self.top_k, 16, MAX_K * ratio),
-            "candidate_blocks": checks.integer("candidate_blocks", self.candidate_blocks, 1, MAX_K),
-            "block_size": checks.integer("block_size", self.block_size),
-            "query_tile": checks.integer("query_tile", self.query_tile),
-            "roles": None if self.roles is None else _check_roles(self.roles),
-        }
-        for name, least in (("tile_top_k", max(self.top_k, 32)), ("dense_below", 0)):
-            if getattr(self, name) is not None:
-                checked[name] = checks.multiple(name, getattr(self, name), TILE_ROWS, least)
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
-        if self.method not in get_args(Method):
-            raise RefusalError(f"method must be 'standard' or 'fast', not {self.method!r}")
+        ratio = self.compress_ratio
+        checks.integer("top_k", self.top_k, 16, MAX_K * ratio)
         if self.top_k % ratio:
             raise RefusalError(f"top_k must be even at compress_ratio=2, not {self.top_k}")
         if self.block_size != BLOCK_SIZE:
@@ -98,9 +99,7 @@ class SparseConfig:
             raise RefusalError(f"query_tile must be {TILE_ROWS} or 1, not {self.query_tile}")
         if self.query_tile == 1 and self.tile_top_k is not None:
             raise RefusalError(f"tile_top_k needs query_tile={TILE_ROWS}")
-        checks.integer("tile_top_k", self.tile_tokens, 1, MAX_K * BLOCK_SIZE * ratio)
-        if not isinstance(self.calibrated_for, str | None):
-            raise RefusalError(f"calibrated_for must be text or None, not {self.calibrated_for!r}")
+        checks.integer("tile_top_k", self.tile_tokens, self.top_k, MAX_K * BLOCK_SIZE * ratio)
         candidates = self.candidate_blocks * BLOCK_SIZE * ratio
         if self.has_consumers and candidates < self.top_k:
             raise RefusalError(
@@ -235,13 +234,3 @@ class _Version2Plan(SparseConfig):
 
     def _safe_sources(self, attention_layers: Sequence[int]) -> Sequence[int]:
         return [layer for layer in attention_layers if layer >= _SAFE_DENSE_LAYERS]
-
-
-def _check_roles(roles: Sequence[Role]) -> tuple[Role, ...]:
-    if not isinstance(roles, list | tuple):
-        raise RefusalError(f"roles must be a list with one role for each layer, not {roles!r}")
-    checks.known_names("role", roles, get_args(Role))
-    for layer, role in enumerate(roles):
-        if role in ("consumer", "reuse") and "source" not in roles[:layer]:
-            raise RefusalError(f"roles: layer {layer} is a {role} layer with no source before it")
-    return tuple(roles)

@@ -1,56 +1,86 @@
-"""Checks of the values that users pass. Each failure is a refusal that names the value."""
+"""Checks of the values that users pass. Each failure is a refusal that names the value.
+
+pydantic does the checking. A field declares its rule, as in `Annotated[int, integers(1, 20)]`, and
+`integer`, `number` and `flag` apply the same rules to a single value.
+"""
 
 import contextlib
+import dataclasses
 import difflib
 import functools
-import inspect
-import math
-import numbers
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
+from pydantic_core import PydanticCustomError
 
 from dsa_jax.errors import RefusalError
 
-if TYPE_CHECKING:
-    import pydantic
+
+def rule(annotation: Any, wording: str | None = None) -> pydantic.GetPydanticSchema:
+    """Checks a field as `annotation`, and not as its own type, which says what callers may pass.
+
+    `wording` completes "must be" in the message, in place of pydantic's words.
+    """
+
+    def reword(value: Any, validate: pydantic.ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value.item() if isinstance(value, np.generic) else value)
+        except pydantic.ValidationError:
+            raise PydanticCustomError("rule", "must be {rule}", {"rule": wording}) from None
+
+    checked = Annotated[annotation, pydantic.WrapValidator(reword)] if wording else annotation
+    return pydantic.GetPydanticSchema(lambda _, handler: handler.generate_schema(checked))
 
 
-def integer(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
-    """`value` as an int, if it is a whole number within the bounds."""
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not whole or not least <= int(value) <= most:
-        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise RefusalError(f"{name} must be an integer {bounds}, not {value!r}")
-    return int(value)
+@functools.lru_cache(maxsize=256)
+def integers(least: int = 1, most: int | None = None, unit: int = 1) -> pydantic.GetPydanticSchema:
+    """The rule for a multiple of `unit` within the bounds."""
+    kind = "an integer" if unit == 1 else f"a multiple of {unit}"
+    bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+    limits = pydantic.Field(ge=least, le=most, multiple_of=unit)
+    return rule(Annotated[pydantic.StrictInt, limits], f"{kind} {bounds}")
 
 
-def multiple(name: str, value: Any, unit: int, least: int | None = None) -> int:
-    """`value` as an int, if it is a multiple of `unit` and at least `least` (by default `unit`)."""
-    if integer(name, value, unit if least is None else least) % unit:
-        raise RefusalError(f"{name} must be a multiple of {unit}, not {value}")
-    return int(value)
+@functools.lru_cache(maxsize=256)
+def numbers(
+    least: float, most: float | None = None, above: bool = False
+) -> pydantic.GetPydanticSchema:
+    """The rule for a finite number within the bounds. `above` excludes `least`."""
+    bounds = f"above {least}" if above else f"of at least {least}"
+    bounds += "" if most is None else f" and at most {most}"
+    limits = pydantic.Field(gt=least if above else None, ge=least, le=most, allow_inf_nan=False)
+    return rule(Annotated[pydantic.StrictFloat, limits], f"a number {bounds}")
+
+
+SWITCH = rule(pydantic.StrictBool, "true or false")
+
+
+def integer(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
+    return _apply(integers(least, most), name, value)
 
 
 def number(
-    name: str, value: Any, least: float, most: float = math.inf, above: bool = False
+    name: str, value: Any, least: float, most: float | None = None, above: bool = False
 ) -> float:
-    """`value` as a float, if it is finite and within the bounds. `above` excludes `least`."""
-    real = math.nan
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        # Compared as a Python float, since NumPy would cast the bounds to a narrower type.
-        with contextlib.suppress(OverflowError):
-            real = float(value)
-    if not math.isfinite(real) or not least <= real <= most or (above and real == least):
-        bounds = f"above {least}" if above else f"of at least {least}"
-        bounds += "" if most == math.inf else f" and at most {most}"
-        raise RefusalError(f"{name} must be a number {bounds}, not {value!r}")
-    return real
+    return _apply(numbers(least, most, above), name, value)
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise RefusalError(f"{name} must be true or false, not {value!r}")
-    return value
+    return _apply(SWITCH, name, value)
+
+
+def _apply(value_rule: pydantic.GetPydanticSchema, name: str, value: Any) -> Any:
+    try:
+        return _adapter(value_rule).validate_python(value)
+    except pydantic.ValidationError as errors:
+        raise refusal_of(errors, name) from None
+
+
+@functools.lru_cache(maxsize=256)
+def _adapter(value_rule: pydantic.GetPydanticSchema) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(Annotated[Any, value_rule])
 
 
 def known_names(
@@ -69,30 +99,36 @@ def known_names(
             raise RefusalError(f"unknown {what} {name!r}: {advice}")
 
 
-def strict_keywords[T: type](cls: T) -> T:
-    """A class decorator that refuses an unknown keyword with a suggestion, not a TypeError."""
+def refusing[T: type](cls: T) -> T:
+    """Makes a pydantic dataclass raise refusals, with a suggestion for a misspelt keyword."""
     constructor = cls.__init__  # type: ignore[misc]
-    names = list(inspect.signature(constructor).parameters)[1:]
+    names = [field.name for field in dataclasses.fields(cls)]
 
     @functools.wraps(constructor)
-    def checked(self: Any, *args: Any, **keywords: Any) -> None:
+    def checked(self: Any, **keywords: Any) -> None:
         known_names(f"{cls.__name__} keyword", keywords, names)
-        constructor(self, *args, **keywords)
+        try:
+            constructor(self, **keywords)
+        except pydantic.ValidationError as errors:
+            raise refusal_of(errors) from None
 
     cls.__init__ = checked  # type: ignore[misc]
     return cls
 
 
-def refusal_of(errors: "pydantic.ValidationError") -> RefusalError:
-    """The first of pydantic's errors, as a refusal that names the field."""
+def refusal_of(errors: pydantic.ValidationError, name: str | None = None) -> RefusalError:
+    """The first of pydantic's errors, as a refusal that names the field, or else `name`."""
     first = errors.errors()[0]
-    if isinstance(own := first.get("ctx", {}).get("error"), RefusalError):
+    own = first.get("ctx", {}).get("error")
+    if isinstance(own, RefusalError):
         return own
-    name = ".".join(map(str, first["loc"]))
+    name = ".".join(map(str, first["loc"])) or name
     if first["type"] == "missing":
         return RefusalError(f"{name} is missing")
-    rule = first["msg"].replace("Input should be", "must be")
-    return RefusalError(f"{name} {rule}, not {first['input']!r}")
+    if own is not None:  # A validator's ValueError, whose message goes on from the field's name.
+        return RefusalError(f"{name} {own}")
+    wording = first["msg"].replace("Input should be", "must be")
+    return RefusalError(f"{name} {wording}, not {first['input']!r}")
 
 
 @contextlib.contextmanager

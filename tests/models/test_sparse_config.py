@@ -154,7 +154,7 @@ def test_bad_files(tmp_path, text, cause):
         ({"block_size": 16}, "block_size"),
         ({"query_tile": 8}, "query_tile must be 16 or 1"),
         ({"query_tile": 1, "tile_top_k": 4096}, "tile_top_k needs"),
-        ({"tile_top_k": 1024}, "tile_top_k.*at least 2048"),
+        ({"tile_top_k": 1024}, "tile_top_k.*from 2048"),
         ({"tile_top_k": 2056}, "multiple of 16"),
         ({"dense_below": 100}, "multiple of 16"),
         ({"calibrated_for": 1}, "calibrated_for"),

@@ -134,8 +134,8 @@ def test_params_can_be_assigned_and_each_request_takes_a_copy(llm):
     ("fields", "cause"),
     [
         ({"logit_bias": {VOCAB: 1}}, "logit_bias must be an integer from 0 to 514"),  # vLLM's 16529
-        ({"logit_bias": {1: np.nan}}, "each bias"),
-        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "number of tokens in logit_bias"),
+        ({"logit_bias": {1: np.nan}}, "logit_bias.1 must be a number"),
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias has 1,025 entries"),
         ({"logit_bias": [1]}, "must be a dict"),
         ({"allowed_token_ids": []}, "is empty"),
         ({"allowed_token_ids": [VOCAB]}, "allowed_token_ids must be an integer from 0 to 514"),

@@ -5,18 +5,20 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from types import GenericAlias, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
+from pydantic.fields import FieldInfo
 
 from dsa_jax.common import checks
 from dsa_jax.common.files import parse_json
 from dsa_jax.common.memory_share import request_share
 from dsa_jax.config import EngineConfig, FromFlag
 from dsa_jax.errors import RefusalError
-from dsa_jax.sampling_params import PARAMS, SamplingParams
+from dsa_jax.sampling_params import FIELDS, StructuredOutputsParams
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
@@ -61,12 +63,18 @@ class EngineFlags(dict[str, Any]):
         return settings
 
 
-def _field_parameter(name: str, field: Any) -> inspect.Parameter:
-    """A flag takes a switch, a number or text. `EngineConfig` checks the value."""
+def _value_type(field: FieldInfo) -> Any:
+    """A field's type without `| None` and `Annotated`. Of several types, the first."""
     kind = field.annotation
-    while get_origin(kind) is not Literal and get_args(kind):
-        kind = get_args(kind)[0]  # Takes off `| None` and `Annotated`.
-    text = field.description
+    while get_origin(kind) in (Union, UnionType, Annotated):
+        kind = get_args(kind)[0]
+    return kind
+
+
+def _field_parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    """A flag takes a switch, a number or text. `EngineConfig` checks the value."""
+    kind = _value_type(field)
+    text = field.description or ""
     if get_origin(kind) is Literal:
         text += f" One of {checks.one_of(get_args(kind))}."
     for marker in field.metadata:
@@ -112,22 +120,31 @@ class SamplingFlags(dict[str, Any]):
 
     @staticmethod
     def parameters() -> Iterator[inspect.Parameter]:
-        defaults = SamplingParams(max_tokens=SamplingFlags.MAX_TOKENS)
-        for name, (kind, _, text) in PARAMS.items():
-            default, spellings = getattr(defaults, name), ("--n", "-n") if name == "n" else ()
-            if kind is dict:
+        for name, field in FIELDS.items():
+            kind, text = _value_type(field), field.description or ""
+            default = SamplingFlags.MAX_TOKENS if name == "max_tokens" else field.default
+            if _takes_json(field):
                 kind, text = str, f"{text} As JSON."
-            elif get_origin(kind) is list:
-                default, text = None, f"{text} Repeatable."
-            yield _parameter(name, kind, default, text, *spellings)
+            elif get_origin(kind) is Sequence:
+                kind, default, text = (
+                    GenericAlias(list, get_args(kind)),
+                    None,
+                    f"{text} Repeatable.",
+                )
+            yield _parameter(name, kind, default, text, *(("--n", "-n") if name == "n" else ()))
 
     @staticmethod
     def parse(given: dict[str, Any]) -> "SamplingFlags":
         fields = SamplingFlags(given)
         for name, value in given.items():
-            if PARAMS[name].flag_type is dict:
+            if _takes_json(FIELDS[name]):
                 fields[name] = json_object(value, "--" + name.replace("_", "-"))
         return fields
+
+
+def _takes_json(field: FieldInfo) -> bool:
+    kind = _value_type(field)
+    return get_origin(kind) is Mapping or kind is StructuredOutputsParams
 
 
 def given_flags(context: typer.Context) -> set[str]:

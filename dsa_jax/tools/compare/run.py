@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsa_jax.common import checks
-from dsa_jax.config import EngineConfig
+from dsa_jax.config import Effect, EngineConfig
 from dsa_jax.engine.builder import build_engine, check_plan
 from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.processor import Processor
@@ -25,16 +25,6 @@ from dsa_jax.tools.predictions import (
     Predictions,
     compare_runs,
     last_hidden,
-)
-
-# The settings that the exact model goes without.
-_LEFT_OUT = (
-    "sparse",
-    "quantization",
-    "kv_cache_dtype",
-    "draft",
-    "draft_pool_size",
-    "draft_pool_path",
 )
 
 
@@ -85,8 +75,9 @@ def compare(
     settings = settings.replace(enable_prefix_caching=True, background_compilation=False)
     wanted = resolve(settings)[0]  # Refuses bad settings before the exact model's long run.
 
+    left_out = EngineConfig.names_with(Effect.APPROXIMATION, Effect.SPECULATION)
     with checks.naming("the exact model"):  # It may not fit where the FP8 one does.
-        engine = build_engine(settings.replace(**dict.fromkeys(_LEFT_OUT)))
+        engine = build_engine(settings.replace(**dict.fromkeys(left_out)))
     check_plan(wanted, (engine.loaded.fingerprint, engine.loaded.legacy_fingerprint))
     prompts, total = _longest(source(engine.processor), max_prompts)
     hosts.require_same("prompts", repr(([x.ids for x in prompts], max_tokens)).encode())
