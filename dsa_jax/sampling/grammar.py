@@ -39,7 +39,8 @@ _SLICES = [r"[ \n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in _SLI
 _STACK_MIB = 64  # Twice what the trial has.
 _MOST_LEXERS = 64
 _SECONDS_FOR_LEXERS = 0.25  # A grammar that is slower to compile gets fewer, as they are larger.
-_MOST_FAILED_RETRIES = 4
+_MOST_FAILED_RETRIES = 4  # For one request, whose sequences may all fail.
+_PARSER_LIMITS = "Current row has", "Too many items"  # In llguidance's errors.
 
 
 class _Lane:
@@ -67,38 +68,55 @@ class _Grammar:
     a limit. So each of these matchers was built anew, and sequences copy them in turn.
     """
 
-    def __init__(self, build: Callable[[], "LLMatcher"], most: int, is_small: bool) -> None:
-        self.build, self.is_small = build, is_small
-        self.originals = [self._checked()]
-        self._most, self._sequences = most if is_small else 1, 0
+    def __init__(self, build: Callable[[], "LLMatcher"], seconds: float, most: int) -> None:
+        self._build, self._is_quick = build, seconds <= _SECONDS_FOR_LEXERS
+        self._most = min(most, int(_SECONDS_FOR_LEXERS / max(seconds, 1e-6)))
+        self._originals, self._sequences = [self._checked()], 0
         self._turns, self._lock = itertools.count(), threading.Lock()
-
-    def copy(self) -> "LLMatcher":
-        return self.originals[next(self._turns) % len(self.originals)].deep_copy()
 
     def prepare(self, sequences: int) -> None:
         """Builds what so many more sequences need, so that the engine's thread does not."""
         with holding(self._lock):
-            if not self.is_small and _has_failed(self.originals[0]):
-                self.originals[0] = self._checked()
+            if not self._is_quick and _follow(self._originals[0], []) is None:
+                self._originals = [self._checked()]
             self._sequences += sequences
-            while len(self.originals) < min(self._sequences, self._most):
+            while len(self._originals) < min(self._sequences, self._most):
                 check_abandoned()
-                self.originals.append(self._checked())
+                self._originals.append(self._checked())
+
+    def copy(self) -> "LLMatcher":
+        originals = self._originals
+        return originals[next(self._turns) % len(originals)].deep_copy()
+
+    def retry(self, output: list[int]) -> "LLMatcher | None":
+        """A matcher after `output` with another lexer. None if it fails with a new one too.
+
+        The engine waits for this, so a grammar that is slow to compile gets no new lexer.
+        """
+        matcher = _follow(self._originals[-1], output)
+        if matcher is None and self._is_quick:
+            original = self._build()
+            matcher = _follow(original, output)
+            original.compute_bitmask()
+            sound = [x for x in self._originals if _follow(x, []) is not None]
+            self._originals = sound if sound and matcher is None else [*sound, original]
+        return matcher
 
     def _checked(self) -> "LLMatcher":
-        matcher = self.build()
+        matcher = self._build()
         matcher.compute_bitmask()  # Its copies then have their first mask.
         if matcher.is_error():
             raise _cannot_enforce(matcher.get_error())
         return matcher
 
 
-def _has_failed(original: "LLMatcher") -> bool:
-    """Whether some copy of this matcher has taken their lexer past a limit."""
+def _follow(original: "LLMatcher", output: list[int]) -> "LLMatcher | None":
+    """A copy that has taken these tokens and made its next mask, or None if that fails."""
     matcher = original.deep_copy()
+    if output:
+        matcher.consume_tokens(output)
     matcher.compute_bitmask()
-    return matcher.is_error()
+    return None if matcher.is_error() else matcher
 
 
 class Matchers:
@@ -113,28 +131,16 @@ class Matchers:
     def __next__(self) -> "LLMatcher":
         return self._grammar.copy()
 
-    def retry(self, output: list[int]) -> "LLMatcher | None":
-        """A matcher after `output` with a lexer of its own, or None if that fails too.
+    def retry(self, failed: "LLMatcher", output: list[int]) -> "LLMatcher | None":
+        """Replaces a matcher that failed after `output`. None if the output itself is the cause.
 
-        A matcher's failure may come from another sequence that shares its lexer. The engine waits
-        for a retry, so large grammars get none.
+        The cause can also be another sequence, which shares the matcher's lexer.
         """
-        grammar = self._grammar
-        if not grammar.is_small or self._failed_retries >= _MOST_FAILED_RETRIES:
+        is_own_fault = any(x in failed.get_error() for x in _PARSER_LIMITS)
+        if is_own_fault or self._failed_retries >= _MOST_FAILED_RETRIES:
             return None
-        original = grammar.build()
-        matcher = original.deep_copy()
-        if output:
-            matcher.consume_tokens(output)
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            self._failed_retries += 1
-            return None
-        for i, other in enumerate(grammar.originals):
-            if _has_failed(other):
-                original.compute_bitmask()
-                grammar.originals[i] = original
-                break
+        matcher = self._grammar.retry(output)
+        self._failed_retries += matcher is None
         return matcher
 
 
@@ -168,7 +174,7 @@ class GrammarCompiler:
         key = params, self._reasoning_after(prompt_ids) if reasons else None
         grammar = self._look_up(key) or self._compile_in(SMALL, key) or self._compile_in(LARGE, key)
         if not isinstance(grammar, _Grammar):
-            raise _cannot_enforce(str(grammar))
+            raise RefusalError(grammar)
         grammar.prepare(n)
         return Matchers(grammar)
 
@@ -196,7 +202,9 @@ class GrammarCompiler:
             except LimitError as error:
                 if lane is SMALL:
                     return None
-                grammar = f"it is too costly to compile: {error}"
+                grammar = str(_cannot_enforce(f"it is too costly to compile: {error}"))
+            except RefusalError as refusal:
+                grammar = str(refusal)
             with self._cache_lock:
                 cached = self._cached[lane]
                 cached[key] = grammar
@@ -206,18 +214,19 @@ class GrammarCompiler:
 
     def _compile_anew(
         self, lane: _Lane, params: StructuredOutputsParams, reasoning: Reasoning
-    ) -> _Grammar | str:
+    ) -> _Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
         trie, prefix = self._build_token_trie(), reasoning and self._reasoning_rules(reasoning)
         trial = lane.process.call(lane.limits, vars(params), prefix, self._vocab_size, self._added)
         if "error" in trial:
-            return trial["error"]
+            raise _cannot_enforce(trial["error"])
+        if trial["can_swell"] and lane is SMALL:
+            raise LimitError
         limits = LLParserLimits(**trial["budget"])
         build = functools.partial(LLMatcher, trie, trial["source"], log_level=0, limits=limits)
-        lexers = min(_MOST_LEXERS, int(_SECONDS_FOR_LEXERS / (trial["seconds"] + 1e-6)))
         build_safely = functools.partial(with_stack, _STACK_MIB, build)
-        return _Grammar(build_safely, lexers, is_small=lane is SMALL)
+        return _Grammar(build_safely, trial["seconds"], _MOST_LEXERS if lane is SMALL else 1)
 
     def _build_token_trie(self) -> "LLTokenizer":
         """llguidance's index of the vocabulary. It takes a second, so it is built on first use."""
@@ -253,7 +262,7 @@ def explain(error: str) -> str:
     error = error.removesuffix("<non-verbose/>").strip()
     if error == "NoExtensionBias":
         return "no token can continue the match"
-    if any(x in error for x in ("Current row has", "Too many items", "lexer error: too many")):
+    if any(x in error for x in (*_PARSER_LIMITS, "lexer error: too many")):
         return f"a mask needs more work than its budget allows ({error})"
     return error
 

@@ -24,10 +24,14 @@ type AddedTokens = tuple[tuple[int, str], ...]
 def try_grammar(
     form: Mapping[str, Any], prefix_rules: str | None, vocab_size: int, added: AddedTokens
 ) -> dict[str, Any]:
-    """An `error`, or else the grammar's `source`, its `budget`, and the `seconds` to compile it."""
+    """An `error`, or else the grammar's `source`, its `budget`, and the `seconds` to compile it.
+
+    If `can_swell` is set, a later mask can make its lexer large.
+    """
     tokenizer = _stand_in(vocab_size, added)
     try:
-        grammar, budget = grammar_source.translate(form)
+        grammar, shape = grammar_source.translate(form)
+        budget = grammar_source.budget_for(shape)
         # The form alone comes first, since a prefix would hide that it matches nothing.
         for rules in dict.fromkeys([None, prefix_rules]):
             source, start = grammar_source.serialize(grammar, rules), time.process_time()
@@ -40,7 +44,12 @@ def try_grammar(
         return {"error": "it nests too deeply"}
     except ValueError as error:
         return {"error": str(error)[:_LONGEST_ERROR]}
-    return {"source": source, "budget": budget, "seconds": time.process_time() - start}
+    return {
+        "source": source,
+        "budget": budget,
+        "seconds": time.process_time() - start,
+        "can_swell": shape.regex_branches > grammar_source.MANY_BRANCHES,
+    }
 
 
 @functools.lru_cache(4)

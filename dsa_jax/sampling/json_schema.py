@@ -5,6 +5,7 @@ number as a float64, whose text it can misread in the last bit.
 """
 
 import functools
+import itertools
 import json
 import math
 from collections.abc import Iterator
@@ -36,7 +37,7 @@ _NEEDS |= dict.fromkeys(["minContains", "maxContains"], ("contains",))
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment"}
 _INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _EXACT_INTEGERS = 2**53
-_LARGEST = 2**63 - 1024  # llguidance writes ranges with int64. This is the last float64 in it.
+_LARGEST = 2**63 - 2**13  # llguidance writes numbers with int64. This leaves room for rounding.
 
 
 def subschemas(root: Any) -> Iterator[Schema]:
@@ -75,17 +76,24 @@ def adapt(root: Schema) -> None:
             del schema[keyword]
         _check_optional_properties(schema)
         for number in filter(_may_be_rounded, constants(schema)):
-            if _readings(number) != {_exact(number)}:
+            if abs(number) > _LARGEST or _readings(number) != {_exact(number)}:
                 raise RefusalError(
                     f"the number {number} would be rounded: give it as a string in the schema"
                 )
+        _leave_whole_bounds(schema)
         _round_bounds_inward(schema)
         if "discriminator" in schema and isinstance(schema.get("oneOf"), list):
-            # llguidance must see that the options exclude each other, and it only looks behind a
-            # reference that has another keyword before it.
-            schema["oneOf"] = [
-                {"type": "object", **x} if isinstance(x, dict) else x for x in schema["oneOf"]
-            ]
+            schema["oneOf"] = [_revealed(option, root) for option in schema["oneOf"]]
+
+
+def _revealed(option: Any, root: Schema) -> Any:
+    """An option of `oneOf`, in a form in which llguidance can see that it excludes the others.
+
+    llguidance only looks behind a reference that has another keyword before it.
+    """
+    target = resolve(option.get("$ref"), root) if isinstance(option, dict) else None
+    is_object = isinstance(target, dict) and target.get("type") == "object"
+    return {"type": "object", **option} if is_object else option
 
 
 def loosen(root: Schema) -> None:
@@ -102,6 +110,8 @@ def _constrains_nothing(keyword: str, schema: Schema) -> bool:
     match keyword:
         case "format":
             return value not in _FORMATS
+        case "$id":  # llguidance would take this part for the whole schema.
+            return value in ("", "#")
         case "uniqueItems":
             return value is False
         case "propertyNames":
@@ -136,6 +146,22 @@ def _check_optional_properties(schema: Schema) -> None:
             )
 
 
+def _leave_whole_bounds(schema: Schema) -> None:
+    """llguidance allows a whole exclusive bound if the other one is less than 1 away."""
+    bounds = {x: schema[x] for x in _INWARD if type(schema.get(x)) in (int, float)}
+    for (keyword, bound), (other, opposite) in itertools.permutations(bounds.items(), 2):
+        inward = _INWARD[keyword]
+        if _is_exclusive(keyword, schema) and inward != _INWARD[other] and bound % 1 == 0:
+            gap = inward * (_exact(opposite) - _exact(bound))
+            if 0 < gap < 1:
+                schema[keyword] = float(_exact(bound) + inward * gap / 10**6)
+
+
+def _is_exclusive(keyword: str, schema: Schema) -> bool:
+    """In draft 4, a flag beside a bound makes it exclusive."""
+    return keyword.startswith("exclusive") or schema.get(f"exclusive{keyword.title()}") is True
+
+
 def _round_bounds_inward(schema: Schema) -> None:
     """Moves each bound that would be rounded to the nearest number that allows no more."""
     moved = {}
@@ -144,8 +170,7 @@ def _round_bounds_inward(schema: Schema) -> None:
             continue
         if inward * bound >= _LARGEST:
             raise RefusalError(f"{keyword} is {bound}, and numbers end at ±{_LARGEST}")
-        # In draft 4, a flag beside a bound makes it exclusive.
-        is_exclusive = keyword[0] == "e" or schema.get(f"exclusiveM{keyword[1:]}") is True
+        is_exclusive = _is_exclusive(keyword, schema)
         number = float(max(-_LARGEST, min(bound, _LARGEST)))
         while True:
             gap = min(inward * (reading - _exact(bound)) for reading in _readings(number))
@@ -169,10 +194,8 @@ def _readings(number: float) -> set[Fraction]:
     """The values that llguidance may take this number for."""
     grammar = json.dumps({"grammars": [{"json_schema": {"const": number}}]})
     text = LLMatcher(_bytes(), grammar, log_level=0).compute_ff_bytes().decode()
-    if not text:
-        raise RefusalError(f"the number {number} is too large")
     # A large float is written with its shortest digits, or with all of them as an integer.
-    as_integer = {Fraction(float(text))} if _EXACT_INTEGERS <= abs(number) <= _LARGEST else set()
+    as_integer = {Fraction(float(text))} if abs(number) >= _EXACT_INTEGERS else set()
     return {Fraction(text)} | as_integer
 
 

@@ -121,8 +121,8 @@ class RuleState:
 
     def _retry(self) -> bool:
         """Replaces a matcher that has failed, unless the failure is this sequence's own."""
-        assert self.rules.grammar is not None
-        if (matcher := self.rules.grammar.retry(self._output)) is not None:
+        assert self.rules.grammar is not None and self._matcher is not None
+        if (matcher := self.rules.grammar.retry(self._matcher, self._output)) is not None:
             self._matcher = matcher
         return matcher is not None
 

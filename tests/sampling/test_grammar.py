@@ -1,45 +1,17 @@
 """Which tokens a grammar allows, without a model."""
 
+import json
+import random
+
 import numpy as np
 import pytest
 
 from dsa_jax import RefusalError, SamplingParams, StructuredOutputsParams
-from dsa_jax.sampling import bitmask
-from dsa_jax.sampling.masks import Masks, RuleState
-from dsa_jax.sampling.rules import RuleCompiler
-from tests.text.checkpoints import END, TAG_IDS, make_tokenizer, nano_json
-
-VOCAB = 544  # Wider than the tokenizer, as a model's is.
-
-
-class Grammars:
-    def __init__(self, folder, tags):
-        self.tokenizer = make_tokenizer(folder, nano_json(tags))
-        self.compiler = RuleCompiler(self.tokenizer, VOCAB, [END])
-
-    def start(self, prompt="x", reasons=False, **form):
-        params = SamplingParams(structured_outputs=StructuredOutputsParams(**form))
-        return RuleState(self.compiler.compile(params, self.tokenizer.encode(prompt), reasons))
-
-    def accepts(self, text, **options):
-        """Whether each token of the text is allowed in its turn, and then EOS."""
-        state = self.start(**options)
-        for token in self.tokenizer.encode(text):
-            if state.match_has_ended or token not in allowed(state)[0]:
-                return False
-            state.append(token)
-        return state.match_has_ended or END in allowed(state)[0]
-
-
-def allowed(state, proposals=()):
-    """The ids that each row of a round may draw."""
-    masks = Masks.build({0: state}, {0: proposals}, 1, len(proposals) + 1, VOCAB)
-    return [{i for i in range(VOCAB) if bitmask.contains(row, i)} for row in masks.allowed[0]]
-
-
-@pytest.fixture(scope="module")
-def grammars(tmp_path_factory):
-    return Grammars(tmp_path_factory.mktemp("tagged"), tags=True)
+from dsa_jax.protocol.tools import ToolUse
+from dsa_jax.sampling import grammar
+from dsa_jax.sampling.masks import RuleState
+from tests.sampling.support import VOCAB, Grammars, allowed
+from tests.text.checkpoints import TAG_IDS
 
 
 @pytest.mark.parametrize(
@@ -58,6 +30,8 @@ def grammars(tmp_path_factory):
         ({"grammar": 'start: "(" start? ")"'}, ["(())"], ["(()"]),
         ({"grammar": 'root ::= "x" [0-9]+'}, ["x12"], ["x"]),
         ({"grammar": f'start: <[{TAG_IDS["<tool_call>"]}]> "a"'}, ["<tool_call>a"], ["a"]),
+        ({"grammar": 'start: <tool_call> "::" /::/ # ::'}, ["<tool_call>::::"], ["::::"]),
+        ({"choice": ["", "\x7f", "😀"]}, ["", "\x7f", "😀"], ["a"]),
         ({"regex": ".*"}, ["", "a"], ["<tool_call>", "<|im_start|>"]),
     ],
     ids=str,
@@ -121,6 +95,28 @@ def test_a_round_has_the_masks_of_plain_decoding_whatever_is_proposed(grammars):
             state.append(output[-1])
 
 
+def test_a_mask_is_not_repeated_from_rejected_proposals(grammars):
+    """Both paths are in the same terminal, at the same depth."""
+    encode = grammars.tokenizer.encode
+    state = grammars.start(grammar='start: "1" X "3" | "2" X "4"\nX: /q+/')
+    allowed(state, encode("1q"))
+    for token in encode("2q"):
+        state.append(token)
+    [ids] = allowed(state)
+    assert set(encode("4")) <= ids and set(encode("3")).isdisjoint(ids)
+
+
+@pytest.mark.parametrize("text", ["<tool_call>", "a</think>", "<|im_end|>", "e\u0301"])
+def test_fixed_text_is_written_whatever_the_tokenizer_would_make_of_it(grammars, text):
+    answer = StructuredOutputsParams(json={"const": text})
+    tools = ToolUse.of([{"function": {"name": "f"}}], "auto", parallel=True)
+    beside_tools = tools.output_form(grammars.tokenizer, answer).grammar
+    rng, quoted = random.Random(0), json.dumps(text, ensure_ascii=False)
+    assert grammars.sample(grammars.start(choice=[text]), rng) == text
+    assert grammars.sample(grammars.start(json=answer.json), rng) == quoted
+    assert quoted in {grammars.sample(grammars.start(grammar=beside_tools), rng) for _ in range(8)}
+
+
 @pytest.mark.parametrize(
     ("form", "cause"),
     [
@@ -142,6 +138,8 @@ def test_a_round_has_the_masks_of_plain_decoding_whatever_is_proposed(grammars):
         ({"choice": ["\ud800"]}, "not valid Unicode"),
         ({"grammar": "start: absent"}, "absent"),
         ({"grammar": ""}, "cannot be enforced"),
+        ({"grammar": "start: %json {"}, "cannot be enforced"),
+        ({"grammar": "start: <[9999]>"}, "cannot be enforced"),
     ],
     ids=lambda value: str(value)[:50],
 )
@@ -163,6 +161,7 @@ def test_a_batch_under_one_form_has_matchers_that_share_no_lock(grammars, monkey
             return built[-1]
 
     monkeypatch.setattr(llguidance, "LLMatcher", Counted)
+    monkeypatch.setattr(grammar, "_SECONDS_FOR_LEXERS", 1000)
     form = StructuredOutputsParams(regex="[xy]{3}z")
     counts = []
     for n in (1, 1, 6, 100, 1):
