@@ -6,14 +6,19 @@ from dsa_jax.common.files import read_json
 from dsa_jax.errors import RefusalError
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
 # The usual files beside the weights. Each except the config is optional.
 SMALL_FILES = (
     CONFIG,
-    "generation_config.json",
+    GENERATION_CONFIG,
+    MODELOPT_CONFIG,
     TOKENIZER,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",

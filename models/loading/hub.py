@@ -7,22 +7,27 @@ files but cannot list them.
 import contextlib
 import dataclasses
 import functools
-import json
 import os
 import re
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, tqdm
+from huggingface_hub.utils import tqdm
 
+from dsa_jax.common.files import read_json
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.loading import file_names
 
 _PARALLEL_DOWNLOADS = 8
-_MAX_HEADER_BYTES = 16 << 20
+_RETRY_SECONDS = 1, 2, 4, 8
+
+
+class _UnknownFileError(RefusalError):
+    """Neither the hub nor its cache could give a file, or say that there is none."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,37 +39,22 @@ class Location:
 
     def fetch_weights(self, progress: bool) -> None:
         """Downloads the weight files that the checkpoint names, and no others."""
-        if self.hub_id is None:
-            return
-        # A snapshot folder is named after its commit, so the weights match the checked config.
-        commit = _Commit(self.hub_id, self.folder, progress)
-        # A cached file settles the layout without a question to the hub.
-        layouts = sorted(file_names.WEIGHT_LAYOUTS, key=lambda x: not (self.folder / x).exists())
-        for name in layouts:
-            if commit.fetch_if_present(name):
-                _in_parallel(commit.fetch, file_names.files_named_by(self.folder / name))
-                return
-        raise RefusalError(
-            f"{self.hub_id} has no {file_names.SAFETENSORS} or {file_names.SHARD_INDEX}, on the "
-            "hub or, when offline, in the cache. Pickle weights can run code and are never loaded"
-        )
+        if self.hub_id is not None:
+            commit = _Commit(self.hub_id, self.folder, progress)
+            _in_parallel(commit.fetch, commit.weight_files())
 
     def preview_dtypes(self) -> dict[str, str]:
         """Each tensor's dtype, from the headers of safetensors files that are not downloaded yet.
 
-        It is empty if there is nothing to download, or if a header cannot be read.
+        The result is empty if there is nothing to download, or if a header cannot be read.
         """
-        single, index = self.folder / file_names.SAFETENSORS, self.folder / file_names.SHARD_INDEX
-        is_here = single.exists() or (self.folder / file_names.MANIFEST).exists()
-        if self.hub_id is None or is_here or huggingface_hub.is_offline_mode():
+        if self.hub_id is None:
             return {}
         commit = _Commit(self.hub_id, self.folder, progress=False)
-        if not index.exists() and (dtypes := commit.read_dtypes(single.name)):
-            return dtypes
-        shards = file_names.files_named_by(index) if commit.fetch_if_present(index.name) else []
-        if all((self.folder / name).exists() for name in shards):
+        names = commit.weight_files()
+        if all((self.folder / name).exists() for name in names):
             return {}
-        headers = _in_parallel(commit.read_dtypes, shards)
+        headers = _in_parallel(commit.read_dtypes, names)
         return {name: x for header in headers for name, x in header.items()} if all(headers) else {}
 
 
@@ -85,72 +75,110 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
     config = _download(model, file_names.CONFIG, revision, progress=False)
     if config is None:
         raise RefusalError(f"{model} is no folder, and the hub has no {file_names.CONFIG} for it")
-    commit = _Commit(model, config.parent, progress=False)
-    _in_parallel(commit.fetch_if_present, file_names.SMALL_FILES)
-    _fetch_rare_files(commit)
+    if "dflash_config" not in read_json(config):  # A draft uses its target's other files.
+        _fetch_small_files(_Commit(model, config.parent, progress=False))
     return Location(config.parent, model)
 
 
-def _fetch_rare_files(commit: "_Commit") -> None:
-    names = list(file_names.NAMED_TEMPLATES)
-    if not (commit.folder / file_names.TOKENIZER).exists():
-        names += file_names.VOCAB_AND_MERGES
-    try:
-        _in_parallel(commit.fetch_if_present, names)
-    except RefusalError:
-        # Release 0.1.0 never asked for these, and its caches must still load without a network.
-        if not any((commit.folder / name).exists() for name in file_names.WEIGHT_LAYOUTS):
-            raise
+def _fetch_small_files(commit: "_Commit") -> None:
+    """Fetches those that exist. Without the hub, a cache will do if it lacks none that matters."""
+    folder = commit.folder
+    unknown = _fetch_each(commit, [*file_names.SMALL_FILES, *file_names.NAMED_TEMPLATES])
+    if not (folder / file_names.TOKENIZER).exists() and file_names.TOKENIZER not in unknown:
+        unknown |= _fetch_each(commit, file_names.VOCAB_AND_MERGES)
+
+    # Going without these would lose an EOS or a token in silence. Any other file has a newer
+    # counterpart that stands in for it, or is asked for by name when it is needed.
+    vital = {file_names.GENERATION_CONFIG, file_names.TOKENIZER, file_names.TOKENIZER_CONFIG}
+    settings = read_json(folder / file_names.TOKENIZER_CONFIG, optional=True)
+    if not settings.keys() & {"eos_token", "added_tokens_decoder"}:
+        vital.add(file_names.SPECIAL_TOKENS)
+    has_weights = any((folder / name).exists() for name in file_names.WEIGHT_LAYOUTS)
+    for name, error in unknown.items():
+        # A first download needs the hub anyway, so it settles every file.
+        if name in vital or not (has_weights or huggingface_hub.is_offline_mode()):
+            raise RefusalError(
+                f"{error}. If the model has no such file, give its cached folder instead: {folder}"
+            ) from error
+
+
+def _fetch_each(commit: "_Commit", names: Sequence[str]) -> dict[str, _UnknownFileError]:
+    """Returns the error of each file that is neither here nor known to be absent."""
+
+    def attempt(name: str) -> _UnknownFileError | None:
+        try:
+            commit.fetch_if_present(name)
+        except _UnknownFileError as error:
+            return error
+        return None
+
+    # All at once, since the hub's library spends many seconds on retries when the hub is down.
+    failures = zip(names, _in_parallel(attempt, names, len(names)), strict=True)
+    return {name: error for name, error in failures if error}
 
 
 @dataclasses.dataclass(frozen=True)
 class _Commit:
-    """One commit of a hub repository, and its snapshot folder in the hub's cache."""
+    """One commit of a hub repository, and its snapshot folder, which is named after it."""
 
     hub_id: str
     folder: Path
     progress: bool
 
     def fetch(self, name: str) -> None:
-        if _download(self.hub_id, name, self.folder.name, self.progress) is None:
+        if not self.fetch_if_present(name):
             raise RefusalError(f"{self.hub_id} lists the file {name}, but does not have it")
 
     def fetch_if_present(self, name: str) -> bool:
-        """Returns False only if the file is known to be absent. A network fault raises."""
-        if (self.folder / name).exists():
-            return True
-        # The hub's library keeps the same marks, but only if the server's 404 names the commit.
-        absent = self.folder.parents[1] / ".no_exist" / self.folder.name / name
-        if absent.exists() or huggingface_hub.is_offline_mode():
+        """Returns False only if the file is known to be absent."""
+        if self._is_cached_as_absent(name):
             return False
-        if _download(self.hub_id, name, self.folder.name, self.progress) is not None:
-            return True
-        if os.access(self.folder.parents[1], os.W_OK):
-            absent.parent.mkdir(parents=True, exist_ok=True)
-            absent.touch()
-        return False
+        return _download(self.hub_id, name, self.folder.name, self.progress) is not None
+
+    def weight_files(self) -> list[str]:
+        """The names of the files that hold the weights. Only a list of them is downloaded."""
+        # A cached file settles the layout without a question to the hub.
+        for name in sorted(file_names.WEIGHT_LAYOUTS, key=lambda x: not (self.folder / x).exists()):
+            if name == file_names.SAFETENSORS:
+                if self._has(name):
+                    return [name]
+            elif self.fetch_if_present(name):
+                return file_names.files_named_by(self.folder / name)
+        raise RefusalError(
+            f"{self.hub_id} has no {file_names.SAFETENSORS} or {file_names.SHARD_INDEX}. "
+            "Pickle weights can run code and are never loaded"
+        )
 
     def read_dtypes(self, name: str) -> dict[str, str]:
         """The dtypes in the header of a safetensors file, or none if it cannot be read."""
-        url = huggingface_hub.hf_hub_url(self.hub_id, name, revision=self.folder.name)
-        headers = build_hf_headers() | {"Range": f"bytes=0-{_MAX_HEADER_BYTES}"}
-        data, session = b"", huggingface_hub.get_session()
-        # Any fault is left for the download to report.
-        with contextlib.suppress(Exception):
-            # Streamed, because a mirror may ignore the range and send the whole file.
-            with session.stream("GET", url, headers=headers, timeout=10) as response:
-                for chunk in response.raise_for_status().iter_bytes(1 << 16):
-                    data += chunk
-                    end = 8 + int.from_bytes(data[:8], "little")
-                    if len(data) >= min(end, _MAX_HEADER_BYTES):
-                        break
-            entries = json.loads(data[8:end])
-            return {key: x["dtype"] for key, x in entries.items() if key != "__metadata__"}
+        with contextlib.suppress(Exception):  # Any fault is left for the download to report.
+            header = huggingface_hub.HfApi().parse_safetensors_file_metadata(
+                self.hub_id, name, revision=self.folder.name
+            )
+            return {key: tensor.dtype for key, tensor in header.tensors.items()}
         return {}
 
+    def _has(self, name: str) -> bool:
+        if self._is_cached_as_absent(name):
+            return False
+        return _download(self.hub_id, name, self.folder.name, False, dry_run=True) is not None
 
-def _in_parallel[T](fetch: Callable[[str], T], names: Iterable[str]) -> list[T]:
-    pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+    def _is_cached_as_absent(self, name: str) -> bool:
+        """The hub's library notes each 404, and the list of files when it downloads them all."""
+        commit = self.folder.name
+        if cached := huggingface_hub.try_to_load_from_cache(self.hub_id, name, revision=commit):
+            return not isinstance(cached, str)
+        try:
+            files = huggingface_hub.get_cached_repo_tree(self.hub_id, revision=commit)
+        except errors.CachedRepoTreeNotFoundError:
+            return False
+        return all(file.path != name for file in files)
+
+
+def _in_parallel[T](
+    fetch: Callable[[str], T], names: Iterable[str], threads: int = _PARALLEL_DOWNLOADS
+) -> list[T]:
+    pool = ThreadPoolExecutor(threads)
     try:
         return list(pool.map(fetch, names))
     finally:
@@ -161,33 +189,57 @@ class _HiddenBar(tqdm):
     __init__ = functools.partialmethod(tqdm.__init__, disable=True)
 
 
-def _download(hub_id: str, name: str, revision: str | None, progress: bool) -> Path | None:
+def _download(
+    hub_id: str, name: str, revision: str | None, progress: bool, dry_run: bool = False
+) -> Path | None:
     """The file's path in the cache, or None if the hub answers that it has no such file."""
-    bar = None if progress else _HiddenBar
-    try:
-        return Path(
-            huggingface_hub.hf_hub_download(hub_id, name, revision=revision, tqdm_class=bar)
+
+    def download() -> Path:
+        found = huggingface_hub.hf_hub_download(
+            hub_id,
+            name,
+            revision=revision,
+            tqdm_class=None if progress else _HiddenBar,
+            dry_run=dry_run,
         )
+        return Path(found if isinstance(found, str) else found.local_path)
+
+    try:
+        return _retrying(download)
     except errors.GatedRepoError:
-        raise RefusalError(
+        raise _UnknownFileError(
             f"{hub_id} is gated: accept its terms on the hub, and set HF_TOKEN"
         ) from None
     except errors.RepositoryNotFoundError:
-        raise RefusalError(
+        raise _UnknownFileError(
             f"{hub_id} is neither a folder nor a hub model that you can read: "
             "check the name, or set HF_TOKEN"
         ) from None
     except errors.RevisionNotFoundError:
-        raise RefusalError(f"{hub_id} has no revision {revision!r}") from None
+        raise _UnknownFileError(f"{hub_id} has no revision {revision!r}") from None
     # The hub's other errors come from whichever HTTP library it is built on.
     except Exception as error:
-        if _is_404(error) or _is_404(error.__cause__):  # The library wraps a mirror's bare 404.
+        if 404 in (_status(error), _status(error.__cause__)):  # The library wraps a mirror's 404.
             return None
-        reason = " ".join(str(error).split()) or type(error).__name__
-        raise RefusalError(
-            f"{hub_id} is no folder, and downloading its {name} failed: {reason}"
+        reason = " ".join(str(error.__cause__ or error).split()) or type(error).__name__
+        if huggingface_hub.is_offline_mode():
+            reason = "it is not in the cache, and HF_HUB_OFFLINE is set"
+        raise _UnknownFileError(
+            f"{hub_id} is no folder, and downloading its {name} failed: {reason.rstrip('.')}"
         ) from error
 
 
-def _is_404(error: BaseException | None) -> bool:
-    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+def _retrying(download: Callable[[], Path]) -> Path:
+    """The hub's library retries all else, but not a server's error in the transfer itself."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return download()
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code < 500:
+                raise
+        time.sleep(seconds)
+    return download()
+
+
+def _status(error: BaseException | None) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None

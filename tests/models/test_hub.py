@@ -1,17 +1,20 @@
-"""Downloads, from a mock of the hub on loopback that serves files by name and lists nothing."""
+"""Downloads, from a mock of the hub on loopback. By default it is a mirror that lists nothing."""
 
 import hashlib
 import http.server
 import json
-import shutil
 import threading
 
+import huggingface_hub
 import huggingface_hub.constants
 import pytest
 import safetensors.numpy
 
 from dsa_jax import RefusalError
 from dsa_jax.entrypoints import cli
+from dsa_jax.models.loading.hub import locate
+from dsa_jax.models.loading.safetensors_files import find_tensors
+from dsa_jax.models.registry import load_config
 from dsa_jax.text.loading import read_chat_templates
 from dsa_jax.text.tokenizer import Tokenizer
 from tests.support import DATA, NANO, SMALL_FLAGS, expected, greedy, small_llm, token_ids
@@ -28,7 +31,20 @@ class Hub(http.server.BaseHTTPRequestHandler):
         revision, _, name = self.path.removeprefix(f"/{MODEL}/resolve/").partition("/")
         commit = hub.branches.get(revision, revision)
         hub.asked.append(name)
-        if not self.path.startswith(f"/{MODEL}/resolve/"):
+        if status := hub.fails(self.command, name):
+            self.answer(status, {})
+        elif self.path.startswith(f"/api/models/{MODEL}/tree/"):
+            files = [
+                {"type": "file", "path": path, "size": len(x), "oid": hashlib.sha1(x).hexdigest()}
+                for path, x in hub.files.items()
+            ]
+            self.answer(200 if hub.lists else 404, {}, json.dumps(files).encode())
+        elif self.path.startswith(f"/api/models/{MODEL}") and hub.lists:
+            siblings = [{"rfilename": path} for path in hub.files]
+            self.answer(
+                200, {}, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": siblings}).encode()
+            )
+        elif not self.path.startswith(f"/{MODEL}/resolve/"):
             self.answer(404, {"X-Error-Code": "RepoNotFound"})
         elif hub.gated:
             self.answer(401, {"X-Error-Code": "GatedRepo"})
@@ -38,7 +54,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             self.close_connection = True
         elif (data := hub.commits[commit].get(name)) is None:
             # The hub says why, and some mirrors do not.
-            self.answer(404, {} if name.endswith(".json") else {"X-Error-Code": "EntryNotFound"})
+            reason = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+            self.answer(404, {} if hub.is_mirror else reason)
         else:
             self.answer(
                 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()}, data
@@ -64,6 +81,7 @@ def hub(tmp_path, monkeypatch):
     server.files = {path.name: path.read_bytes() for path in NANO.iterdir()}
     server.commits, server.branches = {COMMIT: server.files}, {"main": COMMIT}
     server.asked, server.gated, server.drops = [], False, lambda method, name: False
+    server.is_mirror, server.lists, server.fails = True, False, lambda method, name: None
     address = f"http://127.0.0.1:{server.server_port}"
     constants = {
         "ENDPOINT": address,
@@ -178,32 +196,82 @@ def test_a_dropped_connection_does_not_pass_for_an_absent_file(hub, method):
     assert result.outputs[0].token_ids[-1] == 511
 
 
-@pytest.mark.parametrize("sharded", [False, True])
-def test_a_full_cache_works_when_the_hub_cannot_be_reached(hub, tmp_path, sharded):
-    if sharded:
-        shard(hub.files)
-    small_llm(MODEL)
-    hub.shutdown()
-    hub.server_close()
-    assert_runs()
-    # Release 0.1.0 did not look for named templates.
-    [marks] = (tmp_path / "cache").glob("*/.no_exist/*/additional_chat_templates")
-    shutil.rmtree(marks)
-    assert_runs()
+def fetch():
+    location = locate(MODEL)
+    location.fetch_weights(progress=False)
+    return location.folder
+
+
+def cache_by_name(hub, but=()):
+    """As another client does, which leaves no note of the files that are absent."""
+    for name in hub.files.keys() - {*but, "model-unlisted.safetensors"}:
+        huggingface_hub.hf_hub_download(MODEL, name)
+
+
+@pytest.fixture(params=["offline", "unreachable", 503, 429, 401])
+def lose_the_hub(request, hub, monkeypatch):
+    def lose():
+        if request.param == "offline":
+            monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        elif request.param == "unreachable":
+            hub.drops = lambda *_: True
+        else:
+            hub.fails = lambda *_: request.param
+
+    return lose
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_a_full_cache_works_in_offline_mode(hub, monkeypatch, tmp_path, sharded):
+def test_a_cache_that_another_client_filled_loads_without_the_hub(hub, lose_the_hub, sharded):
     if sharded:
         shard(hub.files)
-    small_llm(MODEL)
-    # Other tools fill a cache without marking the files that are absent.
-    [marks] = (tmp_path / "cache").glob("*/.no_exist")
-    shutil.rmtree(marks)
+    cache_by_name(hub)
+    lose_the_hub()
+    folder = fetch()
+    assert load_config(folder) == load_config(NANO)
+    assert find_tensors(folder).keys() == find_tensors(NANO).keys()
+
+
+@pytest.mark.parametrize(
+    "name", ["generation_config.json", "tokenizer_config.json", "tokenizer.json"]
+)
+def test_a_file_that_may_exist_is_not_taken_to_be_absent(hub, lose_the_hub, name):
+    cache_by_name(hub, but=[name])
+    lose_the_hub()
+    with pytest.raises(RefusalError, match="give its cached folder instead"):
+        fetch()
+
+
+@pytest.mark.parametrize("client", [fetch, lambda: huggingface_hub.snapshot_download(MODEL)])
+def test_a_file_that_the_hub_said_is_absent_is_not_missed_offline(hub, monkeypatch, client):
+    del hub.files["generation_config.json"]
+    hub.is_mirror, hub.lists = False, True
+    client()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    hub.asked.clear()
-    assert_runs()
-    assert not hub.asked
+    assert load_config(fetch()).eos_ids == (513,)
+
+
+def test_a_cached_draft_needs_no_tokenizer_offline(hub, monkeypatch):
+    hub.files.clear()
+    hub.files.update({path.name: path.read_bytes() for path in (DATA / "nano-domino").iterdir()})
+    cache_by_name(hub)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert (fetch() / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+@pytest.mark.parametrize("name", ["layers-1.safetensors", "generation_config.json"])
+def test_a_servers_passing_error_is_retried(hub, method, name):
+    shard(hub.files)
+    statuses = iter([502, 503])
+    hub.fails = lambda *request: request == (method, name) and next(statuses, None)
+    assert (fetch() / name).read_bytes() == hub.files[name]
+
+
+def test_a_servers_lasting_error_is_named(hub):
+    hub.fails = lambda *request: request == ("GET", "model.safetensors") and 502
+    with pytest.raises(RefusalError, match=r"downloading its model\.safetensors failed: .*502"):
+        fetch()
 
 
 @pytest.mark.parametrize(
