@@ -25,8 +25,7 @@ class TensorNames:
         ("norm.", "model.norm."),
     )
     ignored: tuple[str, ...] = ()  # Prefixes of published parts that generating text does not use.
-    # An unknown tensor under these prefixes means that the config is wrong. One elsewhere belongs
-    # to an extra head, as some trainers add.
+    # A tensor outside these prefixes belongs to an extra head, as some trainers add.
     owned: tuple[str, ...] = ("model.", "lm_head.")
 
     def rename(self, name: str) -> str:

@@ -1,13 +1,25 @@
 """Reads the `quantization_config` of a `config.json`, and refuses all but FP8."""
 
+import fnmatch
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from dsa_jax.common import checks
+from dsa_jax.common.files import read_json
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.config import TensorNames
 from dsa_jax.models.layers.fp8_format import PATTERN_PREFIX, Fp8Format
+from dsa_jax.models.loading.file_names import MODELOPT_CONFIG
+
+_WHOLE_TENSOR = None, None
+_MODELOPT_BLOCKS: dict[str, tuple[int | None, int | None]] = {
+    "FP8": _WHOLE_TENSOR,
+    "FP8_PER_CHANNEL_PER_TOKEN": (1, None),
+    "FP8_PB_WO": (128, 128),
+}
+_ACTIVATIONS = "input_activations", "output_activations"
 
 
 def read_fp8_format(config: Mapping[str, Any], names: TensorNames) -> Fp8Format | None:
@@ -19,32 +31,68 @@ def read_fp8_format(config: Mapping[str, Any], names: TensorNames) -> Fp8Format 
             raise RefusalError(f"the weights are {dtype}, but no quantization_config gives scales")
         return None
     method = settings.get("quant_method") if isinstance(settings, dict) else settings
-    if not isinstance(settings, dict) or method not in ("fp8", "compressed-tensors"):
+    if not isinstance(settings, dict) or method not in ("fp8", "compressed-tensors", "modelopt"):
         raise RefusalError(f"quantisation {method!r} is not supported: use bf16 or fp8 weights")
-    return _qwen(settings, names) if method == "fp8" else _compressed_tensors(settings, names)
+    read = {"fp8": _qwen, "compressed-tensors": _compressed_tensors, "modelopt": _modelopt}[method]
+    return read(settings, names)
+
+
+def modelopt_config(folder: Path) -> dict[str, Any]:
+    """The keys that ModelOpt's own file adds to `config.json`. Old versions write only that."""
+    settings = read_json(folder / MODELOPT_CONFIG, optional=True).get("quantization")
+    if not isinstance(settings, dict):
+        return {}
+    return {"quantization_config": settings | {"quant_method": "modelopt"}}
 
 
 def _qwen(settings: dict[str, Any], names: TensorNames) -> Fp8Format:
     if "e5m2" in str(settings.get("fmt")):
         raise RefusalError(f"fp8 with fmt {settings['fmt']!r} is not supported, only 'e4m3'")
     ignored = settings.get("modules_to_not_convert") or settings.get("ignored_layers")
-    return Fp8Format(_block(settings, "weight_block_size"), ignored=_modules(ignored, names))
+    has_blocks = settings.get("weight_block_size") is not None
+    block = _block(settings, "weight_block_size") if has_blocks else _WHOLE_TENSOR
+    return Fp8Format(block, ignored=_modules(ignored, names))
 
 
-def _compressed_tensors(settings: dict[str, Any], names: TensorNames) -> Fp8Format:
+def _modelopt(settings: dict[str, Any], names: TensorNames) -> Fp8Format | None:
+    algorithm = settings.get("quant_algo")
+    if algorithm is None:  # Only the cache was calibrated.
+        return None
+    if str(algorithm) not in _MODELOPT_BLOCKS:
+        only = checks.one_of(_MODELOPT_BLOCKS)
+        raise RefusalError(f"ModelOpt's quant_algo {algorithm!r} is not supported, only {only}")
+    listed = settings.get("exclude_modules") or settings.get("ignore")
+    modules = _modules(listed, names)
+    ignored = (PATTERN_PREFIX + fnmatch.translate(x) if "*" in x else x for x in modules)
+    weight_only = algorithm == "FP8_PB_WO"
+    return Fp8Format(_MODELOPT_BLOCKS[algorithm], "_scale", weight_only, tuple(ignored))
+
+
+def _compressed_tensors(settings: dict[str, Any], names: TensorNames) -> Fp8Format | None:
     sparsity = settings.get("sparsity_config")
     if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
         raise RefusalError("compressed-tensors with a packed sparsity_config is not supported")
     if settings.get("transform_config"):
         raise RefusalError("compressed-tensors with a transform_config is not supported")
     groups = settings.get("config_groups")
+    if not groups and settings.get("kv_cache_scheme"):
+        return None
     if not isinstance(groups, dict) or not groups:
         raise RefusalError(f"compressed-tensors needs config_groups, not {groups!r}")
+    groups = {name: x for name, x in groups.items() if not _leaves_weights_alone(x)}
+    if not groups:
+        return None
     schemes = {_scheme(f"config_groups.{name}", group) for name, group in groups.items()}
     if len(schemes) > 1:
         raise RefusalError(f"config_groups {list(groups)} differ, and only one scheme is supported")
     [(block, weight_only)] = schemes
     return Fp8Format(block, "_scale", weight_only, _modules(settings.get("ignore"), names))
+
+
+def _leaves_weights_alone(group: Any) -> bool:
+    """True of a group that only calibrates activations, such as those of attention."""
+    is_mapping = isinstance(group, dict)
+    return is_mapping and not group.get("weights") and any(map(group.get, _ACTIVATIONS))
 
 
 def _scheme(name: str, group: Any) -> tuple[tuple[int | None, int | None], bool]:
@@ -59,7 +107,7 @@ def _scheme(name: str, group: Any) -> tuple[tuple[int | None, int | None], bool]
         case "channel":
             return (1, None), weight_only
         case "tensor":
-            return (None, None), weight_only
+            return _WHOLE_TENSOR, weight_only
         case "block":
             return _block(weights, "block_structure"), weight_only
         case other:

@@ -13,6 +13,7 @@ from dsa_jax.errors import RefusalError
 from dsa_jax.models import deepseek_v32, llama, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe, qwen4
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.hf_config import HFConfig
+from dsa_jax.models.hf_quantization import modelopt_config
 
 type Family = Callable[[HFConfig], ModelConfig]
 
@@ -53,7 +54,7 @@ def load_config(
 ) -> ModelConfig:
     """The architecture of a checkpoint. `rope_scaling` and `overrides` replace what it says."""
     path, overrides = folder / "config.json", overrides or {}
-    stored = read_json(path)
+    stored = modelopt_config(folder) | read_json(path)
     values = _overridden(stored, overrides)
     generation = read_json(folder / "generation_config.json", optional=True)
     try:

@@ -13,8 +13,8 @@ from jaxtyping import Array, Float
 
 from dsa_jax.common import checks
 from dsa_jax.errors import RefusalError
-from dsa_jax.models.loading import fused_experts
-from dsa_jax.models.loading.checkpoint import HEAD, UNUSED_SUFFIXES
+from dsa_jax.models.loading import fused_experts, unused_tensors
+from dsa_jax.models.loading.checkpoint import HEAD
 from dsa_jax.models.loading.quantize import reader_for
 from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.runtime.weight_store import WeightStore
@@ -52,7 +52,7 @@ class TensorChecker:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise RefusalError("each of the weights must be a pair of a name and an array")
         given, value = pair
-        if given.startswith(self._names.ignored) or given.endswith(UNUSED_SUFFIXES):
+        if given.startswith(self._names.ignored) or unused_tensors.is_derived(given):
             return {}
         if (name := self._names.rename(given)).startswith(self._tables):
             raise RefusalError(f"{given} is part of an n-gram table, which cannot be updated")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from jaxtyping import Array, Float, Int
 from dsa_jax.common.warn import warn
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.config import ModelConfig
+from dsa_jax.models.layers.fp8_format import Fp8Format
 from dsa_jax.models.layers.ngram_table import NgramTable, NgramTableSpec
-from dsa_jax.models.loading import fused_experts, orbax_files, safetensors_files
+from dsa_jax.models.loading import fused_experts, orbax_files, safetensors_files, unused_tensors
 from dsa_jax.models.loading.hub import Location
 from dsa_jax.pallas_kernels.common.arrays import FP8, cdiv
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
@@ -28,10 +29,7 @@ type StoredTensor = (
 )
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# Old versions of transformers saved RoPE's frequencies.
-UNUSED_SUFFIXES = ("rotary_emb.inv_freq",)
-# Calibrated scales. Activations are scaled as they come, and the cache is not quantized.
-_UNUSED_IN_FP8 = ".input_scale", ".k_scale", ".v_scale"
+_SCALE_SUFFIXES = "_scale_inv", "_scale"  # Either multiplies, and tools differ in which they write.
 _COMPARED_ROWS = 8192  # At a time.
 
 
@@ -61,7 +59,7 @@ class Checkpoint:
         self.fp8 = dataclasses.replace(config.fp8, stored=stored) if config.fp8 else None
 
     def check(self, parameters: Iterable[Parameter]) -> None:
-        """Refuses the files unless they hold exactly these parameters' tensors, and any tables."""
+        """Refuses files that lack these parameters' tensors or a table, and drops all others."""
         needed = {name for spec in self._table_specs for name in self._check_table(spec)}
         for tensor in (tensor for parameter in parameters for tensor in parameter.tensors):
             needed.add(tensor.name)
@@ -72,11 +70,22 @@ class Checkpoint:
                     )
                 needed.add(scales := tensor.name + self.fp8.scale_suffix)
                 self._require_scales(scales, tensor.name)
-        for name, stored in self.tensors.items():
-            if name not in needed:
+        self._drop_all_but(needed)
+
+    def _drop_all_but(self, needed: set[str]) -> None:
+        unused = [name for name in self.tensors if name not in needed]
+        for name in unused:
+            stored = self.tensors.pop(name)
+            if unused_tensors.changes_a_used_module(name, needed) and not _adds_zero(name, stored):
                 raise RefusalError(
-                    f"{stored.file} has tensor {name}, which config.json has no use for"
+                    f"{stored.file} has tensor {name}, which config.json does not explain, and "
+                    "leaving it out would change the model"
                 )
+        if unused:
+            warn(
+                f"{self._folder} has {len(unused)} tensors that this config does not use, such as "
+                f"{unused[0]}"
+            )
 
     def _check_table(self, spec: NgramTableSpec) -> list[str]:
         """Returns the names of its tensors."""
@@ -112,10 +121,11 @@ class Checkpoint:
         if scales not in self.tensors:
             raise RefusalError(f"{self._folder} has no tensor {scales}, and {name} is FP8")
         shape = tuple(map(cdiv, self.tensors[name].shape, self._block(name)))
-        # Some tools leave out the axes of size 1.
+        # Some tools leave out the axes of size 1, and some add more.
         found = self.tensors[scales].shape
-        is_squeezed = [n for n in found if n != 1] == [n for n in shape if n != 1]
-        self._require(scales, found if len(found) < 2 and is_squeezed else shape)
+        is_alike = [n for n in found if n != 1] == [n for n in shape if n != 1]
+        wanted = found if len(found) != 2 and is_alike else shape
+        self._require(scales, wanted, safetensors_files.SCALES)
 
     def _require(
         self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = safetensors_files.FLOATS
@@ -192,8 +202,9 @@ def open_checkpoint(location: Location, config: ModelConfig, progress: bool) -> 
                 continue
             is_owned = names.rename(name).startswith(names.owned)
             is_used = is_owned and not name.startswith(names.ignored)
-            scales = name + config.fp8.scale_suffix
-            if dtype == "F8_E4M3" and name.endswith("weight") and is_used and scales not in dtypes:
+            has_scales = any(name + suffix in dtypes for suffix in _SCALE_SUFFIXES)
+            if dtype == "F8_E4M3" and name.endswith("weight") and is_used and not has_scales:
+                scales = name + config.fp8.scale_suffix
                 raise RefusalError(f"{location.hub_id} has no tensor {scales}, and {name} is FP8")
     location.fetch_weights(progress)
     return Checkpoint(location.folder, config)
@@ -202,9 +213,9 @@ def open_checkpoint(location: Location, config: ModelConfig, progress: bool) -> 
 def _find_tensors(folder: Path, config: ModelConfig) -> dict[str, StoredTensor]:
     files: Any = orbax_files if orbax_files.is_converted(folder) else safetensors_files
     names, tensors, foreign = config.tensor_names, dict[str, StoredTensor](), []
-    unused = UNUSED_SUFFIXES + (_UNUSED_IN_FP8 if config.fp8 else ())
-    for name, stored in files.find_tensors(folder).items():
-        if name.startswith(names.ignored) or name.endswith(unused):
+    in_files = files.find_tensors(folder)
+    for name, stored in in_files.items():
+        if name.startswith(names.ignored) or unused_tensors.is_derived(name):
             continue
         name = names.rename(name)
         if not name.startswith(names.owned):
@@ -215,12 +226,43 @@ def _find_tensors(folder: Path, config: ModelConfig) -> dict[str, StoredTensor]:
         for own, tensor in (unfused or {name: stored}).items():
             if tensors.setdefault(own, tensor) is not tensor:
                 raise RefusalError(f"{folder} has tensor {own} under two names")
+    if config.fp8:
+        _check_fused_blocks(in_files, config.fp8)
+        _rename_scales(tensors, config.fp8)
     if foreign:
         warn(
             f"{folder} has {len(foreign)} tensors outside the model, such as {foreign[0]}: "
             "they are not used"
         )
     return tensors
+
+
+def _rename_scales(tensors: dict[str, StoredTensor], fp8: Fp8Format) -> None:
+    """Gives the scales of FP8 tensors the format's own suffix."""
+    for name in [name for name, stored in tensors.items() if stored.dtype == "F8_E4M3"]:
+        for suffix in _SCALE_SUFFIXES:
+            if name + suffix in tensors and name + fp8.scale_suffix not in tensors:
+                tensors[name + fp8.scale_suffix] = tensors.pop(name + suffix)
+
+
+def _check_fused_blocks(in_files: Mapping[str, StoredTensor], fp8: Fp8Format) -> None:
+    """An expert's gate and up projection are read apart, so no block may span both."""
+    block = fp8.block[0]
+    for name, scales in in_files.items():
+        fused = name.partition("_scale")[0]
+        if block and fused != name and fused.endswith(".gate_up_proj") and fused in in_files:
+            rows = in_files[fused].shape[1:2]
+            if rows and rows[0] % (2 * block) and scales.shape[1:2] == (cdiv(rows[0], block),):
+                raise RefusalError(
+                    f"tensor {fused} has {rows[0]} rows, so a block of {block} spans the gate and "
+                    "the up projection, which is not supported"
+                )
+
+
+def _adds_zero(name: str, stored: StoredTensor) -> bool:
+    if not name.endswith(("bias", "zero_point")) or stored.dtype not in safetensors_files.FLOATS:
+        return False
+    return not stored.read(tuple(slice(0, n) for n in stored.shape)).astype(np.float32).any()
 
 
 def _equal(a: StoredTensor, b: StoredTensor) -> bool:

@@ -2,7 +2,8 @@
 
 Modules ask for a tensor for each expert, as in `experts.7.up_proj.weight`. Checkpoints and trainers
 may instead have `experts.gate_up_proj` as `[E, 2 * I, H]`, with the gate's rows first, and
-`experts.down_proj` as `[E, H, I]`.
+`experts.down_proj` as `[E, H, I]`. In FP8, `experts.gate_up_proj_scale_inv` and its like hold the
+scales in the same way.
 """
 
 import collections
@@ -54,12 +55,13 @@ class StoredPart(NamedTuple):
 def parts(name: str, shape: tuple[int, ...]) -> dict[str, Part]:
     """The tensors that a fused one holds, by name. For any other tensor, it is empty."""
     scope, _, kind = name.rpartition(".")
+    kind, scale, inverse = kind.partition("_scale")
     projections = _PROJECTIONS.get(kind) if scope.endswith(".experts") else None
     if not projections or len(shape) != 3 or shape[0] > MAX_EXPERTS or shape[1] % len(projections):
         return {}
-    rows = shape[1] // len(projections)
+    rows, last = shape[1] // len(projections), f"weight{scale}{inverse}"
     return {
-        f"{scope}.{expert}.{projection}.weight": Part(expert, slice(i * rows, (i + 1) * rows))
+        f"{scope}.{expert}.{projection}.{last}": Part(expert, slice(i * rows, (i + 1) * rows))
         for expert in range(shape[0])
         for i, projection in enumerate(projections)
     }

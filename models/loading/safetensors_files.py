@@ -21,7 +21,8 @@ FLOATS: dict[str, Any] = {
     "BF16": jnp.bfloat16,
     "F8_E4M3": FP8,
 }
-DTYPES = FLOATS | {"I64": np.int64}  # A hash's constants are integers.
+SCALES = FLOATS | {"F8_E8M0": jnp.float8_e8m0fnu}  # It has only powers of two.
+DTYPES = SCALES | {"I64": np.int64}  # A hash's constants are integers.
 
 
 class MappedTensor(NamedTuple):

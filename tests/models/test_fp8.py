@@ -1,5 +1,7 @@
 """FP8 checkpoints in each of their forms: what the devices hold, and what is refused."""
 
+import collections
+import itertools
 import json
 
 import jax
@@ -13,10 +15,11 @@ from dsa_jax import LLM, RefusalError
 from dsa_jax.config import EngineConfig
 from dsa_jax.entrypoints import cli
 from dsa_jax.models.layers.linear import Linear
-from dsa_jax.models.layers.weights import Weights
+from dsa_jax.models.layers.weights import Weights, declared_parameters
 from dsa_jax.models.loading.checkpoint import Checkpoint
 from dsa_jax.models.loading.quantize import load_parameter
 from dsa_jax.models.registry import load_config
+from dsa_jax.models.transformer import Transformer
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.runtime.device_memory import format_bytes
 from dsa_jax.runtime.footprint import footprint
@@ -27,7 +30,7 @@ from dsa_jax.sharding.collectives import on_ranks
 from dsa_jax.sharding.mesh import TP, WHOLE, MeshShape, build_mesh
 from dsa_jax.sharding.parameters import Tensor
 from tests.fp8 import QWEN, compressed_tensors, quantized, quantized_checkpoint
-from tests.support import DATA, NANO, ROOT, changed_config, small_llm
+from tests.support import DATA, NANO, ROOT, assert_same, changed_config, greedy, small_llm
 
 FLOAT8 = {"type": "float", "num_bits": 8}
 # For each form: its quantization_config, the suffix of its scales, and what shares a scale.
@@ -160,6 +163,109 @@ def test_blocks_that_the_matmul_cannot_take_are_widened_with_a_warning(tmp_path)
         small_llm(tmp_path, quantization="fp8")
 
 
+def loaded(folder):
+    """Every tensor that the model reads, in float32."""
+    config = load_config(folder)
+    stored = Checkpoint(folder, config)
+    parameters = declared_parameters(lambda weights: Transformer(weights, config))
+    stored.check(parameters)
+    tensors = {x.name: x for parameter in parameters for x in parameter.tensors}
+    whole = {name: tuple(slice(0, n) for n in x.shape) for name, x in tensors.items()}
+    return {
+        name: np.asarray(stored.read(x, whole[name], jnp.float32)) for name, x in tensors.items()
+    }
+
+
+def modelopt(algorithm):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head", "*.gate"]}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("settings", "block", "store_scales", "in_own_file"),
+    [
+        (modelopt("FP8"), (1000, 1000), np.squeeze, False),
+        (modelopt("FP8"), (1000, 1000), np.squeeze, True),
+        (modelopt("FP8_PER_CHANNEL_PER_TOKEN"), (1, 1000), np.ravel, False),
+        (modelopt("FP8_PB_WO"), (128, 128), lambda x: x[:, None, :, None], False),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, (1000, 1000), np.squeeze, False),
+    ],
+)
+def test_other_tools_fp8_has_its_values(tmp_path, settings, block, store_scales, in_own_file):
+    tensors, wanted = safetensors.numpy.load_file(NANO / "model.safetensors"), loaded(NANO)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[name], scales, wanted[name] = quantized(tensors[name], block)
+        tensors[name + "_scale"] = np.array(store_scales(scales))
+        tensors[name.replace(".weight", ".input_scale")] = np.ones((), np.float32)
+    changed_config(NANO, tmp_path, **{} if in_own_file else {"quantization_config": settings})
+    if in_own_file:
+        own = {"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(own))
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    np.testing.assert_equal(loaded(tmp_path), wanted)
+
+
+def with_fused_fp8_experts(folder, block, scale_dtype):
+    """Saves nano-moe as transformers does, and returns what its tensors then stand for."""
+    wanted, fused = loaded(DATA / "nano-moe"), collections.defaultdict(list)
+    tensors = {name: x for name, x in wanted.items() if ".experts." not in name}
+    for layer, expert in itertools.product((0, 3), range(8)):
+        scope = f"model.layers.{layer}.mlp.experts"
+        for kind, own in {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.items():
+            names = [f"{scope}.{expert}.{x}_proj.weight" for x in own]
+            values, scales, _ = quantized(np.concatenate([wanted[x] for x in names]), block)
+            scales = (2 ** np.ceil(np.log2(scales))).astype(np.float32)
+            each = np.kron(scales, np.ones(block, np.float32))[: len(values), : values.shape[1]]
+            wanted.update(zip(names, np.split(values.astype("f4") * each, len(own)), strict=True))
+            fused[f"{scope}.{kind}"].append(values)
+            fused[f"{scope}.{kind}_scale_inv"].append(scales.astype(scale_dtype))
+    settings = QWEN | {"weight_block_size": list(block)}
+    changed_config(DATA / "nano-moe", folder, quantization_config=settings)
+    tensors |= {name: np.stack(parts) for name, parts in fused.items()}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    return wanted
+
+
+@pytest.mark.parametrize(
+    ("block", "scale_dtype"), [((64, 32), np.float32), ((128, 128), jnp.float8_e8m0fnu)]
+)
+def test_fused_fp8_experts_keep_their_scales_through_a_conversion(tmp_path, block, scale_dtype):
+    wanted = with_fused_fp8_experts(tmp_path / "fused", block, scale_dtype)
+    np.testing.assert_equal(loaded(tmp_path / "fused"), wanted)
+    assert cli.run(["convert", f"--model={tmp_path / 'fused'}", f"--output={tmp_path / 'c'}"]) == 0
+    np.testing.assert_equal(loaded(tmp_path / "c"), wanted)
+
+
+def test_fused_fp8_experts_stay_in_fp8_and_give_the_widened_models_tokens(tmp_path):
+    wanted = with_fused_fp8_experts(tmp_path / "fused", (128, 128), jnp.float8_e8m0fnu)
+    changed_config(DATA / "nano-moe", tmp_path / "wide")
+    safetensors.numpy.save_file(wanted, tmp_path / "wide" / "model.safetensors")
+    fused, wide = small_llm(tmp_path / "fused"), small_llm(tmp_path / "wide")
+    assert held_bytes(fused)["float8_e4m3fn"] == 2 * 8 * 3 * 128 * 128
+    assert_same(*(llm.generate("def f(", greedy(4, logprobs=0)) for llm in (fused, wide)))
+
+
+def test_a_block_across_the_gate_and_the_up_projection_is_refused(tmp_path):
+    with_fused_fp8_experts(tmp_path, (80, 128), np.float32)
+    with pytest.raises(RefusalError, match="a block of 80 spans the gate and the up projection"):
+        loaded(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "compressed-tensors", "config_groups": {}, "kv_cache_scheme": FLOAT8},
+        {"quant_method": "compressed-tensors", "kv_cache_scheme": FLOAT8},
+        compressed_tensors("") | {"config_groups": {"a": {"input_activations": FLOAT8}}},
+        {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"},
+    ],
+)
+def test_quantizing_only_the_cache_leaves_the_same_model(tmp_path, settings):
+    assert load_config(changed_config(NANO, tmp_path, quantization_config=settings)) == load_config(
+        NANO
+    )
+
+
 def with_group(**group):
     return compressed_tensors("channel") | {"config_groups": {"group_0": group}}
 
@@ -169,6 +275,7 @@ def with_group(**group):
     [
         ({"quant_method": "gptq"}, "'gptq' is not supported"),
         (QWEN | {"fmt": "e5m2"}, "e5m2"),
+        (modelopt("NVFP4"), "'NVFP4' is not supported"),
         (compressed_tensors("channel", type="int"), r"int8 \(config_groups.group_0.weights\)"),
         (compressed_tensors("tensor_group", num_bits=4), "float4"),
         (compressed_tensors("group"), "strategy 'group'"),

@@ -107,7 +107,11 @@ def test_files_saved_on_windows(folder, encoding):
         ({"rope_scaling": {"factor": 4}}, "needs rope_type"),
         ({"rope_scaling": {"type": "yarn", "mscale": 1, **YARN}}, "mscale"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": 1}}, "block_size"),
+        (
+            {"model_type": "llama", "architectures": None},
+            "_norm.weight, which config.json does not",
+        ),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
@@ -115,7 +119,6 @@ def test_files_saved_on_windows(folder, encoding):
         ({"vocab_size": "515"}, "vocab_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
-        ({"num_hidden_layers": 3}, "model.layers.3"),
         ({"num_hidden_layers": 10_000_000}, "num_hidden_layers must be an integer from 1 to 1024"),
         ({"num_attention_heads": 10**9}, "num_attention_heads"),
         ({"vocab_size": 10**9}, "does not fit in memory"),
@@ -153,6 +156,57 @@ def test_a_model_saved_without_its_head_or_with_an_extra_one(folder):
     folder.store({"v_head.summary.weight": np.zeros((1, 128), np.float32)})
     with pytest.warns(UserWarning, match="v_head.summary.weight"):
         folder.assert_same_model()
+
+
+def checked(path, **overrides):
+    config = load_config(path, overrides=overrides)
+    stored = Checkpoint(path, config)
+    stored.check(declared_parameters(lambda weights: Transformer(weights, config)))
+    return stored
+
+
+ATTENTION = "model.layers.1.self_attn."
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "name",
+    ["k_scale", "v_zero_point", "attn.q_scale", "k_proj.k_scale", "q_proj.input_scale",
+     "q_proj.output_scale", "q_proj.input_quantizer._amax", "rotary_emb.cos_cached"],
+)  # fmt: skip
+def test_calibrated_ranges_and_frequencies_are_skipped(folder, name):
+    folder.store({ATTENTION + name: np.ones(1, np.float32)})
+    assert checked(folder.path).shapes == checked(NANO).shapes
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("model.mtp.fc.weight", np.ones((2, 2), np.float32)),
+        ("model.layers.4.self_attn.q_norm.weight", np.ones(64, np.float32)),
+        (ATTENTION + "mask", np.ones((2, 2), bool)),
+        (ATTENTION + "q_proj.bias", np.zeros(256, np.float32)),
+    ],
+)
+def test_a_tensor_that_changes_nothing_leaves_the_same_model(folder, name, tensor):
+    folder.store({name: tensor})
+    with pytest.warns(UserWarning, match=f"does not use, such as {name}"):
+        assert fingerprint(checked(folder.path)) == fingerprint(checked(NANO))
+
+
+def test_an_override_may_leave_layers_unused():
+    with pytest.warns(UserWarning, match="such as model.layers.3"):
+        shapes = checked(NANO, num_hidden_layers=3).shapes
+    assert shapes == {k: x for k, x in checked(NANO).shapes.items() if ".3." not in k}
+
+
+@pytest.mark.parametrize(
+    "name", ["q_proj.bias", "q_proj.lora_A.weight", "q_proj.pre_quant_scale", "sinks"]
+)
+def test_a_tensor_that_would_change_the_model_is_refused(folder, name):
+    folder.store({ATTENTION + name: np.ones(256, np.float32)})
+    with pytest.raises(RefusalError, match=f"{name}, which config.json does not explain"):
+        checked(folder.path)
 
 
 def test_the_fingerprint_covers_every_tensor_and_ignores_how_they_are_stored(folder):
