@@ -57,13 +57,15 @@ def load_config(
     stored = modelopt_config(folder) | read_json(path)
     values = _overridden(stored, overrides)
     generation = read_json(folder / "generation_config.json", optional=True)
+    with checks.naming(str(folder / "generation_config.json")):
+        more_eos_ids = HFConfig(generation).eos_ids()
     try:
         if values.get("dflash_config") is not None:
             raise RefusalError(
                 "this is a draft: pass it as `draft`, beside the model that it was made for"
             )
         config = read_config(HFConfig(values, rope_scaling))
-        eos_ids = {*config.eos_ids, *HFConfig(generation).eos_ids()}
+        eos_ids = {*config.eos_ids, *more_eos_ids}
     except RefusalError as error:
         given = ["rope_scaling"] * (rope_scaling is not None) + ["hf_overrides"] * bool(overrides)
         changed = f" with the given {' and '.join(given)}" if given else ""

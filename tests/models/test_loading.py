@@ -286,6 +286,11 @@ def test_a_damaged_file_is_named(folder, name):
         folder.assert_refused(name)
 
 
+def test_a_bad_eos_id_is_blamed_on_the_file_that_has_it(folder):
+    (folder.path / "generation_config.json").write_text('{"eos_token_id": "513"}')
+    folder.assert_refused(r"generation_config\.json: eos_token_id")
+
+
 def test_llama_has_no_query_or_key_norm(folder):
     llama = load_config(folder.configure(model_type="llama", architectures=None))
     missing = shapes_of(load_config(NANO)).keys() - shapes_of(llama).keys()
