@@ -1,5 +1,6 @@
 """Chooses the number of pages, and any sizes that the user left open, so that an engine fits."""
 
+import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 
 from dsa_jax.common.memory_share import LARGE_SHARE, SHARE_VARIABLE
@@ -172,6 +173,8 @@ def _cures(config: RunnerConfig, memory: DeviceMemory, given: Collection[str]) -
             pages = footprint(fitted).pages_within(memory.free)
             value = pages if name == "num_pages" else getattr(fitted.limits, name)
             yield f"lower {name} to {value}"
+    if _shrink(dataclasses.replace(config, quantization="fp8"), memory.free, given):
+        yield 'quantize its weights with --quantization fp8 (quantization="fp8")'
     for tp in (size for size in config.valid_tp_sizes() if size > config.mesh.tp):
         if _shrink(config.with_limits(mesh=config.mesh._replace(tp=tp)), memory.free, given):
             yield f"spread it over more devices with tp={tp}"

@@ -296,3 +296,12 @@ def test_other_quantizations_are_refused_from_the_config_alone(tmp_path, setting
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(RefusalError, match=cause):
         LLM(tmp_path)
+
+
+def test_a_model_that_fits_a_card_in_fp8_is_advised_to_quantize(capsys):
+    info = ["info", f"--model={ROOT / 'scripts' / 'qwen3.6-27b-shape'}"]
+    assert cli.run([*info, "--device-memory=48GiB"]) == 2
+    assert "--quantization fp8" in capsys.readouterr().err
+    assert cli.run([*info, "--device-memory=48GiB", "--quantization=fp8"]) == 0
+    assert cli.run([*info, "--device-memory=24GiB"]) == 2
+    assert "tp=4" in capsys.readouterr().err
