@@ -37,6 +37,11 @@ class WeightStore:
             runner.open_gaps()
             self._is_detached = False
 
+    def get(self, parameter: Parameter) -> Any:
+        """One of the target's parameters on the devices, or None if sleep has dropped it."""
+        self.to_devices()
+        return self._arrays[0].get(parameter)
+
     def replace(self, parameter: Parameter, make: Callable[[Any], Any]) -> None:
         """Sets one of the target's parameters to `make(old)`."""
         self._detach()
