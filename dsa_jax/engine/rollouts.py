@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from dsa_jax.common import checks
-from dsa_jax.common.warn import warn
 from dsa_jax.engine.engine import Engine
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.loading.checkpoint import EMBEDDING, HEAD
 from dsa_jax.runtime.weight_update import TensorChecker, Value, WeightUpdate
+from dsa_jax.sharding import hosts
 from dsa_jax.sharding.slices import within_reach
 
 type NamedWeights = Mapping[str, Value] | Iterable[tuple[str, Value]]
@@ -28,18 +28,21 @@ def update_weights(engine: Engine, weights: NamedWeights) -> None:
             f"weights must be a dict, or pairs of a name and an array, not {type(pairs).__name__}"
         )
     checker = TensorChecker(engine.config)
+    given = {}
     if isinstance(pairs, Collection):
-        for pair in pairs:
-            checker.check(pair)
+        given = {name: pair[1] for pair in pairs for name in checker.check(pair)}
 
     with engine.lock:
+        unset = _random_tensors(engine, checker)
         updates = [WeightUpdate(store) for store in engine.stores]
+        if HEAD in given and checker.is_tied:
+            _check_tied_head(engine, updates[0], given[HEAD], given.get(EMBEDDING))
         try:
             names = _write(engine, updates, checker, pairs)
         except BaseException as error:
             written = {name for update in updates for name in update.written}
-            engine.missing_tensors |= written
             if written:
+                engine.missing_tensors |= written | unset
                 engine.reset_prefix_cache()
             if written and isinstance(error, RefusalError):
                 raise RefusalError(
@@ -47,9 +50,35 @@ def update_weights(engine: Engine, weights: NamedWeights) -> None:
                     f"{len(written)} tensors that this update wrote are given again"
                 ) from None
             raise
-        engine.missing_tensors -= names
-    if HEAD in names and HEAD not in checker.shapes and EMBEDDING not in names:
-        warn(f"{HEAD} was not used: this model's head is tied, and follows {EMBEDDING}")
+        engine.missing_tensors = (engine.missing_tensors | unset) - names
+
+
+def _random_tensors(engine: Engine, checker: TensorChecker) -> set[str]:
+    """The tensors that an engine's first update must replace, lest a request meet random ones."""
+    was_updated = engine.loaded.fingerprint is None
+    if was_updated or not engine.settings.random_weights:
+        return set()
+    if engine.config.model.tables:
+        raise RefusalError(
+            "this model's n-gram table cannot be updated, and would stay random: "
+            "load its checkpoint instead of dummy weights"
+        )
+    return set(checker.shapes)
+
+
+def _check_tied_head(
+    engine: Engine, update: WeightUpdate, head: Value, embedding: Value | None = None
+) -> None:
+    """Refuses a head other than the `embedding` that comes with it, or else the engine's own."""
+    with engine.on_device():
+        is_same = head is embedding or update.is_same(
+            EMBEDDING, within_reach(head), within_reach(embedding)
+        )
+    if not all(hosts.from_all(is_same)):
+        raise RefusalError(
+            f"{HEAD} differs from {EMBEDDING}, to which this model's head is tied. To train them "
+            'apart, load it with hf_overrides={"tie_word_embeddings": False}'
+        )
 
 
 def _write(
@@ -57,12 +86,15 @@ def _write(
 ) -> set[str]:
     """Returns the names that were given."""
     names: set[str] = set()
+    late_head = None  # An iterator's head can be checked only once its embedding has come.
     for pair in pairs:  # Not under `on_device`, since an iterator runs the trainer's own code.
         if not (parts := checker.check(pair)):
             continue
         names.update(parts)
         with engine.on_device():
             value = within_reach(pair[1])
+            if HEAD in parts and checker.is_tied and not isinstance(pairs, Collection):
+                late_head = value.copy()  # The trainer may reuse its memory.
             for store, update in zip(engine.stores, updates, strict=True):
                 store.to_devices()
                 for name, part in parts.items():
@@ -70,6 +102,8 @@ def _write(
     with engine.on_device():
         for update in updates:
             update.finish()
+    if late_head is not None:
+        _check_tied_head(engine, updates[0], late_head)
     engine.loaded = engine.loaded._replace(fingerprint=None, legacy_fingerprint=None)
     engine.reset_prefix_cache()
     return names

@@ -32,10 +32,12 @@ class TensorChecker:
 
     Attributes:
         shapes: Of each tensor that it has, by the name that the modules use.
+        is_tied: Its LM head is the embedding.
     """
 
     def __init__(self, config: RunnerConfig) -> None:
         self.shapes = {x.name: x.shape for part in parameters(config)[0] for x in part.tensors}
+        self.is_tied = HEAD not in self.shapes
         self._names = config.model.tensor_names
         self._tables = tuple(spec.prefix for spec in config.model.tables)
         self._fused = fused_experts.fused_shapes(self.shapes)
@@ -104,6 +106,22 @@ class WeightUpdate:
                         arrived[tensor][rank] = parameter.read_held(read, tensor, rank)
             if len(arrived) == len(parameter.tensors):
                 self._write(parameter)
+
+    def is_same(self, name: str, value: Value, other: Value | None) -> bool:
+        """Whether `value` would load as `other` does, or without it as the tensor now is."""
+        [(parameter, tensor)] = self._uses[name]
+        if other is None and (loaded := self._store.get(parameter)) is None:
+            return False
+        for rank, (device, *_) in parameter.devices_by_rank(self._mesh).items():
+            with jax.default_device(device):
+                new = parameter.read_held(_OneTensor(value).read, tensor, rank)
+                if other is None:
+                    old = parameter.held_in(loaded, rank, device)[tensor]
+                else:
+                    old = parameter.read_held(_OneTensor(other).read, tensor, rank)
+                if not jnp.array_equal(new, old, equal_nan=True):
+                    return False
+        return True
 
     def finish(self) -> None:
         """Writes the parameters of which only some tensors were given."""

@@ -141,8 +141,7 @@ def test_a_subset_changes_only_itself_and_what_is_tied_to_it(tmp_path):
     llm.update_weights(changes | {"lm_head.weight": changes[EMBEDDING]})
     changed = changed_weights(NANO, tmp_path, lambda tensors: tensors.update(changes))
     assert_same_weights(llm, small_llm(changed, draft=draft))
-    with pytest.warns(UserWarning, match="head is tied"):
-        llm.update_weights({"lm_head.weight": changes[EMBEDDING]})
+    llm.update_weights({"lm_head.weight": changes[EMBEDDING]})
 
     llm.sleep(level=2)  # The draft outlasts it.
     llm.update_weights(TENSORS)
