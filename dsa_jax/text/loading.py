@@ -2,10 +2,12 @@
 
 import json
 import logging
+import tempfile
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+import pydantic
 import tokenizers
 
 from dsa_jax.common.files import read_json, read_text
@@ -14,9 +16,17 @@ from dsa_jax.errors import RefusalError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-_TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 # Without a tokenizer.json, only the class says how text is split before it is merged.
 _VOCAB_AND_MERGES_CLASSES = "Qwen2Tokenizer", "Qwen3_5Tokenizer", "GPT2Tokenizer"
+
+
+class _Token(pydantic.BaseModel):
+    content: str
+
+
+class _AddedTokens(pydantic.BaseModel):
+    added_tokens_decoder: dict[int, _Token] | None = None
+    added_tokens: dict[str, int] = {}
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -25,6 +35,13 @@ def read_settings(folder: Path) -> dict[str, Any]:
     if settings.get("added_tokens_decoder") is None:
         settings |= read_json(folder / "special_tokens_map.json", optional=True)
         settings["added_tokens"] = read_json(folder / "added_tokens.json", optional=True)
+    try:
+        _AddedTokens.model_validate(settings)  # transformers would skip a damaged entry.
+    except pydantic.ValidationError as errors:
+        raise RefusalError(
+            f"added_tokens_decoder or added_tokens.json in {folder} must pair ids with tokens, and "
+            f"have text for a token's content, not {errors.errors()[0]['input']!r}"
+        ) from None
     return settings
 
 
@@ -38,33 +55,35 @@ def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def load_tokenizer(folder: Path, settings: dict[str, Any]) -> "PreTrainedTokenizerFast":
-    """The tokenizer that the files describe, with the tokens that only `settings` declares."""
-    if (folder / "vocab.json").exists() and not (folder / "tokenizer.json").exists():
-        backend = _from_vocab_and_merges(folder, settings)
-    else:
-        backend = _from_tokenizer_json(folder / "tokenizer.json")
-    # Settings left over from training would silently cut or pad a prompt.
-    backend.no_truncation()
-    backend.no_padding()
+    """The tokenizer that the files describe, with the tokens that only `settings` declares.
 
-    tokenizer_class = _import_transformers().PreTrainedTokenizerFast
-    standard = tokenizer_class.SPECIAL_TOKENS_ATTRIBUTES
-    named = {name: settings.get(name) or text for name, text in named_tokens(settings).items()}
-    extra = [token for name, token in named.items() if name not in standard and token]
-    for key in ("additional_special_tokens", "extra_special_tokens"):
-        if isinstance(settings.get(key), list):
-            extra += settings[key]
-    keywords: dict[str, Any] = {
-        name: _added_token(folder, named[name], special=True)
-        for name in standard
-        if named.get(name)
-    }
-    keywords["extra_special_tokens"] = [_added_token(folder, x, special=True) for x in extra]
-    special = {
-        str(x) for x in (*keywords["extra_special_tokens"], *named_tokens(settings).values())
-    }
-    added = _declared_tokens(folder, settings, backend, special)
-    return tokenizer_class(tokenizer_object=backend, added_tokens_decoder=added, **keywords)
+    transformers reads only plain UTF-8, and obeys settings that would change a prompt's ids. So it
+    loads a copy of the files, whose settings only name tokens.
+    """
+    files, keywords = {"tokenizer_config.json": json.dumps(_token_settings(settings))}, {}
+    added = settings.get("added_tokens", {})
+    if (folder / "vocab.json").exists() and not (folder / "tokenizer.json").exists():
+        class_name = _vocab_and_merges_class(folder, settings)
+        files |= {name: read_text(folder / name) for name in ("vocab.json", "merges.txt")}
+        keywords["add_prefix_space"] = bool(settings.get("add_prefix_space"))
+    else:
+        class_name, backend = "PreTrainedTokenizerFast", _read_backend(folder / "tokenizer.json")
+        keywords["tokenizer_object"] = backend
+        # added_tokens.json has no flags, so it yields to tokenizer.json's entry for a token.
+        known = {token.content for token in backend.get_added_tokens_decoder().values()}
+        added = {text: token_id for text, token_id in added.items() if text not in known}
+    files["added_tokens.json"] = json.dumps(added)
+
+    tokenizer_class = getattr(_import_transformers(), class_name)
+    with tempfile.TemporaryDirectory() as copy:
+        for name, text in files.items():
+            Path(copy, name).write_text(text, encoding="utf-8")
+        try:
+            tokenizer = tokenizer_class.from_pretrained(copy, **keywords)
+        except Exception as error:  # The libraries raise nothing narrower.
+            raise RefusalError(f"the tokenizer's files in {folder} are damaged: {error}") from None
+    tokenizer.name_or_path = str(folder)
+    return tokenizer
 
 
 def read_chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
@@ -104,66 +123,40 @@ def _import_transformers() -> ModuleType:
     return transformers
 
 
-def _from_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
+def _token_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    def special(token: Any) -> Any:
+        return (
+            token | {"__type": "AddedToken", "special": True} if isinstance(token, dict) else token
+        )
+
+    named = {name: settings.get(name) or x for name, x in named_tokens(settings).items() if x}
+    kept = {name: special(token) for name, token in named.items()}
+    lists = (settings.get(key) for key in ("additional_special_tokens", "extra_special_tokens"))
+    kept["extra_special_tokens"] = [
+        special(x) for own in lists if isinstance(own, list) for x in own
+    ]
+    if settings.get("added_tokens_decoder") is not None:
+        kept["added_tokens_decoder"] = settings["added_tokens_decoder"]
+    return kept
+
+
+def _read_backend(path: Path) -> tokenizers.Tokenizer:
     source = read_text(path)
     try:
-        return tokenizers.Tokenizer.from_str(source)
+        backend = tokenizers.Tokenizer.from_str(source)
     except Exception as error:  # The library raises nothing narrower.
         raise RefusalError(f"{path} is not a tokenizer: {error}") from None
+    # Settings left over from training would silently cut or pad a prompt.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
 
 
-def _from_vocab_and_merges(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+def _vocab_and_merges_class(folder: Path, settings: dict[str, Any]) -> str:
     name = str(settings.get("tokenizer_class")).removesuffix("Fast")
     if name not in _VOCAB_AND_MERGES_CLASSES:
         raise RefusalError(
             f"{folder} has no tokenizer.json, and its vocab.json can be read only with a "
             f"tokenizer_class of {', '.join(_VOCAB_AND_MERGES_CLASSES)}, not {name}"
         )
-    vocab = read_json(folder / "vocab.json")
-    lines = read_text(folder / "merges.txt").splitlines()
-    merges = [line for line in lines if line and not line.startswith("#version")]
-    empty = getattr(_import_transformers(), name)(
-        add_prefix_space=bool(settings.get("add_prefix_space"))
-    )
-    description = json.loads(empty.backend_tokenizer.to_str())
-    description["model"] |= {"vocab": vocab, "merges": merges}
-    description["added_tokens"] = []
-    try:
-        return tokenizers.Tokenizer.from_str(json.dumps(description))
-    except Exception as error:  # The library raises nothing narrower.
-        raise RefusalError(
-            f"vocab.json and merges.txt in {folder} are not a tokenizer: {error}"
-        ) from None
-
-
-def _declared_tokens(
-    folder: Path, settings: dict[str, Any], backend: tokenizers.Tokenizer, special: set[str]
-) -> dict[int, tokenizers.AddedToken]:
-    """The tokens of `added_tokens_decoder`, or else of added_tokens.json, by id."""
-    declared = settings.get("added_tokens_decoder")
-    if declared is None:
-        # This older file has no flags, so it yields to tokenizer.json's entry for a token.
-        known = {token.content for token in backend.get_added_tokens_decoder().values()}
-        declared = {
-            str(token_id): {"content": text, "special": text in special}
-            for text, token_id in settings["added_tokens"].items()
-            if text not in known
-        }
-    if not isinstance(declared, dict) or not all(key.isdecimal() for key in declared):
-        raise RefusalError(
-            f"added_tokens_decoder or added_tokens.json in {folder} must pair ids with tokens"
-        )
-    return {int(key): _added_token(folder, token) for key, token in declared.items()}
-
-
-def _added_token(folder: Path, stored: Any, **overrides: bool) -> tokenizers.AddedToken:
-    """A token that is stored as text, or as an object with `content` and flags."""
-    fields = stored if isinstance(stored, dict) else {"content": stored}
-    flags = {name: fields[name] for name in _TOKEN_FLAGS if fields.get(name) is not None}
-    content = fields.get("content")
-    if not isinstance(content, str) or not all(isinstance(x, bool) for x in flags.values()):
-        raise RefusalError(
-            f"the tokenizer's settings in {folder} have {stored!r} for a token: it must be "
-            "text, or an object with 'content' and flags that are true or false"
-        )
-    return tokenizers.AddedToken(content, **(flags | overrides))
+    return name

@@ -149,6 +149,8 @@ def test_vocab_and_merges_stand_in_for_tokenizer_json(tmp_path, name):
 
     assert tokenizer.encode(SAMPLE) == AutoTokenizer.from_pretrained(tmp_path).encode(SAMPLE)
     assert tokenizer.eos_id == END
+    tokenizer.for_users.save_pretrained(tmp_path / "saved")
+    assert Tokenizer(tmp_path / "saved").encode(SAMPLE) == tokenizer.encode(SAMPLE)
 
 
 @pytest.mark.parametrize(
