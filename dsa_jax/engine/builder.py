@@ -28,7 +28,7 @@ from dsa_jax.sampling.generation_config import read_sampling_defaults
 from dsa_jax.sharding import hosts
 from dsa_jax.sharding.links import open_link
 from dsa_jax.sharding.mesh import build_meshes
-from dsa_jax.text.reasoning_parser import THINK_START
+from dsa_jax.text.tags import THINK_START
 from dsa_jax.text.tokenizer import Tokenizer
 
 

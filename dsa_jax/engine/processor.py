@@ -11,7 +11,7 @@ import numpy as np
 from dsa_jax.common import checks
 from dsa_jax.engine.request import Request
 from dsa_jax.engine.sequence import Sequence
-from dsa_jax.errors import RefusalError
+from dsa_jax.errors import PromptTooLongError, RefusalError
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.runtime.limits import Limits
 from dsa_jax.sampling.masks import Masks, RuleState
@@ -45,6 +45,7 @@ class Processor:
         self.default_sampling = dict(default_sampling or {})
         self._seeds = None if seed is None else random.Random(seed)
         self._vocab_size, self._limits = model.vocab_size, limits
+        self.max_model_len = limits.max_model_len
         # Many checkpoints name the end of a turn only in their tokenizer's settings.
         if tokenizer is not None and tokenizer.eos_id is not None:
             self.eos_ids.add(tokenizer.eos_id)
@@ -57,13 +58,23 @@ class Processor:
             )
         return self.tokenizer
 
-    def encode_chat(self, messages: Any, template_kwargs: Mapping[str, Any] | None) -> list[int]:
-        """The prompt of one conversation."""
+    def encode_chat(
+        self,
+        messages: Any,
+        template_kwargs: Mapping[str, Any] | None,
+        tokenizer: Tokenizer | None = None,
+    ) -> list[int]:
+        """The prompt of one conversation. `tokenizer` is the model's with another template."""
         if not isinstance(template_kwargs, Mapping | None):
             raise RefusalError(f"chat_template_kwargs must be a dict, not {template_kwargs!r}")
-        return self.require_tokenizer("chat").encode_chat(
-            messages, template_kwargs or {}, max_model_len=self._limits.max_model_len
+        return (tokenizer or self.require_tokenizer("chat")).encode_chat(
+            messages, template_kwargs or {}, max_model_len=self.max_model_len
         )
+
+    def tokenized(self, prompt: Prompt) -> dict[str, Any]:
+        """The same prompt, checked, as a dict with its `prompt_token_ids`."""
+        text, prompt = _unwrap(prompt)
+        return {"prompt": text, "prompt_token_ids": self._token_ids(prompt)}
 
     def make_request(self, prompt: Prompt, params: SamplingParams, clip: bool = False) -> Request:
         """The request has its own copy of `params`.
@@ -73,14 +84,17 @@ class Processor:
         text, prompt = _unwrap(prompt)
         ids, limits, params = self._token_ids(prompt), self._limits, params.clone()
         max_len = min(len(ids) + (params.max_tokens or limits.max_model_len), limits.max_model_len)
+        fitting = limits.num_pages * limits.page_size - limits.cached_positions(0)
         if clip:
-            fitting = limits.num_pages * limits.page_size - limits.cached_positions(0)
             max_len = min(max_len, max(fitting, len(ids) + 1))
         if (pages := limits.pages_for(limits.cached_positions(max_len))) > limits.num_pages:
-            raise RefusalError(
+            message = (
                 f"the prompt and its output can need {pages} pages, and "
                 f"num_pages={limits.num_pages}: raise it, or lower max_tokens"
             )
+            if len(ids) >= fitting:
+                raise PromptTooLongError(message, len(ids), fitting)
+            raise RefusalError(message)
         for token in params.stop_token_ids or ():
             checks.integer("each of stop_token_ids", token, 0, self._vocab_size - 1)
         for name in ("stop", "bad_words", "structured_outputs"):
@@ -116,9 +130,11 @@ class Processor:
         if not ids:
             raise RefusalError("the prompt is empty")
         if len(ids) >= max_model_len:
-            raise RefusalError(
+            raise PromptTooLongError(
                 f"the prompt has {len(ids)} tokens, which leaves no room for output within "
-                f"max_model_len={max_model_len}: shorten it, or raise max_model_len"
+                f"max_model_len={max_model_len}: shorten it, or raise max_model_len",
+                len(ids),
+                max_model_len,
             )
         if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
             return list(ids)  # The usual case, which is quicker than the full check below.

@@ -4,6 +4,7 @@ import inspect
 import numbers
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -22,7 +23,7 @@ from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.outputs import RequestOutput
 from dsa_jax.sampling.generation_config import read_sampling_defaults
 from dsa_jax.sampling_params import SamplingParams
-from dsa_jax.text.chat import Message
+from dsa_jax.text.messages import Message
 from dsa_jax.tools.calibration.run import calibrate
 
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ type Params = SamplingParams | Sequence[SamplingParams] | None
 _UNSUPPORTED_KEYWORDS = (
     "lora_request",
     "priority",
-    "chat_template",
     "tokenization_kwargs",
     "mm_processor_kwargs",
 )
@@ -89,13 +89,15 @@ class LLM:
         use_tqdm: bool | None = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | Path | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **unsupported: None,
     ) -> list[RequestOutput]:
-        """Answers one conversation, or each of a list, through the checkpoint's chat template.
+        """Answers one conversation, or each of a list, through the chat template.
 
+        `chat_template` replaces it for this call: a Jinja file, or a template's text.
         `tools`, `add_generation_prompt` and `continue_final_message` go to the template. One that
         is not given is taken from `chat_template_kwargs`. The other arguments are `generate`'s.
         """
@@ -109,7 +111,10 @@ class LLM:
         if isinstance(variables, Mapping | None):  # `encode_chat` refuses anything else.
             variables = {**(variables or {}), **{k: x for k, x in named.items() if x is not None}}
         conversations = messages if _is_list_of(messages, list | tuple) else [messages]
-        prompts = [self._engine.processor.encode_chat(x, variables) for x in conversations]
+        processor, tokenizer = self._engine.processor, None
+        if chat_template is not None:
+            tokenizer = processor.require_tokenizer("chat").with_chat_template(chat_template)
+        prompts = [processor.encode_chat(x, variables, tokenizer) for x in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def stream(

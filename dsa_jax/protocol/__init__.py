@@ -1,1 +1,1 @@
-"""OpenAI's chat and completion formats as pydantic models, for every front end that speaks them."""
+"""The APIs that front ends speak. `dialects` lists them, and `events` is what they all render."""

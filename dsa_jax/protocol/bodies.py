@@ -5,10 +5,11 @@ from typing import Any
 
 from dsa_jax.common.files import parse_json
 from dsa_jax.errors import RefusalError
+from dsa_jax.text.json_text import nests_deeper_than
 
 MAX_DEPTH = 32
 
-# Fields that never change an answer, so any value is accepted.
+# Labels, and hints that a server may pass over. Any value is accepted.
 IGNORED_FIELDS = (
     "model",
     "user",
@@ -16,7 +17,10 @@ IGNORED_FIELDS = (
     "store",
     "service_tier",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
+    "prediction",
+    "verbosity",
     "safety_identifier",
     "stream_options",
 )
@@ -24,9 +28,10 @@ IGNORED_FIELDS = (
 UNSUPPORTED_FIELDS: dict[str, list[Any]] = {
     "suffix": [""],
     "best_of": [1],
-    "functions": [[]],
-    "function_call": ["none", "auto"],
-    "modalities": [["text"]],
+    "modalities": [["text"], []],
+    "audio": [],
+    "moderation": [],
+    "web_search_options": [],
 }
 # Values that mean the same as leaving the field out.
 _NEUTRAL_VALUES: dict[str, list[Any]] = UNSUPPORTED_FIELDS | {
@@ -35,6 +40,8 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = UNSUPPORTED_FIELDS | {
     "seed": [-1],
     "tools": [[]],
     "tool_choice": ["auto"],
+    "functions": [[]],
+    "function_call": ["auto"],
 }
 # Values that ask for nothing, and yet override a configured default.
 _OFF_VALUES = {"min_tokens": 0, "logit_bias": {}, "response_format": {"type": "text"}}
@@ -46,19 +53,9 @@ def parse_body(text: str, origin: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise RefusalError(f"{origin} must be a JSON object, not {type(value).__name__}")
     # Counting brackets is far quicker than walking a prompt of millions of token ids.
-    if text.count("[") + text.count("{") > MAX_DEPTH and _nests_too_deeply(value):
+    if text.count("[") + text.count("{") > MAX_DEPTH and nests_deeper_than(value, MAX_DEPTH):
         raise RefusalError(f"{origin} nests deeper than {MAX_DEPTH} levels")
     return value
-
-
-def _nests_too_deeply(value: dict[str, Any]) -> bool:
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        children = (parent.values() if isinstance(parent, dict) else parent for parent in level)
-        level = [x for siblings in children for x in siblings if isinstance(x, dict | list)]
-        if not level:
-            return False
-    return True
 
 
 def normalize_body(body: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,9 +74,17 @@ def given_fields(body: Mapping[str, Any]) -> dict[str, Any]:
     fields = {}
     for name, value in body.items():
         is_default = value is None or value in _NEUTRAL_VALUES.get(name, [])
-        needs_tools = name == "parallel_tool_calls" or (name, value) == ("tool_choice", "none")
-        if is_default or name in IGNORED_FIELDS or (needs_tools and not body.get("tools")):
+        if is_default or name in IGNORED_FIELDS or _asks_nothing_in(body, name, value):
             continue
         is_whole = isinstance(value, float) and value.is_integer()
         fields[name] = int(value) if is_whole else value
     return fields
+
+
+def _asks_nothing_in(body: Mapping[str, Any], name: str, value: Any) -> bool:
+    """Whether a field has no effect, given the body's other fields."""
+    if name == "parallel_tool_calls" or (name, value) == ("tool_choice", "none"):
+        return not body.get("tools")
+    if (name, value) == ("function_call", "none"):
+        return not body.get("functions")
+    return name == "best_of" and value == body.get("n")

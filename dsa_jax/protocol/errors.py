@@ -1,8 +1,32 @@
-"""OpenAI's error body."""
+"""Why a request gets no reply, and OpenAI's way to say it."""
 
+import dataclasses
 from typing import Any
 
+from dsa_jax.errors import PromptTooLongError, RefusalError
+
 _LONGEST_MESSAGE = 500
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """An HTTP status and its cause.
+
+    Attributes:
+        param: The field of the body that is at fault.
+        overflow: Set if the prompt is too long. Each API has its own words for that.
+    """
+
+    status: int
+    message: str
+    code: str | None = None
+    param: str | None = None
+    overflow: PromptTooLongError | None = None
+
+    @classmethod
+    def of(cls, refusal: RefusalError) -> "Failure":
+        overflow = refusal if isinstance(refusal, PromptTooLongError) else None
+        return cls(400, str(refusal), overflow=overflow)
 
 
 def shortened(message: str) -> str:
@@ -10,8 +34,15 @@ def shortened(message: str) -> str:
     return message if len(message) < _LONGEST_MESSAGE else f"{message[:300]} ... {message[-150:]}"
 
 
-def error_body(
-    status: int, message: str, code: str | None = None, param: str | None = None
-) -> dict[str, Any]:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": shortened(message), "type": kind, "param": param, "code": code}}
+def openai_error_body(failure: Failure) -> dict[str, Any]:
+    message, code = failure.message, failure.code
+    if overflow := failure.overflow:  # Agents compact their history when they see these words.
+        code = "context_length_exceeded"
+        message = (
+            f"This model's maximum context length is {overflow.limit} tokens. However, your "
+            f"messages resulted in {overflow.num_tokens} tokens. Please reduce the length of the "
+            f"messages. ({message})"
+        )
+    kind = "invalid_request_error" if failure.status < 500 else "server_error"
+    fields = {"message": shortened(message), "type": kind, "param": failure.param, "code": code}
+    return {"error": fields}

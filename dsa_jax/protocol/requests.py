@@ -1,8 +1,7 @@
-"""The bodies of /v1/chat/completions and /v1/completions, and the engine requests they make."""
+"""What the bodies of all dialects share, and the engine requests that they make."""
 
 import abc
 import dataclasses
-import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -15,10 +14,10 @@ from dsa_jax.engine.request import Request
 from dsa_jax.errors import RefusalError
 from dsa_jax.protocol.bodies import IGNORED_FIELDS, UNSUPPORTED_FIELDS, given_fields
 from dsa_jax.protocol.response_format import ResponseFormat
-from dsa_jax.protocol.tools import ToolUse
 from dsa_jax.sampling_params import SamplingParams, StructuredOutputsParams
 
 MAX_CHOICES = 128  # In one response: `n` times the number of prompts.
+MAX_REPLY_ENTRIES = 1 << 21  # Logprobs and echoed tokens. Each takes about 30 bytes of JSON.
 
 _LONGEST_NAME = 100  # Looking for the field that was meant takes memory for each character.
 
@@ -76,10 +75,15 @@ class OpenAIRequest(SamplingFields, frozen=True):
         """Whether its choices have `logprobs`."""
 
     @property
+    def echoes(self) -> bool:
+        """Whether each choice repeats its prompt."""
+        return False
+
+    @property
     def may_have_form(self) -> bool:
         """Whether a grammar may have to be compiled for it."""
         return not self.model_fields_set.isdisjoint(
-            ("response_format", "structured_outputs", "tools")
+            ("response_format", "structured_outputs", "tools", "functions")
         )
 
     @classmethod
@@ -90,11 +94,9 @@ class OpenAIRequest(SamplingFields, frozen=True):
             fields["stream_options"] = body["stream_options"]
         known = [*cls.model_fields, *IGNORED_FIELDS, *UNSUPPORTED_FIELDS]
         checks.known_names("field", (name[:_LONGEST_NAME] for name in fields), known)
-        for name, harmless in UNSUPPORTED_FIELDS.items():
+        for name in UNSUPPORTED_FIELDS:
             if name in fields:
-                raise RefusalError(
-                    f"{name} is not supported: leave it out, or set it to {harmless[0]!r}"
-                )
+                raise RefusalError(f"{name} is not supported: leave it out")
         try:
             return cls.model_validate(fields)
         except pydantic.ValidationError as errors:
@@ -107,16 +109,37 @@ class OpenAIRequest(SamplingFields, frozen=True):
 
         `clip` is as in `Processor.make_request`.
         """
-        sampling = {**processor.default_sampling, **defaults.sampling}
-        params = self.to_sampling_params(dataclasses.replace(defaults, sampling=sampling))
-        prompts = self._prompts(processor, defaults)
+        params = self.to_sampling_params(processor, defaults)
+        prompts: list[Any] = self._prompts(processor, defaults)
         checks.integer("n times the number of prompts", params.n * len(prompts), 1, MAX_CHOICES)
+        if params.logprobs is not None or self.echoes:
+            prompts = [processor.tokenized(prompt) for prompt in prompts]
+            lengths = [len(prompt["prompt_token_ids"]) for prompt in prompts]
+            self._limit_reply(params, lengths, processor.max_model_len)
         params.structured_outputs = self._output_form(processor, params.structured_outputs)
         return [processor.make_request(prompt, params, clip=clip) for prompt in prompts]
 
-    @abc.abstractmethod
-    def to_sampling_params(self, defaults: RequestDefaults) -> SamplingParams:
+    def to_sampling_params(self, processor: Processor, defaults: RequestDefaults) -> SamplingParams:
         """The body's own settings, and the defaults for the others."""
+        given = self._given(SamplingFields.model_fields)
+        if (form := self.response_format) is not None:
+            if form.type != "text" and self.structured_outputs is not None:
+                raise RefusalError(
+                    "response_format and structured_outputs both give a form: set one"
+                )
+            given.setdefault("structured_outputs", form.to_structured_outputs())
+        if self.top_p == 0 and self.top_p is not False:  # OpenAI takes it for greedy sampling.
+            given |= {"top_p": 1, "top_k": 1}
+        keywords = self._default_sampling(processor) | processor.default_sampling
+        return SamplingParams(**keywords | dict(defaults.sampling) | given | self._own_sampling())
+
+    def _default_sampling(self, processor: Processor) -> dict[str, Any]:
+        """Keywords of `SamplingParams` whose defaults differ in this dialect."""
+        return {}
+
+    @abc.abstractmethod
+    def _own_sampling(self) -> dict[str, Any]:
+        """The keywords of `SamplingParams` that this dialect's own fields set."""
 
     @abc.abstractmethod
     def _prompts(self, processor: Processor, defaults: RequestDefaults) -> list[Prompt]:
@@ -128,102 +151,24 @@ class OpenAIRequest(SamplingFields, frozen=True):
         """The constraint on the whole output, given the one on an answer."""
         return answer
 
-    def _sampling_keywords(self) -> dict[str, Any]:
-        """The keywords of `SamplingParams` that both kinds of body set alike."""
-        given = self._given(SamplingFields.model_fields)
-        if (form := self.response_format) is None:
-            return given
-        if form.type != "text" and self.structured_outputs is not None:
-            raise RefusalError("response_format and structured_outputs both give a form: set one")
-        return {"structured_outputs": form.to_structured_outputs(), **given}
+    def _limit_reply(self, params: SamplingParams, lengths: list[int], max_model_len: int) -> None:
+        """Refuses a reply that could be too large. One without `max_tokens` is given a limit."""
+        width = 0 if params.logprobs is None else params.logprobs + 1
+        echoed = params.n * sum(lengths) * max(width, 1) if self.echoes else 0
+
+        def entries(max_tokens: int) -> int:
+            generated = sum(min(max_tokens, max_model_len - length) for length in lengths)
+            return echoed + params.n * generated * width
+
+        if params.max_tokens is None and width and entries(max_model_len) > MAX_REPLY_ENTRIES:
+            fitting = (MAX_REPLY_ENTRIES - echoed) // (params.n * len(lengths) * width)
+            params.max_tokens = max(fitting, params.min_tokens, 1)
+        if (count := entries(params.max_tokens or max_model_len)) > MAX_REPLY_ENTRIES:
+            raise RefusalError(
+                f"the reply could hold {count:,} logprobs and echoed tokens, and the limit is "
+                f"{MAX_REPLY_ENTRIES:,}: ask for fewer choices, logprobs or tokens"
+            )
 
     def _given(self, names: Iterable[str]) -> dict[str, Any]:
         """Those of the named fields that the body sets."""
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-
-
-class CompletionRequest(OpenAIRequest, frozen=True):
-    """The body of /v1/completions."""
-
-    prompt: SkipValidation[str | list[int] | list[str | list[int]]]
-    logprobs: SkipValidation[int | None] = None
-    echo: bool = False  # Puts the prompt before the text, and its logprobs before the others.
-
-    @property
-    def wants_logprobs(self) -> bool:
-        return self.logprobs is not None
-
-    @property
-    def only_echoes(self) -> bool:
-        """Whether it scores its prompt, and wants no tokens."""
-        return self.echo and self.max_tokens == 0
-
-    def to_sampling_params(self, defaults: RequestDefaults) -> SamplingParams:
-        given = self._sampling_keywords() | self._given(["logprobs"])
-        if self.echo:
-            given["prompt_logprobs"] = self.logprobs
-        if self.only_echoes:
-            given |= {"max_tokens": 1, "min_tokens": 0}  # The fewest that the engine generates.
-        return SamplingParams(**{**defaults.sampling, **given})
-
-    def _prompts(self, processor: Processor, defaults: RequestDefaults) -> list[Prompt]:
-        prompt: Any = self.prompt
-        is_several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-        return prompt if is_several else [prompt]
-
-
-class ChatCompletionRequest(OpenAIRequest, frozen=True):
-    """The body of /v1/chat/completions. Without a limit, a reply may fill the context."""
-
-    messages: SkipValidation[list[dict[str, Any]]]  # The tokenizer checks them.
-    max_completion_tokens: SkipValidation[int | None] = None
-    logprobs: bool = False
-    top_logprobs: SkipValidation[int] = 0
-    chat_template_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    tools: list[dict[str, Any]] = pydantic.Field(default_factory=list)
-    tool_choice: SkipValidation[str | dict[str, Any]] = "auto"
-    parallel_tool_calls: bool = True
-
-    @property
-    def wants_logprobs(self) -> bool:
-        return self.logprobs
-
-    @functools.cached_property
-    def tool_use(self) -> ToolUse:
-        """The three fields on tools, checked."""
-        return ToolUse.of(self.tools, self.tool_choice, self.parallel_tool_calls)
-
-    def to_sampling_params(self, defaults: RequestDefaults) -> SamplingParams:
-        given = self._sampling_keywords()
-        if self.max_completion_tokens is not None:
-            given["max_tokens"] = self.max_completion_tokens
-        if self.logprobs:
-            given["logprobs"] = self.top_logprobs
-        elif self.top_logprobs:
-            raise RefusalError("top_logprobs needs logprobs to be true")
-        settings: dict[str, Any] = {"max_tokens": None, **defaults.sampling, **given}
-        return SamplingParams(**settings)
-
-    def _prompts(self, processor: Processor, defaults: RequestDefaults) -> list[Prompt]:
-        template_kwargs = {
-            **defaults.chat_template_kwargs,
-            **self.chat_template_kwargs,
-            **self._given(["add_generation_prompt", "continue_final_message"]),
-        }
-        if self.tools:
-            template_kwargs["tools"] = self.tools
-        self.tool_use.check_template(processor.require_tokenizer("chat"))
-        return [processor.encode_chat(self.messages, template_kwargs)]
-
-    def _output_form(
-        self, processor: Processor, answer: StructuredOutputsParams | None
-    ) -> StructuredOutputsParams | None:
-        return self.tool_use.output_form(processor.require_tokenizer("chat"), answer)
-
-
-REQUEST_TYPES: dict[str, type[OpenAIRequest]] = {
-    "/v1/chat/completions": ChatCompletionRequest,
-    "/v1/completions": CompletionRequest,
-}

@@ -10,7 +10,7 @@ import itertools
 import json
 import threading
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from dsa_jax.common.limited_process import (
     LimitedProcess,
@@ -22,14 +22,13 @@ from dsa_jax.common.limited_process import (
 )
 from dsa_jax.errors import RefusalError
 from dsa_jax.sampling_params import StructuredOutputsParams
-from dsa_jax.text.reasoning_parser import THINK_END, THINK_START, last_think_tag
+from dsa_jax.text.reasoning import Reasoning, reasoning_after
+from dsa_jax.text.tags import THINK_END, THINK_START
 from dsa_jax.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# Where a completion stands when it starts: it may open `<think>`, or its prompt has done so.
-type Reasoning = Literal["may open", "is open"] | None
 type _Key = tuple[StructuredOutputsParams, Reasoning]
 
 # llguidance allows a whole slice of the vocabulary at once where a string has room for all of it.
@@ -171,17 +170,12 @@ class GrammarCompiler:
 
         With `reasons`, the form applies to what follows the model's reasoning.
         """
-        key = params, self._reasoning_after(prompt_ids) if reasons else None
+        key = params, reasoning_after(self._tokenizer, prompt_ids) if reasons else None
         grammar = self._look_up(key) or self._compile_in(SMALL, key) or self._compile_in(LARGE, key)
         if not isinstance(grammar, _Grammar):
             raise RefusalError(grammar)
         grammar.prepare(n)
         return Matchers(grammar)
-
-    def _reasoning_after(self, prompt_ids: Sequence[int]) -> Reasoning:
-        if (tag := last_think_tag(self._tokenizer, prompt_ids)) == THINK_END:
-            return None
-        return "is open" if tag == THINK_START else "may open"
 
     def _look_up(self, key: _Key) -> _Grammar | str | None:
         """The grammar or the reason for its refusal, if it was compiled recently."""

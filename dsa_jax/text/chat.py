@@ -1,6 +1,5 @@
 """Turns OpenAI-style messages into the text of a prompt, with the checkpoint's chat template."""
 
-import dataclasses
 import functools
 import hashlib
 import json
@@ -9,20 +8,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dsa_jax.common import checks
-from dsa_jax.common.files import parse_json, read_text
+from dsa_jax.common.files import read_text
 from dsa_jax.errors import RefusalError
 from dsa_jax.text import sandbox
 from dsa_jax.text.control_tokens import ControlTokens, unguessable_digits
 from dsa_jax.text.loading import named_tokens, read_chat_templates
+from dsa_jax.text.messages import (
+    SYSTEM_ROLES,
+    Message,
+    escaped,
+    template_message,
+    with_one_system_message,
+)
+from dsa_jax.text.template_probes import TemplateProbes
 
-type Message = Mapping[str, Any]
-
-MAX_NESTING = 100
-# The model writes these itself, so its earlier replies hold them, and templates look for them.
-_ASSISTANT_TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 # Arguments of transformers' renderer, which a variable must not replace.
 _RESERVED_KWARGS = "messages", "conversations", "chat_template", "return_assistant_tokens_mask"
 
@@ -38,6 +38,7 @@ class ChatTemplate:
         self._given = None if given is None else _given_source(given)
         self._name = f"the chat template of {folder}" if given is None else "chat_template"
         self._named_tokens = named_tokens(settings)
+        self._probes: dict[str, TemplateProbes] = {}
 
     @functools.cached_property
     def _sources(self) -> dict[str, str]:
@@ -71,6 +72,11 @@ class ChatTemplate:
         except RefusalError:
             return {}  # Like none at all: every chat is refused, and plain prompts work.
 
+    def probes(self, with_tools: bool) -> TemplateProbes:
+        """What the template for a conversation with tools, or for one without, can do."""
+        source = self._source(with_tools)
+        return self._probes.setdefault(source, TemplateProbes(source, self._named_tokens))
+
     def render(
         self, messages: Sequence[Message], kwargs: Mapping[str, Any], controls: ControlTokens
     ) -> str:
@@ -78,15 +84,21 @@ class ChatTemplate:
         if not isinstance(messages, list | tuple) or not messages:
             raise RefusalError(f"a conversation must be a list of messages, not {messages!r}")
         variables = self._named_tokens | _variables(kwargs, controls)
-        source = self._source(with_tools=variables.get("tools") is not None)
-        chat = [_template_message(i, x, source, controls) for i, x in enumerate(messages)]
+        with_tools = variables.get("tools") is not None
+        source = self._source(with_tools)
+        given = [template_message(i, x, source, controls) for i, x in enumerate(messages)]
+        chat = dict(enumerate(given))
+        has_later_system = any(message["role"] in SYSTEM_ROLES for message in given[1:])
+        if has_later_system and not self.probes(with_tools).takes_system_anywhere:
+            chat = with_one_system_message(given)
         try:
-            prompt = sandbox.render(source, chat, variables)
+            prompt = sandbox.render(source, list(chat.values()), variables)
         except sandbox.TemplateError as error:
-            roles = ", ".join(dict.fromkeys(repr(message["role"]) for message in chat))
+            roles = ", ".join(dict.fromkeys(repr(message["role"]) for message in given))
             reason = controls.unescape(f"{error} (the conversation's roles are {roles})")
             raise RefusalError(f"{self._name} failed: {reason}") from None
-        if (dropped := _dropped_message(source, chat, variables)) is not None:
+        checked = [index for index in chat if _must_show(given[index])]
+        if (dropped := _dropped_message(source, chat, checked, variables)) is not None:
             raise RefusalError(
                 f"{self._name} leaves out message {dropped}, which has "
                 f"the role {messages[dropped]['role']!r}: use a role that it knows"
@@ -106,6 +118,8 @@ class ChatTemplate:
 def _given_source(given: str | Path) -> str:
     if isinstance(given, str) and ("{{" in given or "{%" in given):
         return given
+    if not isinstance(given, str | Path):
+        raise RefusalError(f"chat_template must be a Jinja file or its text, not {given!r}")
     with checks.naming("chat_template"):
         return read_text(Path(given).expanduser())
 
@@ -117,7 +131,7 @@ def _variables(kwargs: Mapping[str, Any], controls: ControlTokens) -> dict[str, 
     for name in _RESERVED_KWARGS:
         if name in kwargs:
             raise RefusalError(f"chat_template_kwargs cannot set {name!r}")
-    variables = _escaped(kwargs, controls)
+    variables = escaped(kwargs, controls)
     for name in ("tools", "documents"):
         items = variables.get(name)
         is_valid = isinstance(items, list) and all(isinstance(item, dict) for item in items)
@@ -132,114 +146,29 @@ def _variables(kwargs: Mapping[str, Any], controls: ControlTokens) -> dict[str, 
     return variables
 
 
-def _template_message(
-    index: int, message: Message, source: str, controls: ControlTokens
-) -> dict[str, Any]:
-    """A message in the form that the template `source` expects, with its strings escaped."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RefusalError(f"message {index} must be a dict with a 'role' and a 'content'")
-    fields = {name: value for name, value in message.items() if value is not None}
-    content = _content(index, fields)
-    fields.pop("content", None)
-    if fields["role"] == "developer" and not re.search("[\"']developer[\"']", source):
-        fields["role"] = "system"
-    if "reasoning" in fields:
-        fields.setdefault("reasoning_content", fields["reasoning"])
-    if calls := fields.get("tool_calls"):
-        if not isinstance(calls, list | tuple):
-            raise RefusalError(f"the tool_calls of message {index} must be a list")
-        # A template that tests for text prints the model's own spelling, which is best.
-        if "arguments" in source and not re.search(r"arguments\W+is (not )?string", source):
-            fields["tool_calls"] = [_with_parsed_arguments(index, call) for call in calls]
-    allowed = _ASSISTANT_TAGS if fields["role"] == "assistant" else ()
-    return _escaped(fields, controls) | {"content": controls.escape(content, allowed)}
-
-
-def _content(index: int, message: Message) -> str:
-    """A message's content as one string."""
-    content = message.get("content", "" if message.get("tool_calls") else None)
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise RefusalError(
-            f"message {index} needs a 'content' that is text, or a list of text parts: "
-            "images, video and audio are not supported"
-        )
-    return content
-
-
-def _with_parsed_arguments(index: int, call: Any) -> dict[str, Any]:
-    """A tool call whose `arguments` are a dict. OpenAI's format has them as JSON text."""
-    call = _as_plain_type(call)
-    if not isinstance(call, Mapping):
-        raise RefusalError(f"each of the tool_calls of message {index} must be a dict")
-    if isinstance(call.get("function"), Mapping):
-        return {**call, "function": _with_parsed_arguments(index, call["function"])}
-    arguments = call.get("arguments", {})
-    origin = f"'arguments' in the tool_calls of message {index}"
-    if isinstance(arguments, str):
-        arguments = parse_json(arguments, origin) if arguments.strip() else None
-    if not isinstance(arguments, Mapping | None):
-        raise RefusalError(f"{origin} must be a JSON object, not {arguments!r}")
-    return {**call, "arguments": arguments or {}}
-
-
-def _as_plain_type(value: Any) -> Any:
-    """A dict for a pydantic model or a dataclass, and Python's own type for one of NumPy's."""
-    if isinstance(value, type):
-        return value
-    if hasattr(value, "model_dump"):
-        return value.model_dump()
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
-
-
-def _escaped(value: Any, controls: ControlTokens, depth: int = 0) -> Any:
-    """A copy made of JSON's types, with every key and string escaped. Others become their text."""
-    if depth > MAX_NESTING:
-        raise RefusalError(f"a message or template variable nests more than {MAX_NESTING} deep")
-    value = _as_plain_type(value)
-    if isinstance(value, Mapping):
-        return {
-            _escaped_scalar(key, controls): _escaped(item, controls, depth + 1)
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [_escaped(item, controls, depth + 1) for item in value]
-    return _escaped_scalar(value, controls)
-
-
-def _escaped_scalar(value: Any, controls: ControlTokens) -> Any:
-    if value is None or type(value) in (bool, int, float):
-        return value
-    return controls.escape(value if isinstance(value, str) else str(value))
+def _must_show(message: Message) -> bool:
+    """Every template knows the user, and some print a tool call in place of its message's text."""
+    is_call = message["role"] == "assistant" and message.get("tool_calls")
+    return message["role"] != "user" and not is_call
 
 
 def _dropped_message(
-    source: str, chat: list[dict[str, Any]], variables: dict[str, Any]
+    source: str, chat: dict[int, dict[str, Any]], checked: list[int], variables: dict[str, Any]
 ) -> int | None:
-    """The index of a message that the template leaves out, as most do with a role they don't know.
+    """One of `checked` that the template leaves out, as most do with a role they don't know.
 
     It renders the conversation again with a label for each content, and looks for the labels.
     """
-    # Every template knows the user, and some print a tool call in place of its message's content.
-    checked = [
-        index
-        for index, message in enumerate(chat)
-        if message["role"] != "user"
-        and not (message["role"] == "assistant" and message.get("tool_calls"))
-    ]
     if not checked:
         return None
-    mark, labelled = unguessable_digits(), list(chat)
+    mark, labelled = unguessable_digits(), dict(chat)
     for index in checked:
         labelled[index] = chat[index] | {"content": f"{mark}{index}."}
     try:
         # Continuing a turn cuts the prompt short, possibly before a label.
-        prompt = sandbox.render(source, labelled, variables | {"continue_final_message": False})
+        prompt = sandbox.render(
+            source, list(labelled.values()), variables | {"continue_final_message": False}
+        )
     except sandbox.TemplateError:
         return None  # It took the real contents and rejects the labels, so it does read them.
     shown = set(re.findall(rf"{mark}([0-9]+)\.", prompt))

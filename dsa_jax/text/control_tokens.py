@@ -16,7 +16,7 @@ import tokenizers
 from dsa_jax.errors import RefusalError
 from dsa_jax.text.vocabulary import encode_text
 
-_TAG = re.compile(r"<.+>|\[.+\]")
+TAG = re.compile(r"<.+>|\[.+\]")
 
 
 class ControlTokens:
@@ -34,7 +34,7 @@ class ControlTokens:
         self._tokens = {
             token_id: token
             for token_id, token in backend.get_added_tokens_decoder().items()
-            if token.special or (_TAG.fullmatch(token.content) and token.content in template_text)
+            if token.special or (TAG.fullmatch(token.content) and token.content in template_text)
         }
         self._unknown = {unk_id}
         if unk_token := getattr(backend.model, "unk_token", None):
@@ -44,7 +44,7 @@ class ControlTokens:
         self._control = re.compile(_any_of(texts))
 
         # A template can complete a tag: it may write `<function=` + name + `>`, and it may trim.
-        tags = [text for text in texts if _TAG.fullmatch(text)]
+        tags = [text for text in texts if TAG.fullmatch(text)]
         self._tag_starts = {tag[:n] for tag in tags for n in range(1, len(tag))}
         self._tag_ends = tuple({tag[n:] for tag in tags for n in range(1, len(tag))})
         self._longest_tag = max(map(len, tags), default=0)

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
-from dsa_jax.errors import RefusalError
-from dsa_jax.text.chat import ChatTemplate, Message
-from dsa_jax.text.control_tokens import ControlTokens
+from dsa_jax.errors import PromptTooLongError, RefusalError
+from dsa_jax.text.chat import ChatTemplate
+from dsa_jax.text.control_tokens import TAG, ControlTokens
 from dsa_jax.text.loading import load_tokenizer, read_settings
+from dsa_jax.text.messages import Message
+from dsa_jax.text.tags import REPLY_TAGS
 from dsa_jax.text.vocabulary import Vocabulary, encode_text
 
 if TYPE_CHECKING:
@@ -28,6 +30,8 @@ class Tokenizer:
         backend: The `tokenizers` object that does the work. It must not be changed.
         eos_id: The tokenizer's own end-of-sequence token, if its settings name one.
         special_tokens: The text of each token that `decode` skips, by id.
+        tag_tokens: The same for the tags of reasoning and calls that are tokens, and not special.
+        turn_tokens: The ids of the other special tokens and tags, which set turns apart.
     """
 
     def __init__(self, folder: Path, chat_template: str | Path | None = None) -> None:
@@ -37,17 +41,34 @@ class Tokenizer:
         self.eos_id: int | None = self._pretrained.eos_token_id
         added = self.backend.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {i: x.content for i, x in added.items() if x.special}
+        self.tag_tokens: dict[int, str] = {
+            i: x.content for i, x in added.items() if x.content in REPLY_TAGS and not x.special
+        }
+        self.turn_tokens: set[int] = {
+            i
+            for i, x in added.items()
+            if x.content not in REPLY_TAGS and (x.special or TAG.fullmatch(x.content))
+        }
         self._vocabulary = Vocabulary(self.backend)
-        self._template = ChatTemplate(folder, settings, chat_template)
+        self._folder, self._settings = folder, settings
+        self.template = ChatTemplate(folder, settings, chat_template)
 
     @property
     def chat_template_digest(self) -> str:
         """A hash that changes when the chat template does, and is fixed if there is none."""
-        return self._template.digest
+        return self.template.digest
 
     def template_mentions(self, text: str) -> bool:
         """Whether the chat template's source holds this text, such as `<think>`."""
-        return self._template.mentions(text)
+        return self.template.mentions(text)
+
+    def with_chat_template(self, chat_template: str | Path) -> "Tokenizer":
+        """A tokenizer with the same vocabulary, and another chat template."""
+        other = copy.copy(self)
+        other.template = ChatTemplate(self._folder, self._settings, chat_template)
+        for cached in ("_controls", "for_users"):
+            vars(other).pop(cached, None)
+        return other
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, max_model_len: int | None = None
@@ -75,7 +96,7 @@ class Tokenizer:
         `template_kwargs` stays text.
         """
         controls = self._controls
-        prompt = self._template.render(messages, template_kwargs, controls)
+        prompt = self.template.render(messages, template_kwargs, controls)
         self._check_text(controls.unescape(prompt), max_model_len)
         return controls.encode(prompt)
 
@@ -93,13 +114,13 @@ class Tokenizer:
     @functools.cached_property
     def for_users(self) -> "PreTrainedTokenizerFast":
         """transformers' tokenizer. It is a copy, since a call that truncates or pads changes it."""
-        tokenizer, templates = copy.deepcopy(self._pretrained), dict(self._template.sources)
+        tokenizer, templates = copy.deepcopy(self._pretrained), dict(self.template.sources)
         tokenizer.chat_template = templates.get("default") if len(templates) < 2 else templates
         return tokenizer
 
     @functools.cached_property
     def _controls(self) -> ControlTokens:
-        return ControlTokens(self.backend, self._template.own_text, self._pretrained.unk_token_id)
+        return ControlTokens(self.backend, self.template.own_text, self._pretrained.unk_token_id)
 
     def _check_text(self, text: str, max_model_len: int | None) -> None:
         try:
@@ -112,8 +133,10 @@ class Tokenizer:
         if max_model_len is None or len(data) <= max_model_len:
             return
         if (fewest := self._vocabulary.fewest_tokens(data)) > max_model_len:
-            raise RefusalError(
+            raise PromptTooLongError(
                 f"the prompt has {len(text)} characters and so at least {fewest} tokens, which "
                 f"leaves no room for output within max_model_len={max_model_len}: shorten it, "
-                "or raise max_model_len"
+                "or raise max_model_len",
+                fewest,
+                max_model_len,
             )

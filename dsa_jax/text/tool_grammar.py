@@ -1,6 +1,6 @@
 """Writes the grammar, in llguidance's Lark, of tool calls whose arguments fit their schemas.
 
-It spells calls as the model's chat template does, and `ToolParser` reads them back. The XML
+It spells calls as the model's chat template does, and `text/calls` reads them back. The XML
 format cannot express every schema, so a tool with such a schema is called in JSON on any model.
 """
 
@@ -8,15 +8,9 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
+from dsa_jax.text.calls.qwen3_5 import FUNCTION_END, FUNCTION_START, PARAMETER_END, PARAMETER_START
+from dsa_jax.text.tags import CALL_END, CALL_START
 from dsa_jax.text.tokenizer import Tokenizer
-from dsa_jax.text.tool_parser import (
-    CALL_END,
-    CALL_START,
-    FUNCTION_END,
-    FUNCTION_START,
-    PARAMETER_END,
-    PARAMETER_START,
-)
 from dsa_jax.text.tool_schemas import LOOSE, Schema, parameter_types, parts_of
 
 # JSON with the templates' spacing. Free white space would also let a model stall in it.

@@ -1,12 +1,13 @@
 """Reads from a tool's JSON schema which types its parameters can have.
 
-Qwen's XML calls write every value as bare text, so only the schema tells 7 from "7".
+Qwen3.5 and GLM write every value as bare text, so only the schema tells 7 from "7".
 """
 
-import json
 import urllib.parse
 from collections.abc import Mapping
 from typing import Any
+
+from dsa_jax.text.json_text import PYTHON_WORDS, parse_strictly, quoted
 
 type Schema = Mapping[str, Any]
 
@@ -14,7 +15,6 @@ type Schema = Mapping[str, Any]
 LOOSE = "x-dsa-jax-loose"
 
 _COMBINATORS = "anyOf", "oneOf", "allOf"
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _TYPE_NAMES: dict[type, str] = {
     type(None): "null",
     bool: "boolean",
@@ -41,10 +41,15 @@ def parts_of(schema: Any, root: Schema) -> list[Schema]:
     return list(found.values())
 
 
+def declares_parameter(root: Schema, name: str) -> bool:
+    """Whether the schema has this parameter. One that lists none has them all."""
+    tables = _property_tables(root)
+    return not any(tables) or any(name in table for table in tables)
+
+
 def parameter_types(root: Schema, name: str) -> set[str]:
     """The JSON types that a parameter may have, with "number" for integers. Empty if unknown."""
-    tables = [part.get("properties") for part in parts_of(root, root)]
-    declared = [table[name] for table in tables if isinstance(table, Mapping) and name in table]
+    declared = [table[name] for table in _property_tables(root) if name in table]
     types = set()
     for part in parts_of({"anyOf": declared or [root.get("additionalProperties")]}, root):
         values = [part["const"]] if "const" in part else _as_list(part.get("enum"))
@@ -57,17 +62,21 @@ def parameter_types(root: Schema, name: str) -> set[str]:
 
 
 def typed_json(text: str, types: set[str]) -> str:
-    """A parameter's value as JSON: of one of `types` if it can be read so, and else a string."""
-    spelling = _PYTHON_WORDS.get(text.strip(), text.strip())
+    """A parameter's value as JSON: of one of `types` if it can be read so, and else a string.
+
+    Without types, only an object or an array is taken for more than text.
+    """
+    spelling = PYTHON_WORDS.get(text.strip(), text.strip())
     try:
-        kind = _TYPE_NAMES[type(json.loads(spelling, parse_constant=_refuse_constant))]
-    except (ValueError, RecursionError):
+        kind = _TYPE_NAMES[type(parse_strictly(spelling))]
+    except ValueError:
         kind = "string"
-    return spelling if kind in types - {"string"} else json.dumps(text, ensure_ascii=False)
+    return spelling if kind in (types or {"object", "array"}) - {"string"} else quoted(text)
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
+def _property_tables(root: Schema) -> list[Mapping[str, Any]]:
+    tables = [part.get("properties") for part in parts_of(root, root)]
+    return [table for table in tables if isinstance(table, Mapping)]
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -8,9 +8,9 @@ import pytest
 from dsa_jax import SamplingParams, StructuredOutputsParams
 from dsa_jax.errors import RefusalError
 from dsa_jax.protocol.bodies import normalize_body
+from dsa_jax.protocol.chat import ChatRequest
+from dsa_jax.protocol.completions import CompletionRequest
 from dsa_jax.protocol.requests import (
-    ChatCompletionRequest,
-    CompletionRequest,
     RequestDefaults,
     SamplingFields,
 )
@@ -18,11 +18,12 @@ from dsa_jax.protocol.requests import (
 HI = [{"role": "user", "content": "Hi"}]
 F, JSON = {"function": {"name": "f"}}, {"type": "json_object"}
 UNIQUE = {"function": {"name": "f", "strict": True, "parameters": {"uniqueItems": True}}}
+GRAMMAR_TOOL = {"type": "custom", "custom": {"name": "f", "format": {"type": "grammar"}}}
 SHORT = RequestDefaults({"max_tokens": 1})
 
 
 def engine_requests(engine, body, defaults=SHORT):
-    kind = ChatCompletionRequest if "messages" in body else CompletionRequest
+    kind = ChatRequest if "messages" in body else CompletionRequest
     return kind.from_body(body).to_engine_requests(engine.processor, defaults)
 
 
@@ -33,16 +34,22 @@ def test_a_body_has_every_sampling_parameter():
     )
 
 
-def test_a_body_overrides_the_defaults_unless_it_says_null():
+def test_a_body_overrides_the_defaults_unless_it_says_null(engine):
     defaults = RequestDefaults({"temperature": 0, "top_k": 5})
     own = {"temperature": 0.5, "top_k": None, "n": 2.0}
     wanted = {"temperature": 0.5, "top_k": 5, "n": 2}
     completion = CompletionRequest.from_body({"prompt": "a", **own})
-    assert completion.to_sampling_params(defaults) == SamplingParams(**wanted, max_tokens=16)
-    chat = ChatCompletionRequest.from_body({"messages": HI, **own})
-    assert chat.to_sampling_params(defaults) == SamplingParams(**wanted, max_tokens=None)
+    assert completion.to_sampling_params(engine.processor, defaults) == SamplingParams(
+        **wanted, max_tokens=16
+    )
+    chat = ChatRequest.from_body({"messages": HI, **own})
+    assert chat.to_sampling_params(engine.processor, defaults) == SamplingParams(
+        **wanted, max_tokens=None
+    )
     both = {"messages": HI, "max_tokens": 9, "max_completion_tokens": 3}
-    assert ChatCompletionRequest.from_body(both).to_sampling_params(defaults).max_tokens == 3
+    assert (
+        ChatRequest.from_body(both).to_sampling_params(engine.processor, defaults).max_tokens == 3
+    )
 
 
 @pytest.mark.parametrize(
@@ -61,21 +68,25 @@ def test_a_body_overrides_the_defaults_unless_it_says_null():
     ],
     ids=str,
 )
-def test_a_field_that_asks_for_nothing_changes_nothing(field):
+def test_a_field_that_asks_for_nothing_changes_nothing(engine, field):
     for kind, body in (
-        (ChatCompletionRequest, {"messages": HI}),
+        (ChatRequest, {"messages": HI}),
         (CompletionRequest, {"prompt": "a"}),
     ):
         with_field, without = (kind.from_body(x) for x in (body | field, body))
-        assert with_field.to_sampling_params(SHORT) == without.to_sampling_params(SHORT)
+        assert with_field.to_sampling_params(engine.processor, SHORT) == without.to_sampling_params(
+            engine.processor, SHORT
+        )
         assert normalize_body(body | field) == body
 
 
-def test_a_body_can_turn_a_default_off():
+def test_a_body_can_turn_a_default_off(engine):
     on = {"min_tokens": 3, "logit_bias": {"5": 1}, "structured_outputs": {"regex": "a"}}
     off = {"min_tokens": 0, "logit_bias": {}, "response_format": {"type": "text"}}
     request = CompletionRequest.from_body({"prompt": "a", **off})
-    assert request.to_sampling_params(RequestDefaults(on)) == SamplingParams(logit_bias={})
+    assert request.to_sampling_params(engine.processor, RequestDefaults(on)) == SamplingParams(
+        logit_bias={}
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,7 +112,12 @@ def test_response_format_is_structured_output(engine, given, form):
         ({"messages": HI, "tools": [F], "tool_choice": "any"}, "tool_choice must be"),
         ({"messages": HI, "tools": [F], "tool_choice": {"function": {"name": "g"}}}, "names 'g'"),
         ({"messages": HI, "tools": [UNIQUE], "tool_choice": "required"}, "uniqueItems"),
-        ({"messages": HI, "functions": [{}]}, "functions is not supported"),
+        ({"messages": HI, "functions": [{}]}, "name is missing"),
+        ({"messages": HI, "functions": [F["function"]], "tools": [F]}, "use one pair"),
+        ({"messages": HI, "tools": [GRAMMAR_TOOL]}, "must be text"),
+        ({"messages": HI, "reasoning_effort": "some"}, "reasoning_effort must be"),
+        ({"messages": [{"role": "user", "content": None}]}, "needs a 'content'"),
+        ({"prompt": "a", "best_of": 3, "n": 2}, "best_of is not supported"),
         ({"prompt": "a", "response_format": {"type": "json_schema"}}, "needs json_schema"),
         ({"prompt": "a", "response_format": {"type": "xml"}}, "response_format"),
         ({"prompt": "a", "response_format": JSON, "structured_outputs": {"regex": "a"}}, "both"),
@@ -119,6 +135,33 @@ def test_response_format_is_structured_output(engine, given, form):
 def test_a_bad_body_is_refused_with_its_cause(engine, body, cause):
     with pytest.raises(RefusalError, match=cause):
         engine_requests(engine, body)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": [5] * 1000, "echo": True, "logprobs": 20, "max_tokens": 0, "n": 128},
+        {"prompt": ["a"] * 128, "logprobs": 20, "max_tokens": 1000},
+        {"messages": HI, "logprobs": True, "top_logprobs": 20, "max_tokens": 1000, "n": 128},
+    ],
+    ids=["echoed", "of many prompts", "of a chat"],
+)
+def test_a_reply_that_could_be_too_large_is_refused(tagged, body, stream):
+    kind = ChatRequest if "messages" in body else CompletionRequest
+    with pytest.raises(RefusalError, match="the limit is 2,097,152"):
+        kind.from_body(body | {"stream": stream}).to_engine_requests(tagged, RequestDefaults())
+
+
+def test_only_tokens_that_can_be_generated_count_towards_a_replys_size(tagged):
+    def max_tokens(**fields):
+        body = ChatRequest.from_body(
+            {"messages": HI, "logprobs": True, "top_logprobs": 20} | fields
+        )
+        return body.to_engine_requests(tagged, RequestDefaults(), clip=True)[0].params.max_tokens
+
+    assert (max_tokens(), max_tokens(max_tokens=10**6)) == (None, 10**6)
+    assert max_tokens(n=128) == 2**21 // (128 * 21)
 
 
 def test_the_last_turn_can_be_continued_or_left_closed(engine):
@@ -143,7 +186,7 @@ def test_the_last_turn_can_be_continued_or_left_closed(engine):
 def test_any_value_in_any_field_runs_or_is_refused(engine):
     values = [None, True, -1, 0, 2, 1e308, float("inf"), "", "a", "\ud800"]
     values += [[], [[]], [None], [1], ["a"], [{}], {}, {"a": 1}, {"\ud800": 1}]
-    names = {*ChatCompletionRequest.model_fields, *CompletionRequest.model_fields, "stream"}
+    names = {*ChatRequest.model_fields, *CompletionRequest.model_fields, "stream"}
     bases = [{"prompt": "a"}, {"messages": HI, "logprobs": True}]
     accepted = refused = 0
     for base, name, value in itertools.product(bases, sorted(names), values):

@@ -6,9 +6,10 @@ import math
 import pytest
 
 from dsa_jax.outputs import Logprob
+from dsa_jax.protocol.chat import ChatReply, ChatRequest
+from dsa_jax.protocol.completions import CompletionReply, CompletionRequest
 from dsa_jax.protocol.logprobs import CompletionLogprobs
-from dsa_jax.protocol.replies import Reply
-from dsa_jax.protocol.requests import ChatCompletionRequest, CompletionRequest, RequestDefaults
+from dsa_jax.protocol.requests import RequestDefaults
 from tests.support import expected
 
 CASES, HI = expected("nano"), [{"role": "user", "content": "Hi"}]
@@ -16,7 +17,7 @@ CASES, HI = expected("nano"), [{"role": "user", "content": "Hi"}]
 
 def respond(engine, **body):
     """The response as a client reads it, and the engine's results."""
-    request = (ChatCompletionRequest if "messages" in body else CompletionRequest).from_body(body)
+    request = (ChatRequest if "messages" in body else CompletionRequest).from_body(body)
     defaults = RequestDefaults({"temperature": 0, "ignore_eos": True})
     requests = request.to_engine_requests(engine.processor, defaults)
     for own in requests:
@@ -24,7 +25,8 @@ def respond(engine, **body):
     while engine.has_unfinished_requests:
         engine.step()
     results = [own.output() for own in requests]
-    reply = Reply(request, engine.processor, requests[0].params, request_id="1", model="nano")
+    kind = ChatReply if "messages" in body else CompletionReply
+    reply = kind(request, engine.processor, defaults, request_id="1", model="nano")
     return json.loads(reply.response(results).model_dump_json()), results
 
 

@@ -3,8 +3,10 @@
 import random
 
 from dsa_jax.outputs import Logprob
-from dsa_jax.protocol.replies import Reply
-from dsa_jax.protocol.requests import ChatCompletionRequest, CompletionRequest, RequestDefaults
+from dsa_jax.protocol.chat import ChatReply, ChatRequest
+from dsa_jax.protocol.completions import CompletionReply, CompletionRequest
+from dsa_jax.protocol.requests import RequestDefaults
+from tests.protocol.scripted import TEMPLATES, merge, with_template, without_blanks
 
 TOOLS = [{"function": {"name": "f", "parameters": {"properties": {"n": {"type": "integer"}}}}}]
 PHRASES = [
@@ -34,7 +36,7 @@ def random_body(rng):
         body |= {"prompt": prompts, "echo": rng.random() < 0.5, "logprobs": rng.choice([None, 1])}
         return CompletionRequest.from_body(body)
     body |= {"messages": [{"role": "user", "content": "Hi"}], "logprobs": rng.random() < 0.3}
-    return ChatCompletionRequest.from_body(body | {"tools": TOOLS})
+    return ChatRequest.from_body(body | {"tools": TOOLS})
 
 
 def random_tokens(rng, tokenizer):
@@ -50,40 +52,19 @@ def logprobs_of(token):
     return {7: Logprob(-0.5, 1, "("), token: Logprob(-token / 100, 2, str(token))}
 
 
-def merge(total, delta):
-    """Adds a chunk's choice to the earlier ones, as a client does."""
-    for name, value in delta.items():
-        if name == "tool_calls":
-            for part in value:
-                calls = total.setdefault(name, [])
-                calls += [{}] * (part["index"] == len(calls))
-                merge(calls[part.pop("index")], part)
-        elif isinstance(value, dict):
-            total[name] = total.get(name) or {}
-            merge(total[name], value)
-        elif name == "index" or total.get(name) is None:
-            total[name] = value
-        elif value is not None:
-            total[name] += value  # A second role, id or finish reason would show here.
-
-
-def without_blanks(fields):
-    return {name: value for name, value in fields.items() if value not in (None, "")}
-
-
-def test_chunks_add_up_to_the_plain_reply(engine, monkeypatch):
-    rng, tokenizer, reasons = random.Random(0), engine.processor.tokenizer, set()
-    monkeypatch.setattr(tokenizer, "template_mentions", lambda text: text == "<tool_call>")
-    monkeypatch.setattr(engine.processor, "reasoning_parser", "qwen3")
+def test_chunks_add_up_to_the_plain_reply(engine):
+    processor = with_template(engine.processor, TEMPLATES["XML"].replace("<think>", ""))
+    processor.reasoning_parser = "qwen3"
+    rng, tokenizer, reasons = random.Random(0), processor.tokenizer, set()
     for _ in range(300):
         body = random_body(rng)
-        requests = body.to_engine_requests(engine.processor, RequestDefaults())
+        requests = body.to_engine_requests(processor, RequestDefaults())
         scripts = {s: iter(random_tokens(rng, tokenizer)) for x in requests for s in x.sequences}
         for request in requests:
             request.sequences[0].prompt_logprobs += map(logprobs_of, request.prompt_token_ids[1:])
+        kind = ChatReply if isinstance(body, ChatRequest) else CompletionReply
         streamed, plain = (
-            Reply(body, engine.processor, requests[0].params, request_id="1", model="m")
-            for _ in "ab"
+            kind(body, processor, RequestDefaults(), request_id="1", model="m") for _ in "ab"
         )
         chunks, cut_rate = [], rng.choice([1, 0.3, 0.05])
         while unfinished := [sequence for sequence in scripts if not sequence.finished]:

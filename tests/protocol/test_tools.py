@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from dsa_jax import RefusalError, StructuredOutputsParams
+from dsa_jax.outputs import CompletionOutput
+from dsa_jax.protocol.reply_parser import ReplyParser, ReplyRules
 from dsa_jax.protocol.tools import ToolUse
 from dsa_jax.sampling.grammar import GrammarCompiler
 from tests.text.checkpoints import END, TAG_IDS, make_tokenizer, nano_json
@@ -44,7 +46,7 @@ def start_matcher(tokenizer, form):
     return next(GrammarCompiler(tokenizer, VOCAB_SIZE, [END]).compile(form, [], reasons=False))
 
 
-def random_text(matcher, tokenizer, rng):
+def random_output(matcher, tokenizer, rng):
     """A random match. It leans towards closing what is open, so that it ends soon."""
     closers = tokenizer.encode('\n</parameter>"}')
     mask, ids = llguidance.numpy.allocate_token_bitmask(1, VOCAB_SIZE), []
@@ -58,7 +60,7 @@ def random_text(matcher, tokenizer, rng):
             new = [rng.choice(allowed)]
         assert matcher.consume_tokens(new), matcher.get_error()
         ids += new
-    return tokenizer.decode(ids)
+    return CompletionOutput(0, tokenizer.decode(ids), ids, None, "stop", None)
 
 
 @pytest.mark.parametrize("template", ["<tool_call>", "<tool_call><function="], ids=["JSON", "XML"])
@@ -69,9 +71,10 @@ def test_a_required_call_fits_its_schema(tmp_path, has_tags, template):
         tools = tool_use("required", parallel)
         matcher = start_matcher(tokenizer, tools.output_form(tokenizer, None))
         for _ in range(15):
-            text = random_text(matcher.deep_copy(), tokenizer, rng)
-            content, calls = tools.parser().feed(text, is_last=True)
-            assert content == "" and (parallel or text.count("</tool_call>") == 1)
+            output = random_output(matcher.deep_copy(), tokenizer, rng)
+            rules = ReplyRules(None, tools.schemas, parallel, tools.grammar_kind(has_form=False))
+            text, (*calls, _) = output.text, ReplyParser(rules, tokenizer).feed(output)
+            assert parallel or text.count("</tool_call>") == 1
             for call in calls:
                 jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
                 # XML cannot bound a string's length, so that tool is always called in JSON.

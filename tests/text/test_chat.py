@@ -205,8 +205,26 @@ def test_tool_call_arguments_as_json_text(tmp_path, arguments, prompt):
     assert messages == calling(arguments)
 
 
-@pytest.mark.parametrize("arguments", ['{"a":', "[1]", 5])
-def test_arguments_that_are_no_object_are_refused(tmp_path, arguments):
+@pytest.mark.parametrize(
+    ("arguments", "prompt"),
+    [
+        ('{"a": 1, "b": "cu', "a=1;b=cu;"),
+        ('{"a":', "a=None;"),
+        ('{"a": 1, "a": 2}', "a=2;"),
+        ("[1]", "arguments=[1];"),
+        (r'{"a": "\ud800"}', r'arguments={"a": "\ud800"};'),
+        ('{"a": ' + "[" * 200, 'arguments={"a": ' + "[" * 200 + ";"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_any_text_is_accepted_as_a_past_calls_arguments(tmp_path, arguments, prompt):
+    assert (
+        prompt_of(make_tokenizer(tmp_path, chat_template=ARGUMENTS), calling(arguments)) == prompt
+    )
+
+
+@pytest.mark.parametrize("arguments", [[1], 5])
+def test_arguments_that_are_neither_text_nor_an_object_are_refused(tmp_path, arguments):
     with pytest.raises(RefusalError, match="'arguments' in the tool_calls of message 1"):
         make_tokenizer(tmp_path, chat_template=ARGUMENTS).encode_chat(calling(arguments), {})
 

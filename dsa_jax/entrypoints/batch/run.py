@@ -19,7 +19,7 @@ from dsa_jax.entrypoints.batch.lines import Line
 from dsa_jax.entrypoints.batch.versions import VERSIONS, OutputVersion
 from dsa_jax.entrypoints.settings import Settings
 from dsa_jax.errors import RefusalError
-from dsa_jax.protocol.replies import Reply
+from dsa_jax.protocol.dialects import DIALECTS
 from dsa_jax.protocol.requests import OpenAIRequest
 from dsa_jax.sharding import hosts
 
@@ -159,8 +159,10 @@ class BatchRunner:
         self.num_answered += 1
         if self._journal is not None:
             row_id = self._version.row_id(self.settings_digest, job.line, failed=False)
-            params, model = job.requests[0].params, str(self._settings.engine.model)
-            reply = Reply(job.body, self._engine.processor, params, request_id=row_id, model=model)
+            defaults, model = self._settings.defaults, str(self._settings.engine.model)
+            reply = DIALECTS[job.line.url].reply(
+                job.body, self._engine.processor, defaults, request_id=row_id, model=model
+            )
             response = reply.response([request.output() for request in job.requests])
             self._journal.write(rows.result_row(row_id, job.line, response))
 

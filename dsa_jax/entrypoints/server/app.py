@@ -14,17 +14,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dsa_jax.engine.online import EngineThread
 from dsa_jax.entrypoints.server.completions import Completions, ServerOptions
-from dsa_jax.entrypoints.server.http import HTTPError
+from dsa_jax.entrypoints.server.http import error_response
 from dsa_jax.entrypoints.server.metrics import Metrics
-from dsa_jax.protocol.requests import REQUEST_TYPES, OpenAIRequest
+from dsa_jax.protocol.dialects import DIALECTS, Dialect
+from dsa_jax.protocol.errors import Failure
 
 
 def build_app(thread: EngineThread, options: ServerOptions) -> fastapi.FastAPI:
     app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
     metrics, started = Metrics(thread, options.model_names[0]), int(time.time())
     completions = Completions(thread, options, metrics)
-    for path, kind in REQUEST_TYPES.items():
-        app.add_route(path, _CompletionRoute(completions, kind), ["POST"])  # type: ignore[arg-type]
+    for path, dialect in DIALECTS.items():
+        route = _CompletionRoute(completions, dialect)
+        app.add_route(path, route, ["POST"])  # type: ignore[arg-type]
     if options.api_key is not None:
         app.add_middleware(_RequireKey, key=options.api_key)
 
@@ -40,7 +42,7 @@ def build_app(thread: EngineThread, options: ServerOptions) -> fastapi.FastAPI:
         if thread.stop_reason is None:
             return Response()
         # Without the reason, since this route needs no key.
-        return HTTPError(503, "the engine has stopped").response()
+        return error_response(Failure(503, "the engine has stopped"))
 
     @app.get("/metrics")
     async def report() -> Response:
@@ -49,7 +51,7 @@ def build_app(thread: EngineThread, options: ServerOptions) -> fastapi.FastAPI:
     @app.exception_handler(HTTPException)
     async def no_such_route(request: fastapi.Request, error: HTTPException) -> Response:
         message = f"{request.method} {request.scope['path']}: {error.detail.lower()}"
-        response = HTTPError(error.status_code, message).response()
+        response = error_response(Failure(error.status_code, message))
         response.headers.update(error.headers or {})
         return response
 
@@ -61,10 +63,10 @@ class _CompletionRoute:
     """A plain ASGI endpoint, since a request must watch its connection while it waits."""
 
     completions: Completions
-    kind: type[OpenAIRequest]
+    dialect: Dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.completions.answer(self.kind, scope, receive, send)
+        await self.completions.answer(self.dialect, scope, receive, send)
 
 
 class _RequireKey:
@@ -78,7 +80,7 @@ class _RequireKey:
             await self._app(scope, receive, send)
         else:
             message = "the API key is wrong or missing: send it as 'Authorization: Bearer KEY'"
-            await HTTPError(401, message, "invalid_api_key").response()(scope, receive, send)
+            await error_response(Failure(401, message, "invalid_api_key"))(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")

@@ -1,4 +1,4 @@
-"""Answers a request to /v1/completions or /v1/chat/completions, from its body to its last byte."""
+"""Answers a request in any dialect, from its body to its last byte."""
 
 import asyncio
 import contextlib
@@ -19,12 +19,21 @@ from dsa_jax.common.files import decode_text
 from dsa_jax.common.limited_process import abandon_on_exit
 from dsa_jax.engine.online import EngineError, EngineThread, Job
 from dsa_jax.engine.request import Request
-from dsa_jax.entrypoints.server.http import EventStream, HTTPError, read_body, unless_client_leaves
+from dsa_jax.entrypoints.server.http import (
+    EventStream,
+    HTTPError,
+    error_json,
+    error_response,
+    read_body,
+    unless_client_leaves,
+)
 from dsa_jax.entrypoints.server.metrics import Metrics
 from dsa_jax.errors import RefusalError
 from dsa_jax.outputs import RequestOutput
 from dsa_jax.protocol.bodies import parse_body
-from dsa_jax.protocol.replies import Reply
+from dsa_jax.protocol.dialects import Dialect
+from dsa_jax.protocol.errors import Failure
+from dsa_jax.protocol.reply import Reply
 from dsa_jax.protocol.requests import OpenAIRequest, RequestDefaults
 from dsa_jax.sampling.masks import is_dead_end
 
@@ -53,7 +62,7 @@ class ServerOptions:
 
 
 class Completions:
-    """Serves both routes. The event loop only passes tokens on, and threads do the slow work."""
+    """Serves every dialect. The event loop only passes tokens on, and threads do the slow work."""
 
     def __init__(self, thread: EngineThread, options: ServerOptions, metrics: Metrics) -> None:
         self._thread, self._options, self._metrics = thread, options, metrics
@@ -65,21 +74,13 @@ class Completions:
         # A thread for each request that may wait for a grammar, so that no other waits behind it.
         self._form_preparers = ThreadPoolExecutor(self._capacity, "dsa-jax prepare form")
 
-    async def answer(
-        self, kind: type[OpenAIRequest], scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        """Whatever goes wrong, the client gets OpenAI's error body, and its request is freed."""
-        arrival, events = time.monotonic(), EventStream(send)
+    async def answer(self, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:
+        """Whatever goes wrong, the client gets an error body, and its request is freed."""
+        arrival, events = time.monotonic(), EventStream(send, dialect)
 
         async def respond(data: bytes) -> None:
-            body, requests = await self._prepare(kind, data)
-            reply = Reply(
-                body,
-                self._thread.engine.processor,
-                requests[0].params,
-                request_id=uuid.uuid4().hex,
-                model=self._options.model_names[0],
-            )
+            reply, requests = await self._prepare(dialect, data)
+            body = reply.request
             async with contextlib.aclosing(self._results(body, requests, arrival)) as results:
                 if body.stream:
                     await _stream(reply, results, events, body.wants_logprobs)
@@ -93,11 +94,11 @@ class Completions:
             if (data := await read_body(scope, receive)) is not None:
                 await unless_client_leaves(receive, respond(data))
         except Exception as error:
-            failure = self._as_http_error(error)
+            failure = self._as_failure(error)
             if events.is_open:
-                await events.send([failure.body, "[DONE]"], is_last=True)
+                await events.send([error_json(failure, dialect)], is_last=True)
             else:
-                await failure.response()(scope, receive, send)
+                await error_response(failure, dialect)(scope, receive, send)
         finally:
             self._num_open -= 1
 
@@ -108,21 +109,22 @@ class Completions:
             message = f"the queue is full, with {self._capacity} open requests: try again later"
             raise HTTPError(503, message, "queue_full")
 
-    async def _prepare(
-        self, kind: type[OpenAIRequest], data: bytes
-    ) -> tuple[OpenAIRequest, list[Request]]:
+    async def _prepare(self, dialect: Dialect, data: bytes) -> tuple[Reply[Any], list[Request]]:
         """Parses, checks and tokenizes, so that all refusals come before the status is sent."""
         loop, processor = asyncio.get_running_loop(), self._thread.engine.processor
-        body = await loop.run_in_executor(self._preparers, self._parse, kind, data)
+        body = await loop.run_in_executor(self._preparers, self._parse, dialect, data)
+
+        def prepare() -> tuple[Reply[Any], list[Request]]:
+            defaults, model = self._options.defaults, self._options.model_names[0]
+            requests = body.to_engine_requests(processor, defaults, clip=True)
+            name = uuid.uuid4().hex
+            return dialect.reply(body, processor, defaults, request_id=name, model=model), requests
+
         threads = self._form_preparers if body.may_have_form else self._preparers
         with abandon_on_exit():  # A template or a grammar stops when its client leaves.
-            return body, await loop.run_in_executor(
-                threads,
-                contextvars.copy_context().run,
-                lambda: body.to_engine_requests(processor, self._options.defaults, clip=True),
-            )
+            return await loop.run_in_executor(threads, contextvars.copy_context().run, prepare)
 
-    def _parse(self, kind: type[OpenAIRequest], data: bytes) -> OpenAIRequest:
+    def _parse(self, dialect: Dialect, data: bytes) -> OpenAIRequest:
         fields = parse_body(decode_text(data, "the body"), "the body")
         names = self._options.model_names
         if (model := fields.get("model")) not in (None, "", *names):
@@ -131,7 +133,7 @@ class Completions:
         for name, most in _MOST_ENTRIES.items():
             if isinstance(fields.get(name), list) and len(fields[name]) > most:
                 raise HTTPError(400, f"{name} may have at most {most} entries", param=name)
-        return kind.from_body(fields)
+        return dialect.parse(fields)
 
     async def _results(
         self, body: OpenAIRequest, requests: list[Request], arrival: float
@@ -152,20 +154,20 @@ class Completions:
                         self._metrics.record_first_token(len(result.prompt_token_ids), seconds)
                 yield results
 
-    def _as_http_error(self, error: Exception) -> HTTPError:
+    def _as_failure(self, error: Exception) -> Failure:
         if isinstance(error, HTTPError):
-            return error
+            return error.failure
         if isinstance(error, RefusalError):
-            return HTTPError(400, str(error))
+            return Failure.of(error)
         if isinstance(error, EngineError):
-            return HTTPError(500 if self._thread.stop_reason is None else 503, str(error))
+            return Failure(500 if self._thread.stop_reason is None else 503, str(error))
         # Not the exception's message, which could quote the request.
         frames = "".join(traceback.format_tb(error.__traceback__))
         logger.error("a request met a bug: %s\n%s", type(error).__name__, frames)
-        return HTTPError(500, f"this is a bug in dsa-jax: {type(error).__name__}: {error}")
+        return Failure(500, f"this is a bug in dsa-jax: {type(error).__name__}: {error}")
 
 
-async def _whole(reply: Reply, growing: AsyncGenerator[_Results]) -> str:
+async def _whole(reply: Reply[Any], growing: AsyncGenerator[_Results]) -> str:
     """The JSON of the response, once all results have finished."""
     last: Any = None
     async for results in growing:
@@ -174,7 +176,7 @@ async def _whole(reply: Reply, growing: AsyncGenerator[_Results]) -> str:
 
 
 async def _stream(
-    reply: Reply, growing: AsyncGenerator[_Results], events: EventStream, has_logprobs: bool
+    reply: Reply[Any], growing: AsyncGenerator[_Results], events: EventStream, has_logprobs: bool
 ) -> None:
     def chunks(results: _Results) -> list[str]:
         return [chunk.model_dump_json() for chunk in reply.chunks(results)]
@@ -185,4 +187,4 @@ async def _stream(
         new = await asyncio.to_thread(chunks, results) if has_logprobs else chunks(results)
         if new:
             await events.send(new)
-    await events.send(["[DONE]"], is_last=True)
+    await events.send([], is_last=True)

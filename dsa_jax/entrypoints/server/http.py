@@ -9,32 +9,40 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from dsa_jax.protocol.errors import error_body
+from dsa_jax.protocol.dialects import Dialect
+from dsa_jax.protocol.errors import Failure, openai_error_body
 
 MAX_BODY_BYTES = 16 << 20
 STALL_SECONDS = 300  # A client that neither sends nor reads for this long loses its place.
 
 
 class HTTPError(Exception):
-    """An answer with OpenAI's error body."""
+    """Ends a request with this failure."""
 
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ) -> None:
         super().__init__(message)
-        # Escaped to ASCII, since a message can quote text that is not valid Unicode.
-        self.status, self.body = status, json.dumps(error_body(status, message, code, param))
+        self.failure = Failure(status, message, code, param)
 
-    def response(self) -> Response:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
-        return Response(self.body, self.status, headers.get(self.status), "application/json")
+
+def error_json(failure: Failure, dialect: Dialect | None = None) -> str:
+    """The body of an error. A path that has no dialect answers in OpenAI's words."""
+    render = openai_error_body if dialect is None else dialect.error_body
+    # Escaped to ASCII, since a message can quote text that is not valid Unicode.
+    return json.dumps(render(failure))
+
+
+def error_response(failure: Failure, dialect: Dialect | None = None) -> Response:
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(failure.status)
+    return Response(error_json(failure, dialect), failure.status, headers, "application/json")
 
 
 class EventStream:
     """Server-sent events. A send waits while the client's buffers are full."""
 
-    def __init__(self, send: Send) -> None:
-        self.is_open, self._send = False, send
+    def __init__(self, send: Send, dialect: Dialect) -> None:
+        self.is_open, self._send, self._dialect = False, send, dialect
 
     async def open(self) -> None:
         headers = [
@@ -46,7 +54,8 @@ class EventStream:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def send(self, events: list[str], is_last: bool = False) -> None:
-        body = "".join([f"data: {event}\n\n" for event in events]).encode()
+        end = self._dialect.end_of_stream if is_last else ""
+        body = ("".join(map(self._dialect.frame, events)) + end).encode()
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
 

@@ -131,7 +131,7 @@ def test_max_tokens_comes_from_the_config_and_is_clipped_to_the_cache(client):
     assert (response.usage.total_tokens, response.choices[0].finish_reason) == (slots + 1, "length")
 
 
-def test_21987_min_tokens_goes_past_a_stop_string(client):
+def test_min_tokens_goes_past_a_stop_string(client):
     case = CASES[0]
     stop = complete(client, case["prompt"], 5).choices[0].text
     assert complete(client, case["prompt"], stop=stop).usage.completion_tokens == 5
@@ -173,7 +173,7 @@ def test_a_reply_with_a_call_can_be_sent_back_with_the_result(client):
     assert chat(client, [*HI, message, result], tools=TOOLS).message.content == "Cold"
 
 
-def test_53269_a_call_that_max_tokens_cuts_ends_with_length(client):
+def test_a_call_that_max_tokens_cuts_ends_with_length(client):
     whole = client.chat.completions.create(model="nano", messages=saying(JSON_CALL), tools=TOOLS)
     choice = chat(
         client, saying(JSON_CALL), tools=TOOLS, max_tokens=whole.usage.completion_tokens - 14
@@ -200,7 +200,15 @@ def test_a_model_that_knows_no_tools_is_made_to_call_one(client, tool_choice, re
     assert choice.finish_reason == reason and arguments_of(choice) in ([OSLO], [LIMA])
 
 
-def test_38696_a_schema_ends_despite_a_bias_for_spaces(client):
+def test_an_answer_that_a_form_forces_is_content_whatever_tags_it_holds(client):
+    text = "<think>a<tool_call><function=weather></function></tool_call>"
+    form = {"type": "json_schema", "json_schema": {"name": "quote", "schema": {"const": text}}}
+    bias = {str(TOKENIZER.token_to_id('"')): 100}  # So that it answers, and calls no tool.
+    choice = chat(client, HI, "closed", tools=TOOLS, response_format=form, logit_bias=bias)
+    assert (json.loads(choice.message.content), choice.message.tool_calls) == (text, None)
+
+
+def test_a_schema_ends_despite_a_bias_for_spaces(client):
     form = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
     choice = chat(client, HI, "closed", response_format=form, logit_bias={"220": 100})
     assert " " * 8 in choice.message.content and choice.finish_reason == "stop"
@@ -223,10 +231,6 @@ def test_38696_a_schema_ends_despite_a_bias_for_spaces(client):
         ({"prompt": "a", "stop": ["a"] * 257}, 400, "at most 256"),
         ({"prompt": "a", "allowed_token_ids": [1] * 262145}, 400, "at most 262144"),
         ({"prompt": "a", "model": "secret"}, 404, "use 'nano'"),
-        ({"prompt": [5] * 400}, 400, "num_pages"),
-        pytest.param(
-            {"prompt": [5] * 512, "stream": True}, 400, "max_model_len", id="SGLang 12081"
-        ),
         pytest.param({"prompt": "a", "logit_bias": {"515": 1}}, 400, "logit_bias", id="16529"),
         pytest.param(
             {"prompt": "a", "allowed_token_ids": [64], "bad_words": ["a"]}, 400, "bans", id="57986"
@@ -236,6 +240,26 @@ def test_38696_a_schema_ends_despite_a_bias_for_spaces(client):
 )
 def test_a_bad_request_gets_openais_error_body(server, body, status, cause):
     assert_error(server.fetch(COMPLETIONS, body), status, cause)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body", "limit", "setting"),
+    [
+        (COMPLETIONS, {"prompt": [5] * 512}, 512, "max_model_len"),
+        (COMPLETIONS, {"prompt": [5] * 400}, 385, "num_pages"),
+        (CHAT, {"messages": saying("é" * 300)}, 512, "max_model_len"),
+        (CHAT, {"messages": saying("a " * 99999)}, 512, "max_model_len"),
+    ],
+    ids=["ids", "past the cache", "a chat", "too long to tokenize"],
+)
+def test_too_long_a_prompt_gets_the_error_that_makes_agents_compact(
+    server, path, body, limit, setting, stream
+):
+    found = server.fetch(path, body | {"stream": stream})
+    assert_error(found, 400, f"This model's maximum context length is {limit} tokens. However, ")
+    error = json.loads(found[1])["error"]
+    assert error["code"] == "context_length_exceeded" and setting in error["message"]
 
 
 def test_a_body_past_16_mib_gets_413_whether_or_not_it_says_its_size(server):
@@ -260,7 +284,7 @@ def test_the_key_guards_every_path_but_health(client, server):
 
 @pytest.mark.parametrize("headers", [{}, {"x-middleware": "1"}], ids=["alone", "behind middleware"])
 @pytest.mark.parametrize("stream", [False, True])
-def test_10087_a_client_that_leaves_frees_its_pages(server, stream, headers):
+def test_a_client_that_leaves_frees_its_pages(server, stream, headers):
     connection = server.send(COMPLETIONS, HELD | {"stream": stream, "n": 2}, **headers)
     eventually(lambda: (load := server.load())[0] == 2 and load[2] > 0)
     connection.close()

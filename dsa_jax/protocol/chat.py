@@ -1,0 +1,271 @@
+"""The dialect of /v1/chat/completions: its body, and its replies as renderings of events."""
+
+import functools
+import hashlib
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import SkipValidation
+
+from dsa_jax.engine.processor import Processor, Prompt
+from dsa_jax.errors import RefusalError
+from dsa_jax.outputs import CompletionOutput, RequestOutput
+from dsa_jax.protocol.events import Call, End, Event, Reasoning, Text
+from dsa_jax.protocol.logprobs import ChatLogprobs
+from dsa_jax.protocol.reply import Reply
+from dsa_jax.protocol.reply_parser import ReplyParser, ReplyRules
+from dsa_jax.protocol.requests import OpenAIRequest, RequestDefaults
+from dsa_jax.protocol.tools import ToolUse, custom_input
+from dsa_jax.sampling_params import StructuredOutputsParams
+from dsa_jax.text.reasoning import reasoning_after
+from dsa_jax.text.tags import REPLY_TAGS
+
+_OMIT_NONE = pydantic.Field(exclude_if=lambda value: value is None)
+
+
+class ChatRequest(OpenAIRequest, frozen=True):
+    """The body of /v1/chat/completions. Without a limit, a reply may fill the context."""
+
+    messages: SkipValidation[list[dict[str, Any]]]  # The tokenizer checks them.
+    max_completion_tokens: SkipValidation[int | None] = None
+    logprobs: bool = False
+    top_logprobs: SkipValidation[int] = 0
+    chat_template_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+    tools: list[dict[str, Any]] = pydantic.Field(default_factory=list)
+    tool_choice: SkipValidation[str | dict[str, Any]] = "auto"
+    parallel_tool_calls: bool = True
+    # The older names of `tools` and `tool_choice`. A reply then has one `function_call` at most.
+    functions: list[dict[str, Any]] = pydantic.Field(default_factory=list)
+    function_call: Literal["auto", "none"] | dict[str, Any] = "auto"
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs
+
+    @functools.cached_property
+    def tool_use(self) -> ToolUse:
+        """The fields on tools, checked."""
+        if not self.functions and self.function_call == "auto":
+            return ToolUse.of(self.tools, self.tool_choice, self.parallel_tool_calls)
+        if self.tools or self.tool_choice != "auto":
+            raise RefusalError(
+                "functions and function_call are older names of tools and tool_choice: use one pair"
+            )
+        tools = [{"type": "function", "function": function} for function in self.functions]
+        choice = self.function_call
+        return ToolUse.of(tools, choice if isinstance(choice, str) else {"function": choice}, False)
+
+    def _default_sampling(self, processor: Processor) -> dict[str, Any]:
+        # Tags that are special tokens would be missing from the text, and could not be parsed.
+        special = processor.require_tokenizer("chat").special_tokens.values()
+        is_parsed = processor.reasoning_parser is not None or self.tool_use.schemas
+        shows_special = is_parsed and any(tag in special for tag in REPLY_TAGS)
+        return {"max_tokens": None, "skip_special_tokens": not shows_special}
+
+    def _own_sampling(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise RefusalError("top_logprobs needs logprobs to be true")
+        given = {"logprobs": self.top_logprobs} if self.logprobs else {}
+        if self.max_completion_tokens is not None:
+            given["max_tokens"] = self.max_completion_tokens
+        return given
+
+    def _prompts(self, processor: Processor, defaults: RequestDefaults) -> list[Prompt]:
+        tokenizer, tools = processor.require_tokenizer("chat"), self.tool_use.for_template
+        self.tool_use.check_template(tokenizer)
+        variables = dict(defaults.chat_template_kwargs)
+        if (effort := self.reasoning_effort) is not None:
+            nearest = tokenizer.template.probes(with_tools=bool(tools)).nearest_effort(effort)
+            variables |= {"reasoning_effort": nearest, "enable_thinking": effort != "none"}
+        variables |= self.chat_template_kwargs
+        variables |= self._given(["add_generation_prompt", "continue_final_message"])
+        if tools:
+            variables["tools"] = tools
+        return [processor.encode_chat(self.messages, variables)]
+
+    def _output_form(
+        self, processor: Processor, answer: StructuredOutputsParams | None
+    ) -> StructuredOutputsParams | None:
+        return self.tool_use.output_form(processor.require_tokenizer("chat"), answer)
+
+
+class FunctionCall(pydantic.BaseModel):
+    name: Annotated[str | None, _OMIT_NONE]
+    arguments: str  # JSON text.
+
+
+class CustomCall(pydantic.BaseModel):
+    name: str
+    input: str
+
+
+class ToolCall(pydantic.BaseModel):
+    """A call, or in a chunk a part of one. Only its first part has `id`, `type` and a name."""
+
+    index: Annotated[int | None, _OMIT_NONE] = None  # Only in a chunk.
+    id: Annotated[str | None, _OMIT_NONE] = None
+    type: Annotated[Literal["function", "custom"] | None, _OMIT_NONE] = None
+    function: Annotated[FunctionCall | None, _OMIT_NONE] = None
+    custom: Annotated[CustomCall | None, _OMIT_NONE] = None
+
+
+class ChatMessage(pydantic.BaseModel):
+    role: Literal["assistant"] = "assistant"
+    content: str | None  # None if there is nothing but calls.
+    tool_calls: Annotated[list[ToolCall] | None, _OMIT_NONE] = None
+    function_call: Annotated[FunctionCall | None, _OMIT_NONE] = None
+
+
+class ReasoningMessage(ChatMessage):
+    """A message under a reasoning parser. Clients know the reasoning by either of two names."""
+
+    reasoning: str | None
+    reasoning_content: str | None
+
+
+class ChatDelta(pydantic.BaseModel):
+    """What a chunk adds to a message."""
+
+    role: Annotated[Literal["assistant"] | None, _OMIT_NONE] = None
+    content: Annotated[str | None, _OMIT_NONE] = None
+    reasoning: Annotated[str | None, _OMIT_NONE] = None
+    reasoning_content: Annotated[str | None, _OMIT_NONE] = None
+    tool_calls: Annotated[list[ToolCall] | None, _OMIT_NONE] = None
+    function_call: Annotated[FunctionCall | None, _OMIT_NONE] = None
+
+
+class ChatChoice(pydantic.BaseModel):
+    index: int
+    message: pydantic.SerializeAsAny[ChatMessage]
+    logprobs: ChatLogprobs | None
+    finish_reason: str | None
+
+
+class ChatChunkChoice(pydantic.BaseModel):
+    index: int
+    delta: ChatDelta
+    logprobs: ChatLogprobs | None = None
+    finish_reason: str | None = None
+
+
+class ChatReply(Reply[ChatRequest]):
+    ID_PREFIX, RESPONSE_OBJECT = "chatcmpl", "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+
+    _rules: ReplyRules | None = None  # Found once, since a chat has one prompt.
+
+    def _new_renderer(self, result: RequestOutput, index: int) -> "_ChatRenderer":
+        tokenizer, tools = self.processor.require_tokenizer("chat"), self.request.tool_use
+        reasons = self.processor.reasoning_parser is not None
+        self._rules = self._rules or ReplyRules(
+            reasoning=reasoning_after(tokenizer, result.prompt_token_ids) if reasons else None,
+            tools=tools.schemas,
+            parallel=tools.parallel,
+            grammar=tools.grammar_kind(has_form=self.params.structured_outputs is not None),
+            shows_special=not self.params.skip_special_tokens,
+        )
+        return _ChatRenderer(self, index, ReplyParser(self._rules, tokenizer))
+
+
+class _ChatRenderer:
+    """One choice of a chat."""
+
+    def __init__(self, reply: ChatReply, index: int, parser: ReplyParser) -> None:
+        self._reply, self._request = reply, reply.request
+        self._index, self._parser = index, parser
+        self._custom_call: list[Call] = []  # The parts of one that has not ended yet.
+        self._num_tokens = 0  # Of the output, in earlier deltas.
+        self._has_started = self._has_ended = False
+
+    def whole(self, output: CompletionOutput) -> ChatChoice:
+        choice = self._next_delta(output)
+        delta = choice.delta
+        calls = [call.model_copy(update={"index": None}) for call in delta.tool_calls or []]
+        message = ChatMessage(
+            content=delta.content or (None if calls or delta.function_call else ""),
+            tool_calls=calls or None,
+            function_call=delta.function_call,
+        )
+        if self._reply.processor.reasoning_parser is not None:
+            message = ReasoningMessage(
+                **dict(message), reasoning=delta.reasoning, reasoning_content=delta.reasoning
+            )
+        return ChatChoice(
+            index=self._index,
+            message=message,
+            logprobs=choice.logprobs,
+            finish_reason=choice.finish_reason,
+        )
+
+    def deltas(self, output: CompletionOutput) -> list[ChatChunkChoice]:
+        if self._has_ended:
+            return []
+        deltas = []
+        if not self._has_started:
+            role = ChatDelta(role="assistant", content="")
+            deltas.append(ChatChunkChoice(index=self._index, delta=role))
+        self._has_started, self._has_ended = True, output.finish_reason is not None
+        choice = self._next_delta(output)
+        has_text = any(value for _, value in choice.delta)
+        if has_text or self._has_ended or (choice.logprobs and choice.logprobs.content):
+            deltas.append(choice)
+        return deltas
+
+    def _next_delta(self, output: CompletionOutput) -> ChatChunkChoice:
+        events = self._parser.feed(output)
+        reasoning = "".join(x.text for x in events if isinstance(x, Reasoning)) or None
+        content = "".join(x.text for x in events if isinstance(x, Text)) or None
+        delta = ChatDelta(content=content, reasoning=reasoning, reasoning_content=reasoning)
+        if calls := [call for event in events for call in self._tool_calls(event)]:
+            if self._request.functions:
+                delta.function_call = calls[0].function
+            else:
+                delta.tool_calls = calls
+        end = next((event for event in events if isinstance(event, End)), None)
+        return ChatChunkChoice(
+            index=self._index,
+            delta=delta,
+            logprobs=self._new_logprobs(output) if self._request.logprobs else None,
+            finish_reason=None if end is None else self._finish_reason(end),
+        )
+
+    def _new_logprobs(self, output: CompletionOutput) -> ChatLogprobs:
+        new, self._num_tokens = slice(self._num_tokens, None), len(output.token_ids)
+        tokenizer = self._reply.processor.require_tokenizer("chat")
+        rows = (output.logprobs or [])[new]
+        return ChatLogprobs.of(output.token_ids[new], rows, self._request.top_logprobs, tokenizer)
+
+    def _finish_reason(self, end: End) -> str:
+        # OpenAI reports "stop" for the call of a tool that the request named.
+        if end.reason == "stop" and end.has_calls and not self._request.tool_use.is_named:
+            return "function_call" if self._request.functions else "tool_calls"
+        return end.reason
+
+    def _tool_calls(self, event: Event) -> list[ToolCall]:
+        """What an event adds. A custom tool's call comes whole, once the next or the end does."""
+        calls = []
+        if self._custom_call and (isinstance(event, End) or getattr(event, "name", None)):
+            first, arguments = self._custom_call[0], [x.arguments for x in self._custom_call]
+            custom = CustomCall(name=str(first.name), input=custom_input("".join(arguments)))
+            calls.append(self._first_part(first.index, type="custom", custom=custom))
+            self._custom_call = []
+        if not isinstance(event, Call):
+            return calls
+        function = FunctionCall(name=event.name, arguments=event.arguments)
+        if self._custom_call or event.name in self._request.tool_use.custom:
+            self._custom_call.append(event)
+        elif event.name is None:
+            calls.append(ToolCall(index=event.index, function=function))
+        else:
+            calls.append(self._first_part(event.index, type="function", function=function))
+        return calls
+
+    def _first_part(self, index: int, **fields: Any) -> ToolCall:
+        # The id is not random, so that a batch's rerun writes the same rows.
+        digest = hashlib.sha256(f"{self._reply.id} {self._index} {index}".encode())
+        return ToolCall(index=index, id=f"call_{digest.hexdigest()[:24]}", **fields)
