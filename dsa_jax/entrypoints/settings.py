@@ -62,7 +62,8 @@ def _read_config(path: Path) -> dict[str, Any]:
         _check_keys(stored)
     for name in ("model", "draft", "sparse", "chat_template"):
         if isinstance(stored.get(name), str) and stored[name]:
-            stored[name] = _from_folder(path.parent, stored[name], may_be_hub_id=name != "sparse")
+            is_checkpoint = name in ("model", "draft")
+            stored[name] = _from_folder(path.parent, stored[name], may_be_hub_id=is_checkpoint)
     draft = stored.get("speculative_config")
     if isinstance(draft, dict) and isinstance(draft.get("model"), str) and draft["model"]:
         draft["model"] = _from_folder(path.parent, draft["model"], may_be_hub_id=True)
@@ -86,6 +87,8 @@ def _check_keys(stored: dict[str, Any]) -> None:
 
 def _from_folder(folder: Path, value: str, may_be_hub_id: bool) -> str:
     """A path in a config file starts from the file's folder. A hub id is left as it is."""
+    if "{{" in value or "{%" in value:  # So is the text of a chat template.
+        return value
     path = os.path.join(folder, os.path.expanduser(value))
     is_hub_id = may_be_hub_id and not os.path.exists(path) and not value.startswith(".")
     return value if is_hub_id else str(Path(path))

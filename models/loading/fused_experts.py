@@ -48,7 +48,7 @@ class StoredPart(NamedTuple):
 
     def read(self, index: Index) -> np.ndarray:
         (expert, own), (rows, *columns) = self.part, index
-        shifted = slice(own.start + rows.start, own.start + rows.stop)
+        shifted = slice(own.start + rows.start, own.start + rows.stop, rows.step)
         return self.whole.read((slice(expert, expert + 1), shifted, *columns))[0]
 
 

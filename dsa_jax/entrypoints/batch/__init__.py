@@ -2,5 +2,6 @@
 
 `run` is the loop. It reads `input_file`, whose `lines` become engine requests through
 `dsa_jax.protocol`, and hands the finished `rows` to the `journal`. The journal works out what
-earlier runs have done, by the rules in `versions`, and stores rows through `output_file`.
+earlier runs have done, by the rules in `versions` and `settings_digest`, and stores rows through
+`output_file`.
 """

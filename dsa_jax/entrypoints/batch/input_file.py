@@ -3,13 +3,14 @@
 import codecs
 import functools
 import hashlib
+import itertools
 from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from dsa_jax.common.files import encoding_of
-from dsa_jax.entrypoints.batch import containers, lines
-from dsa_jax.entrypoints.batch.line_index import IndexEntry, LineIndex
+from dsa_jax.entrypoints.batch import lines
+from dsa_jax.entrypoints.batch.line_index import LineIndex
 from dsa_jax.entrypoints.batch.lines import Line
 from dsa_jax.errors import RefusalError
 
@@ -18,6 +19,16 @@ _MARK_UNDECODABLE = "dsa_jax.mark"
 codecs.register_error(
     _MARK_UNDECODABLE, lambda error: (lines.UNDECODABLE, getattr(error, "end", 0))
 )
+
+_OPENING_LINES = 100  # One of them must be a JSON object.
+
+
+class IndexEntry(NamedTuple):
+    """A line's number, and its two digests."""
+
+    number: int
+    digest: str
+    sorted_digest: str
 
 
 class InputFile:
@@ -37,7 +48,8 @@ class InputFile:
             raise RefusalError(
                 f"{path} is not a plain file, and a run must be able to read it again"
             )
-        self.index = LineIndex()
+        self._check_is_json_lines()
+        self.index = LineIndex[IndexEntry]()
         try:
             self.digest = self._scan()
         except BaseException:
@@ -55,21 +67,29 @@ class InputFile:
                 yield self._parse(number, text)
         self._check_unchanged()  # A file that was cut short just seems to end.
 
+    def _check_is_json_lines(self) -> None:
+        """A file in another format gets one message, and not an error row for each line."""
+        texts = (text for _, text in itertools.islice(self._texts(), _OPENING_LINES))
+        if (first := next(texts, None)) is None:
+            return
+        # Within an archive, or a JSON value that spans many lines, a line can be an object.
+        opens_container = "\0" in first or first.endswith(("[", "{"))
+        if opens_container or not any(map(_is_object, itertools.chain([first], texts))):
+            raise RefusalError(
+                f"{self.path} is not JSON Lines: write plain text with one JSON object on each "
+                'line, such as {"prompt": "Hi"}'
+            )
+
     def _scan(self) -> str:
         """Counts and indexes the lines, and returns the file's digest."""
         digest = hashlib.sha256()
-        first = last = ""
-        has_object = False
         for number, text in self._texts():
             digest.update(f"{number} {text}\n".encode(errors="surrogatepass"))
             line = self._parse(number, text)
-            self.index.add(line.custom_id or number, IndexEntry(number, line.digest()))
+            entry = IndexEntry(number, line.digest(), line.sorted_digest())
+            self.index.add(line.custom_id or number, entry)
             self.num_requests += 1
             self.last_number = number
-            first, last = first or text, text
-            has_object = has_object or _is_object(text)
-        if self.num_requests:
-            containers.check_layout(self.path, first, last, has_object)
         return digest.hexdigest()
 
     def _parse(self, number: int, text: str) -> Line:
@@ -84,8 +104,7 @@ class InputFile:
     def _texts(self) -> Iterator[tuple[int, str]]:
         try:
             with self.path.open("rb") as raw:
-                start = raw.read(containers.SIGNATURE_BYTES)
-            containers.check_signature(self.path, start)
+                start = raw.read(4)
             with self.path.open(encoding=encoding_of(start), errors=_MARK_UNDECODABLE) as file:
                 yield from _numbered_lines(file)
         except OSError as error:

@@ -3,15 +3,18 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dsa_jax.common.files import encoding_of
 from dsa_jax.common.warn import warn
+from dsa_jax.entrypoints.batch import rows
 from dsa_jax.entrypoints.batch.input_file import InputFile
+from dsa_jax.entrypoints.batch.line_index import LineIndex, LineSet
+from dsa_jax.entrypoints.batch.lines import Line
 from dsa_jax.entrypoints.batch.output_file import OutputFile
-from dsa_jax.entrypoints.batch.rows import Row
+from dsa_jax.entrypoints.batch.settings_digest import RESULT_SETTINGS
 from dsa_jax.entrypoints.batch.versions import NEWEST_VERSION, VERSIONS, RowMatch
 from dsa_jax.errors import RefusalError
 
@@ -20,26 +23,11 @@ _VERSION_OF_ID = re.compile(r"dsa-jax-([0-9]{1,9})-")
 _FOREIGN = "it was not written by dsa-jax batch: give another output, or remove that line"
 
 
-class LineSet:
-    """A set of line numbers that takes one bit for each line."""
-
-    def __init__(self, bits: bytes) -> None:
-        self.bits = bytearray(bits)
-
-    def __contains__(self, number: object) -> bool:
-        return isinstance(number, int) and bool(self.bits[number // 8] & (1 << number % 8))
-
-    def __len__(self) -> int:
-        return int.from_bytes(self.bits).bit_count()
-
-    def add(self, number: int) -> None:
-        self.bits[number // 8] |= 1 << number % 8
-
-
 class _StoredRow(NamedTuple):
     version: int
     settings_digest: str
-    failed: bool
+    error: Any
+    cut_at: int | None  # The `max_model_len` that cut its answer short.
     match: RowMatch
 
 
@@ -63,20 +51,34 @@ class Journal:
         self._settings_digest: str | None = None
         self._intact_bytes = 0  # Up to a last row that was cut short.
         self._lacks_newline = False
+        # The rows that other limits could change: refusals, and answers that were cut short.
+        self._limited_lines = LineSet(bytes(self.done.bits))
         self._file = OutputFile(path)
+        self._limited_rows = LineIndex[_StoredRow]()
         try:
             self._scan()
         except BaseException:
             self.close()
             raise
 
-    def start(self, settings_digest: str) -> None:
-        """Refuses if the rows come from other settings. Otherwise drops those that do not hold."""
+    def start(
+        self, settings_digest: str, max_model_len: int, refusal_of: Callable[[Line], str | None]
+    ) -> None:
+        """Refuses if the rows come from other settings. Otherwise drops those that do not hold.
+
+        `refusal_of` says why this run would refuse a line, or None if it would not.
+        """
         if self._settings_digest not in (None, settings_digest):
             raise RefusalError(
-                f"{self._path} holds the results of another model, chat template, dtype, RoPE, "
-                "quantization, sparse plan, reasoning parser or defaults: restore those, or give "
+                f"{self._path} holds the results of another model or tokenizer, or of other "
+                f"settings ({', '.join(RESULT_SETTINGS)}) or defaults: restore those, or give "
                 "another output"
+            )
+        if self._limited_lines and (count := self._reopen_limited(max_model_len, refusal_of)):
+            self._num_superseded += count
+            warn(
+                f"{count:,} rows of {self._path} are made again, as what refused them or cut them "
+                "short has changed"
             )
         with self._writing():
             self._file.truncate(self._intact_bytes)
@@ -85,13 +87,19 @@ class Journal:
             if self._num_superseded:
                 self._file.replace(self._current_lines())
 
-    def write(self, row: Row) -> None:
+    def write(self, row: rows.Row) -> None:
         with self._writing():
             self._file.append(json.dumps(row, allow_nan=False).encode() + b"\n")
         self.num_rows += 1
         self.num_failed += row["error"] is not None
 
+    def check_unchanged(self) -> None:
+        """Refuses if the file at the output's path may lack rows that this run has counted."""
+        with self._writing():
+            self._file.check_unchanged()
+
     def close(self) -> None:
+        self._limited_rows.close()
         with self._writing():
             self._file.close()
 
@@ -129,7 +137,7 @@ class Journal:
     def _parse(self, text: bytes) -> _StoredRow:
         try:
             row = json.loads(text)
-            row_id, failed = row["id"], row["error"] is not None
+            row_id, error = row["id"], row["error"]
             custom_id, prefix = row.get("custom_id"), _VERSION_OF_ID.match(row_id)
         except (ValueError, KeyError, TypeError, RecursionError):
             raise RefusalError(_FOREIGN) from None
@@ -137,11 +145,14 @@ class Journal:
             raise RefusalError(_FOREIGN)
         number = int(prefix[1])
         if number not in VERSIONS:
-            raise RefusalError(f"it has version {number}, which needs a newer dsa-jax")
+            is_newer = number > NEWEST_VERSION
+            raise RefusalError(f"version {number} needs a newer dsa-jax" if is_newer else _FOREIGN)
         version = VERSIONS[number](self._input)
         if (parts := version.ROW_ID.fullmatch(row_id)) is None:
             raise RefusalError(_FOREIGN)
-        return _StoredRow(number, parts["settings"], failed, version.match(parts, custom_id))
+        cut_at = parts.groupdict().get("cut_at")
+        match = version.match(parts, custom_id)
+        return _StoredRow(number, parts["settings"], error, int(cut_at) if cut_at else None, match)
 
     def _record(self, row: _StoredRow) -> None:
         if self._settings_digest is None:
@@ -158,12 +169,32 @@ class Journal:
         else:
             self.done.add(line)
             self.num_rows += 1
-            self.num_failed += row.failed
+            self.num_failed += row.error is not None
+            if row.cut_at is not None or rows.is_refusal(row.error):
+                self._limited_lines.add(line)
+                self._limited_rows.add(line, row)
+
+    def _reopen_limited(self, max_model_len: int, refusal_of: Callable[[Line], str | None]) -> int:
+        """Takes lines out of `done` that today's limits treat otherwise. Returns how many."""
+        before = self.num_rows
+        for line in self._input.lines_except(self._limited_lines.complement()):
+            row = self._limited_rows.get(line.number)
+            assert row is not None
+            if row.cut_at is not None:
+                holds = row.cut_at >= max_model_len
+            else:
+                reason = refusal_of(line)
+                holds = bool(reason and rows.error(line, rows.BAD_REQUEST, reason) == row.error)
+            if not holds:
+                self.done.remove(line.number)
+                self.num_rows -= 1
+                self.num_failed -= row.error is not None
+        return before - self.num_rows
 
     def _current_lines(self) -> Iterator[bytes]:
-        """The rows that are not superseded. They are read again, to keep none in memory."""
+        """The rows that still hold. They are read again, to keep none in memory."""
         for text in self._file.lines():
-            if not _is_blank(text) and self._parse(text).match.line is not None:
+            if not _is_blank(text) and self._parse(text).match.line in self.done:
                 yield text
 
     @contextlib.contextmanager

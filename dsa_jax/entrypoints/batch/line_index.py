@@ -1,8 +1,9 @@
-"""Finds an input line by its id. The table is on disk, so memory does not grow with the input."""
+"""What a run remembers about lines, in forms that keep its memory small for any input."""
 
 import hashlib
+import pickle
 import sqlite3
-from typing import Any, NamedTuple
+from typing import Any
 
 from dsa_jax.errors import RefusalError
 
@@ -10,27 +11,42 @@ from dsa_jax.errors import RefusalError
 type LineKey = str | int
 
 
-class IndexEntry(NamedTuple):
-    number: int
-    digest: str
+class LineSet:
+    """A set of line numbers that takes one bit for each line."""
+
+    def __init__(self, bits: bytes) -> None:
+        self.bits = bytearray(bits)
+
+    def __contains__(self, number: object) -> bool:
+        return isinstance(number, int) and bool(self.bits[number // 8] & (1 << number % 8))
+
+    def __len__(self) -> int:
+        return int.from_bytes(self.bits).bit_count()
+
+    def add(self, number: int) -> None:
+        self.bits[number // 8] |= 1 << number % 8
+
+    def remove(self, number: int) -> None:
+        self.bits[number // 8] &= ~(1 << number % 8)
+
+    def complement(self) -> "LineSet":
+        return LineSet(bytes(byte ^ 0xFF for byte in self.bits))
 
 
-class LineIndex:
-    """A temporary table from each line's key to its number and digest."""
+class LineIndex[T]:
+    """A temporary table from a line's key to an entry. It is on disk."""
 
     def __init__(self) -> None:
         self._database = sqlite3.connect("")  # SQLite's name for a file that it deletes itself.
         self._execute("PRAGMA cache_size = -256")  # KiB.
-        self._execute(
-            "CREATE TABLE lines (key BLOB PRIMARY KEY, number INT, digest TEXT) WITHOUT ROWID"
-        )
+        self._execute("CREATE TABLE lines (key BLOB PRIMARY KEY, entry BLOB) WITHOUT ROWID")
 
-    def add(self, key: LineKey, entry: IndexEntry) -> None:
-        self._execute("INSERT INTO lines VALUES (?, ?, ?)", _hashed(key), *entry)
+    def add(self, key: LineKey, entry: T) -> None:
+        self._execute("INSERT INTO lines VALUES (?, ?)", _hashed(key), pickle.dumps(entry))
 
-    def get(self, key: LineKey) -> IndexEntry | None:
-        found = self._execute("SELECT number, digest FROM lines WHERE key = ?", _hashed(key))
-        return None if found is None else IndexEntry(*found)
+    def get(self, key: LineKey) -> T | None:
+        found = self._execute("SELECT entry FROM lines WHERE key = ?", _hashed(key))
+        return None if found is None else pickle.loads(found[0])
 
     def close(self) -> None:
         self._database.close()

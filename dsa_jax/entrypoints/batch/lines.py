@@ -7,7 +7,7 @@ from typing import Any
 
 from dsa_jax.common import checks
 from dsa_jax.errors import RefusalError
-from dsa_jax.protocol.bodies import normalize_body, parse_body
+from dsa_jax.protocol.bodies import given_fields, normalize_body, parse_body
 from dsa_jax.protocol.dialects import DIALECTS
 from dsa_jax.protocol.requests import OpenAIRequest
 
@@ -49,16 +49,40 @@ class Line:
     def digest(self) -> str:
         """A hash of the id and of what the line asks, but not of its spelling or its place.
 
-        Outputs of version 2 store it, so the recipe must not change.
+        Outputs of version 4 store it, so the recipe must not change.
         """
+        return self._hash(_in_one_order(given_fields(self.body)), sort_keys=False)
+
+    def sorted_digest(self) -> str:
+        """Like `digest`, but blind to the order of all keys, even where that changes the answer.
+
+        Default seeds come from it, and outputs of version 3 store it.
+        """
+        return self._hash(normalize_body(self.body), sort_keys=True)
+
+    def _hash(self, body: dict[str, Any], sort_keys: bool) -> str:
         parts: list[Any]
         if self.error is None:
-            parts = [self.custom_id, self.url, normalize_body(self.body)]
+            parts = [self.custom_id, self.url, body]
         elif self.repeats is None:
             parts = [self.custom_id, self.text]
         else:  # Its error quotes that number, and is out of date once the earlier line moves.
             parts = [self.repeats, self.text]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+        return hashlib.sha256(json.dumps(parts, sort_keys=sort_keys).encode()).hexdigest()[:24]
+
+
+def _in_one_order(value: Any) -> Any:
+    """Sorts the keys of a body, of its messages and of their parts.
+
+    All else keeps its order: a schema's orders the answer, and a tool's is seen in the prompt.
+    """
+    if not isinstance(value, dict):
+        return value
+    fields = dict(sorted(value.items()))
+    for name in ("messages", "content"):
+        if isinstance(fields.get(name), list):
+            fields[name] = [_in_one_order(item) for item in fields[name]]
+    return fields
 
 
 def parse_line(number: int, text: str) -> Line:

@@ -15,7 +15,11 @@ _FLAGS = os.O_RDWR | os.O_CREAT | os.O_APPEND
 
 
 class OutputFile:
-    """Opens or creates a file, and holds its lock until `close`. Failed writes raise `OSError`."""
+    """Opens or creates a file, and holds its lock until `close`. Failed writes raise `OSError`.
+
+    The lock stops only other runs. So each write first checks that no other program has replaced
+    the file or changed its length.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -29,12 +33,13 @@ class OutputFile:
         except BaseException:
             os.close(self._descriptor)
             raise
+        self._size = os.fstat(self._descriptor).st_size
 
     def _lock(self) -> None:
         busy = RefusalError(f"another run is writing {self.path}: wait for it to end")
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_current = os.path.samestat(os.fstat(self._descriptor), self.path.stat())
+            is_current = self._is_at_its_path()
         except BlockingIOError:
             raise busy from None
         except OSError as error:
@@ -45,6 +50,16 @@ class OutputFile:
         if not is_current:
             raise busy
 
+    def _is_at_its_path(self) -> bool:
+        return self.path.exists() and os.path.samestat(os.fstat(self._descriptor), self.path.stat())
+
+    def check_unchanged(self) -> None:
+        """Refuses to go on with a file that was edited, moved or deleted, as rows could be lost."""
+        if not self._is_at_its_path() or os.fstat(self._descriptor).st_size != self._size:
+            raise RefusalError(
+                f"another program changed {self.path} during the run: run the same command again"
+            )
+
     def lines(self) -> Iterator[bytes]:
         """Each line with its newline, which the last one may lack."""
         with open(self._descriptor, "rb", closefd=False) as file:
@@ -52,19 +67,22 @@ class OutputFile:
             yield from file
 
     def truncate(self, size: int) -> None:
+        self.check_unchanged()
         os.ftruncate(self._descriptor, size)
+        self._size = size
 
     def append(self, data: bytes) -> None:
         """Adds all of `data`, or none if there is no room for it."""
-        size = os.fstat(self._descriptor).st_size
+        self.check_unchanged()
         try:
             unwritten = memoryview(data)
             while unwritten:
                 unwritten = unwritten[os.write(self._descriptor, unwritten) :]
         except OSError:
             with contextlib.suppress(OSError):  # The next run also drops a partial line.
-                self.truncate(size)
+                os.ftruncate(self._descriptor, self._size)
             raise
+        self._size += len(data)
         if time.monotonic() > self._synced_at + _SYNC_SECONDS:
             os.fsync(self._descriptor)
             self._synced_at = time.monotonic()
@@ -79,9 +97,10 @@ class OutputFile:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 with open(descriptor, "ab", closefd=False) as file:
                     file.writelines(lines)
+                self.check_unchanged()
             on_failure.pop_all()
         os.close(self._descriptor)
-        self._descriptor = descriptor
+        self._descriptor, self._size = descriptor, os.fstat(descriptor).st_size
 
     def close(self) -> None:
         try:

@@ -24,10 +24,18 @@ def result_row(row_id: str, line: Line, response: pydantic.BaseModel) -> Row:
 
 
 def error_row(row_id: str, line: Line, status: int, reason: str) -> Row:
-    message = shortened(f"line {line.number}: {reason}")
     return {
         "id": row_id,
         "custom_id": line.custom_id,
         "response": {"status_code": status, "request_id": row_id, "body": None},
-        "error": {"code": _ERROR_CODES[status], "message": message},
+        "error": error(line, status, reason),
     }
+
+
+def error(line: Line, status: int, reason: str) -> dict[str, str]:
+    return {"code": _ERROR_CODES[status], "message": shortened(f"line {line.number}: {reason}")}
+
+
+def is_refusal(row_error: Any) -> bool:
+    """Whether a row's `error` says that its line was refused, and so never ran."""
+    return isinstance(row_error, dict) and row_error.get("code") == _ERROR_CODES[BAD_REQUEST]

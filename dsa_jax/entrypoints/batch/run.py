@@ -14,11 +14,13 @@ from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.request import Request
 from dsa_jax.entrypoints.batch import rows
 from dsa_jax.entrypoints.batch.input_file import InputFile
-from dsa_jax.entrypoints.batch.journal import Journal, LineSet
+from dsa_jax.entrypoints.batch.journal import Journal
+from dsa_jax.entrypoints.batch.line_index import LineSet
 from dsa_jax.entrypoints.batch.lines import Line
 from dsa_jax.entrypoints.batch.versions import VERSIONS, OutputVersion
 from dsa_jax.entrypoints.settings import Settings
 from dsa_jax.errors import RefusalError
+from dsa_jax.outputs import RequestOutput
 from dsa_jax.protocol.dialects import DIALECTS
 from dsa_jax.protocol.requests import OpenAIRequest
 from dsa_jax.sharding import hosts
@@ -57,17 +59,18 @@ def run_batch(settings: Settings, input_path: Path, output_path: Path) -> Summar
         if journal is not None:
             stack.callback(journal.close)
         version = VERSIONS[hosts.from_all(journal.version if journal else 0)[0]](input_file)
-        done = LineSet(hosts.from_first(bytes(journal.done.bits) if journal else b""))
 
         engine = build_engine(version.engine_config(settings))
         runner = BatchRunner(engine, settings, version, journal)
-        hosts.on_first(lambda: journal.start(runner.settings_digest) if journal else None)
+        hosts.on_first(runner.start_journal)
+        done = LineSet(hosts.from_first(bytes(journal.done.bits) if journal else b""))
 
         num_earlier = len(done)
         with engine.progress.requests(input_file.num_requests, num_earlier) as report:
             for _ in runner.steps(input_file.lines_except(done)):
                 report(num_earlier + runner.num_answered, runner.tokens_per_second)
-        # Exit statuses 0 and 1 promise this.
+        # Exit statuses 0 and 1 promise a row for every line.
+        hosts.on_first(lambda: journal.check_unchanged() if journal else None)
         if (missing := input_file.num_requests - num_earlier - runner.num_answered) != 0:
             raise RuntimeError(f"the run ended with {missing} lines unanswered")
         return Summary(
@@ -98,10 +101,10 @@ class BatchRunner:
     def __init__(
         self, engine: Engine, settings: Settings, version: OutputVersion, journal: Journal | None
     ) -> None:
-        self.settings_digest = version.settings_digest(engine, settings.defaults)
         self.num_answered = 0
         self._engine, self._settings = engine, settings
         self._version, self._journal = version, journal
+        self._settings_digest = ""  # Until `start_journal`.
         self._jobs: dict[Request, _Job] = {}
         self._num_sequences = 0  # Of those jobs.
         self._started_at = time.perf_counter()
@@ -112,9 +115,16 @@ class BatchRunner:
         seconds = time.perf_counter() - self._started_at - self._engine.compile_seconds
         return self._engine.stats.tokens / seconds
 
+    def start_journal(self) -> None:
+        """Has the journal check its rows against this engine, and drop those that do not hold."""
+        assert self._journal is not None
+        self._settings_digest = self._version.settings_digest(self._engine, self._settings.defaults)
+        max_model_len = self._engine.config.limits.max_model_len
+        self._journal.start(self._settings_digest, max_model_len, self._refusal_of)
+
     def steps(self, lines: Iterator[Line]) -> Iterator[None]:
         """Answers all of `lines`, and yields after each step of the engine."""
-        limits = self._engine.config.limits
+        self._started_at, limits = time.perf_counter(), self._engine.config.limits
         # Twice what can run, so that the engine never waits and the input is never held whole.
         capacity = 2 * limits.mesh.dp * limits.max_num_seqs
         while True:
@@ -127,14 +137,24 @@ class BatchRunner:
                     self._answer_if_ended(self._jobs[request], request.error)
             yield
 
-    def _submit(self, line: Line) -> None:
-        """Adds a line's requests to the engine, or answers it with an error if it is refused."""
+    def _make_job(self, line: Line) -> _Job:
         defaults = self._settings.defaults
         seed = self._version.default_seed(line, defaults.sampling.get("seed"))
         defaults = dataclasses.replace(defaults, sampling={**defaults.sampling, "seed": seed})
+        body = line.request()
+        return _Job(line, body, body.to_engine_requests(self._engine.processor, defaults))
+
+    def _refusal_of(self, line: Line) -> str | None:
         try:
-            body = line.request()
-            job = _Job(line, body, body.to_engine_requests(self._engine.processor, defaults))
+            self._make_job(line)
+        except RefusalError as error:
+            return str(error)
+        return None
+
+    def _submit(self, line: Line) -> None:
+        """Adds a line's requests to the engine, or answers it with an error if it is refused."""
+        try:
+            job = self._make_job(line)
         except RefusalError as error:
             self._write_error(line, rows.BAD_REQUEST, str(error))
             return
@@ -158,16 +178,25 @@ class BatchRunner:
     def _write_result(self, job: _Job) -> None:
         self.num_answered += 1
         if self._journal is not None:
-            row_id = self._version.row_id(self.settings_digest, job.line, failed=False)
+            results = [request.output() for request in job.requests]
+            is_cut = _met_max_model_len(results, job.requests[0].params.max_tokens)
+            cut_at = self._engine.config.limits.max_model_len if is_cut else None
+            row_id = self._version.row_id(self._settings_digest, job.line, False, cut_at)
             defaults, model = self._settings.defaults, str(self._settings.engine.model)
             reply = DIALECTS[job.line.url].reply(
                 job.body, self._engine.processor, defaults, request_id=row_id, model=model
             )
-            response = reply.response([request.output() for request in job.requests])
+            response = reply.response(results)
             self._journal.write(rows.result_row(row_id, job.line, response))
 
     def _write_error(self, line: Line, status: int, reason: str) -> None:
         self.num_answered += 1
         if self._journal is not None:
-            row_id = self._version.row_id(self.settings_digest, line, failed=True)
+            row_id = self._version.row_id(self._settings_digest, line, failed=True)
             self._journal.write(rows.error_row(row_id, line, status, reason))
+
+
+def _met_max_model_len(results: list[RequestOutput], max_tokens: int | None) -> bool:
+    """Whether some output ended for its length, and yet not at `max_tokens`."""
+    outputs = (output for result in results for output in result.outputs)
+    return any(x.finish_reason == "length" and len(x.token_ids) != max_tokens for x in outputs)

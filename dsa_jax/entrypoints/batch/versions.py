@@ -1,7 +1,7 @@
 """The versions of the output format. Each says what a row's `id` holds, and how seeds are drawn.
 
 A new output has the newest version, and an existing one is continued in its own. Stored outputs
-rely on every recipe here. A new setting may join a digest only where it is not at its default.
+rely on every recipe here.
 """
 
 import abc
@@ -13,8 +13,9 @@ from typing import Any, ClassVar, NamedTuple
 from dsa_jax.config import EngineConfig
 from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.processor import Processor
-from dsa_jax.entrypoints.batch.input_file import InputFile
+from dsa_jax.entrypoints.batch.input_file import IndexEntry, InputFile
 from dsa_jax.entrypoints.batch.lines import Line
+from dsa_jax.entrypoints.batch.settings_digest import settings_digest
 from dsa_jax.entrypoints.settings import Settings
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.sparse_config import SparseConfig, plan_of_version
@@ -39,8 +40,8 @@ class RowMatch(NamedTuple):
 class OutputVersion(abc.ABC):
     """The rules of one version, for one input."""
 
-    NUMBER: ClassVar[int]
-    ROW_ID: ClassVar[re.Pattern[str]]  # Its group `settings` is the settings' digest.
+    # With the group `settings`, and with `cut_at` if the version records that.
+    ROW_ID: ClassVar[re.Pattern[str]]
 
     def __init__(self, input_file: InputFile) -> None:
         self._input = input_file
@@ -58,18 +59,54 @@ class OutputVersion(abc.ABC):
         """The seed for a line that sets none. `configured` is the run's default, if it has one."""
 
     @abc.abstractmethod
-    def row_id(self, settings_digest: str, line: Line, failed: bool) -> str:
-        """The id of a line's row, which `ROW_ID` matches."""
+    def row_id(self, settings: str, line: Line, failed: bool, cut_at: int | None = None) -> str:
+        """The id of a line's row. `cut_at` is `max_model_len`, if that cut an answer short."""
 
     @abc.abstractmethod
     def match(self, row_id: re.Match[str], custom_id: str | None) -> RowMatch:
         """Finds a stored row's line. Refuses a row that belongs to another input."""
 
 
-class Version3(OutputVersion):
+class Version4(OutputVersion):
     """A row belongs to the request with its `custom_id`, wherever that is in the input."""
 
-    NUMBER = 3
+    ROW_ID = re.compile(f"dsa-jax-4-{_REQUEST_ID}(-max(?P<cut_at>[0-9]{{1,18}}))?")
+
+    def settings_digest(self, engine: Engine, defaults: RequestDefaults) -> str:
+        return settings_digest(engine, defaults)
+
+    def default_seed(self, line: Line, configured: int | None) -> int:
+        if configured is None or configured == -1:
+            return int(line.sorted_digest()[:16], 16)
+        return configured
+
+    def row_id(self, settings: str, line: Line, failed: bool, cut_at: int | None = None) -> str:
+        row_id = f"dsa-jax-4-{settings}-{line.digest()}"
+        if failed:  # The message quotes the line's number, so it holds only while that does.
+            return f"{row_id}-{line.number}"
+        return row_id if cut_at is None else f"{row_id}-max{cut_at}"
+
+    def match(self, row_id: re.Match[str], custom_id: str | None) -> RowMatch:
+        number = None if row_id["line"] is None else int(row_id["line"])
+        if custom_id is None:  # An unreadable line or a repeated id is known by its place alone.
+            entry = None if number is None else self._input.index.get(number)
+        elif (entry := self._input.index.get(custom_id)) is None:
+            raise RefusalError(
+                f"its custom_id {custom_id!r} is not in {self._input.path}, so it is a result of "
+                "another input: give another output, or delete the rows of lines that you removed"
+            )
+        if entry is None or self._request_digest(entry) != row_id["request"]:
+            return RowMatch(line=None, same_request=False)
+        has_moved = number is not None and number != entry.number
+        return RowMatch(line=None if has_moved else entry.number, same_request=True)
+
+    def _request_digest(self, entry: IndexEntry) -> str:
+        return entry.digest
+
+
+class Version3(Version4):
+    """Matches rows as version 4 does, with digests that cover less."""
+
     ROW_ID = re.compile(f"dsa-jax-3-{_REQUEST_ID}")
 
     def engine_config(self, settings: Settings) -> EngineConfig:
@@ -94,35 +131,17 @@ class Version3(OutputVersion):
         ]
         return _digest(parts)
 
-    def default_seed(self, line: Line, configured: int | None) -> int:
-        if configured is None or configured == -1:
-            return int(line.digest()[:16], 16)
-        return configured
-
-    def row_id(self, settings_digest: str, line: Line, failed: bool) -> str:
-        row_id = f"dsa-jax-{self.NUMBER}-{settings_digest}-{line.digest()}"
-        # An error's message quotes the line's number, so it holds only while the line stays put.
+    def row_id(self, settings: str, line: Line, failed: bool, cut_at: int | None = None) -> str:
+        row_id = f"dsa-jax-3-{settings}-{line.sorted_digest()}"
         return f"{row_id}-{line.number}" if failed else row_id
 
-    def match(self, row_id: re.Match[str], custom_id: str | None) -> RowMatch:
-        number = None if row_id["line"] is None else int(row_id["line"])
-        if custom_id is None:  # An unreadable line or a repeated id is known by its place alone.
-            entry = None if number is None else self._input.index.get(number)
-        elif (entry := self._input.index.get(custom_id)) is None:
-            raise RefusalError(
-                f"its custom_id {custom_id!r} is not in {self._input.path}, so it is a result of "
-                "another input: give another output, or delete the rows of lines that you removed"
-            )
-        if entry is None or entry.digest != row_id["request"]:
-            return RowMatch(line=None, same_request=False)
-        has_moved = number is not None and number != entry.number
-        return RowMatch(line=None if has_moved else entry.number, same_request=True)
+    def _request_digest(self, entry: IndexEntry) -> str:
+        return entry.sorted_digest
 
 
 class Version1(OutputVersion):
     """A row belongs to a line's number in one exact input. Release 0.1.0 wrote this version."""
 
-    NUMBER = 1
     ROW_ID = re.compile(
         r"dsa-jax-1-(?P<input>[0-9a-f]{12})-(?P<settings>[0-9a-f]{12})-(?P<line>[0-9]{1,18})"
     )
@@ -158,8 +177,8 @@ class Version1(OutputVersion):
         digest = hashlib.sha256(f"{self._input.digest}{line.number}".encode()).hexdigest()
         return int(digest[:16], 16)
 
-    def row_id(self, settings_digest: str, line: Line, failed: bool) -> str:
-        return f"dsa-jax-1-{self._input.digest[:12]}-{settings_digest}-{line.number}"
+    def row_id(self, settings: str, line: Line, failed: bool, cut_at: int | None = None) -> str:
+        return f"dsa-jax-1-{self._input.digest[:12]}-{settings}-{line.number}"
 
     def match(self, row_id: re.Match[str], custom_id: str | None) -> RowMatch:
         number = int(row_id["line"])
@@ -171,8 +190,11 @@ class Version1(OutputVersion):
         return RowMatch(line=number, same_request=True)
 
 
-VERSIONS: dict[int, type[OutputVersion]] = {1: Version1, 3: Version3}
+VERSIONS: dict[int, type[OutputVersion]] = {1: Version1, 3: Version3, 4: Version4}
 NEWEST_VERSION = max(VERSIONS)
+
+
+# The recipes of versions 1 and 3.
 
 
 def _sparse_parts(plan: SparseConfig | None) -> list[Any]:

@@ -10,6 +10,12 @@ A, B, C = (UNNAMED | {"custom_id": name} for name in "abc")
 EDITED_B = B | {"prompt": "import "}
 
 
+def with_schema(names):
+    properties = {name: {"const": 1} for name in names}
+    schema = {"type": "object", "properties": properties, "required": ["x", "y"]}
+    return B | {"structured_outputs": {"json": schema}}
+
+
 def texts(files):
     return {name: body["choices"][0]["text"] for name, body in files.bodies().items()}
 
@@ -20,6 +26,7 @@ EDITS = {
     "insert": ([A, B], [C, A, "", B], 2, 0),
     "reorder": ([A, B, C], [C, A, B], 3, 0),
     "edit": ([A, B, C], [A, EDITED_B, C], 2, 1),
+    "reorder a schema's properties": ([A, with_schema("xy")], [A, with_schema("yx")], 1, 1),
     "spell otherwise": (
         [A | {"n": 1}, B],
         [

@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 
 from dsa_jax import SparseConfig
+from dsa_jax.entrypoints.batch import run
+from dsa_jax.entrypoints.batch.journal import Journal
 from dsa_jax.entrypoints.batch.output_file import OutputFile
-from dsa_jax.pallas_kernels.common.dispatch import has_fp8
-from tests.support import DATA, NANO, changed_config, changed_weights, expected, run_python
+from tests.support import DATA, NANO, changed_weights, expected, run_python
 
 PROMPTS = [case["prompt"] for case in expected("nano")]
 # Outputs of version 1, written by release 0.1.0 with `SMALL_FLAGS`.
@@ -139,8 +140,8 @@ def test_version_1_resumes(files):
 
 @pytest.mark.parametrize(
     ("folder", "flags"),
-    [(RELEASE_OUTPUTS, []), (DATA / "batch-v3", ["--top-k=20"])],
-    ids=[1, 3],
+    [(RELEASE_OUTPUTS, []), *((DATA / f"batch-v{n}", ["--top-k=20"]) for n in (3, 4))],
+    ids=[1, 3, 4],
 )
 def test_a_stored_output_resumes_with_the_ids_and_texts_that_it_had(files, folder, flags):
     shutil.copy(folder / "in.jsonl", files.input)
@@ -179,34 +180,76 @@ def test_version_3_resumes_with_the_sparse_method_that_it_was_begun_with(files, 
     assert "1 from earlier runs" in files.run(table, status=1)
 
 
+@pytest.mark.filterwarnings("ignore:attention stays dense")
+def test_version_4_resumes_with_every_kind_of_setting(files):
+    folder = DATA / "batch-v4"
+    shutil.copy(folder / "settings-in.jsonl", files.input)
+    files.output.write_bytes(stored := (folder / "settings-out.jsonl").read_bytes())
+    assert b'-max64"' in stored
+    flags = f"--config={folder / 'settings.toml'}", "--max-model-len=64"
+    assert "1 from earlier runs" in files.run(*flags)
+    assert files.output.read_bytes() == stored
+
+
 def test_version_1_allows_no_change_to_its_input(files):
     files.input.write_text((RELEASE_OUTPUTS / "in.jsonl").read_text() + '{"prompt": "x"}\n')
     shutil.copy(RELEASE_OUTPUTS / "out.jsonl", files.output)
     assert "another input" in files.run(status=2)
 
 
-@pytest.mark.filterwarnings("ignore:attention stays dense")
-def test_other_results_are_never_mixed_in(finished, tmp_path):
-    def negate_down_projections(tensors):
-        for name in tensors:
-            if "down_proj" in name:
-                tensors[name] = -tensors[name]
+def test_version_3_refuses_other_weights_and_settings(files, tmp_path):
+    def negate_the_norm(tensors):
+        tensors["model.norm.weight"] *= -1
 
-    other_weights = changed_weights(NANO, tmp_path / "weights", negate_down_projections)
-    other_template = changed_config(NANO, tmp_path / "template")
-    (other_template / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    finished.output.write_bytes(before := finished.output.read_bytes()[:-9])
-    for flag in (
-        f"--model={other_weights}",
-        f"--model={other_template}",
-        "--dtype=bfloat16",
-        *(["--kv-cache-dtype=fp8"] if has_fp8() else []),
-        "--temperature=0",
-        '--chat-template-kwargs={"enable_thinking": false}',
-        "--sparse",
-    ):
-        assert "another model" in finished.run(flag, status=2), flag
-    assert finished.output.read_bytes() == before
+    shutil.copy(DATA / "batch-v3" / "in.jsonl", files.input)
+    files.output.write_bytes(before := (DATA / "batch-v3" / "out.jsonl").read_bytes()[:-9])
+    other_weights = changed_weights(NANO, tmp_path / "weights", negate_the_norm)
+    for flag in (f"--model={other_weights}", "--dtype=bfloat16", "--temperature=0"):
+        assert "another model" in files.run("--top-k=20", flag, status=2), flag
+    assert files.output.read_bytes() == before
+
+
+def replace_as_sed_does(path):
+    shutil.copy(path, path.with_name("sed")).replace(path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        replace_as_sed_does,
+        Path.unlink,
+        lambda path: path.rename(path.with_name("moved")),
+        lambda path: path.write_bytes(path.read_bytes().partition(b"\n")[2]),
+        lambda path: path.write_bytes(path.read_bytes() + b"\n"),
+    ],
+    ids=["replaced", "deleted", "moved", "saved without a row", "saved with a blank line"],
+)
+@pytest.mark.parametrize("rows_before", [2, 6], ids=["midway", "after the last row"])
+def test_an_output_that_changes_during_the_run_stops_it(finished, monkeypatch, change, rows_before):
+    def write_and_change(journal, row, write=Journal.write):
+        write(journal, row)
+        if journal.num_rows == rows_before:
+            change(finished.output)
+
+    wanted = finished.answers()
+    finished.output.unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "write", write_and_change)
+        assert "another program changed" in finished.run(status=2)
+    finished.run()
+    assert finished.answers() == wanted
+
+
+def test_an_output_that_changes_while_the_model_loads_is_left_alone(finished, monkeypatch):
+    edited, build = finished.output.read_bytes().partition(b"\n")[2], run.build_engine
+
+    def edit_and_build(config):
+        finished.output.write_bytes(edited)
+        return build(config)
+
+    monkeypatch.setattr(run, "build_engine", edit_and_build)
+    assert "another program changed" in finished.run(status=2)
+    assert finished.output.read_bytes() == edited
 
 
 def test_joined_outputs_are_refused(finished):

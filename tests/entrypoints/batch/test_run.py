@@ -1,7 +1,6 @@
 """A run's rows and exit status, and its memory."""
 
 import json
-import shutil
 import tracemalloc
 
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 from dsa_jax.config import EngineConfig
 from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.processor import Processor
-from dsa_jax.entrypoints.batch import run
+from dsa_jax.entrypoints.batch import run, versions
 from dsa_jax.entrypoints.batch.input_file import InputFile
 from dsa_jax.entrypoints.settings import Settings
 from dsa_jax.protocol.requests import RequestDefaults
@@ -57,17 +56,6 @@ def test_a_line_can_force_a_call_or_a_format_but_not_stream(files):
     assert called["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"a": 7}'}
     assert json.loads(formatted["content"]) == {"a": 7}
     assert "stream is not supported" in files.errors()[3]["error"]["message"]
-
-
-@pytest.mark.parametrize("flag", ["--reasoning-parser=qwen3", "--generation-config=auto"])
-def test_a_setting_that_changes_replies_is_refused_on_resuming(files, tmp_path, flag):
-    folder = shutil.copytree(NANO, tmp_path / "model")
-    (folder / "generation_config.json").write_text('{"eos_token_id": [513, 511], "top_k": 3}')
-    model = f"--model={folder}"
-    files.write([{"prompt": ""}])
-    files.run(model, status=1)
-    files.run(model, "--reasoning-parser=auto", status=1)  # This template has no <think>.
-    assert "reasoning parser or defaults: restore" in files.run(model, flag, status=2)
 
 
 def test_an_empty_input_has_an_empty_output(files):
@@ -142,6 +130,8 @@ def test_memory_does_not_grow_with_the_input(files, monkeypatch):
         return np.array(peaks)
 
     monkeypatch.setattr(Engine, "step", step)
+    # Hashing the weights would set the peak, and so hide the lines' share.
+    monkeypatch.setattr(versions, "settings_digest", lambda *_: "0" * 12)
     settings = Settings(EngineConfig(model=NANO, **SMALL), RequestDefaults())
     run.build_engine(settings.engine)
     few, many = peak_of_a_run_and_a_rewrite(200), peak_of_a_run_and_a_rewrite(2200)

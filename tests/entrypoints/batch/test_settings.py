@@ -30,6 +30,15 @@ def test_flags_override_the_config_whose_paths_start_from_its_folder(files, tmp_
     assert first["choices"][0]["text"].startswith(CASE["greedy_text"])
 
 
+def test_a_template_is_its_text_or_a_file_beside_the_config(tmp_path):
+    def template(value):
+        (config := tmp_path / "run.toml").write_text(f'model = "a/b"\nchat_template = "{value}"')
+        return load_settings(config, {}, RequestDefaults()).engine.chat_template
+
+    assert template("absent.jinja") == str(tmp_path / "absent.jinja")
+    assert template("{{ messages }}//") == "{{ messages }}//"
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
