@@ -36,12 +36,14 @@ def shortened(message: str) -> str:
 
 def openai_error_body(failure: Failure) -> dict[str, Any]:
     message, code = failure.message, failure.code
-    if overflow := failure.overflow:  # Agents compact their history when they see these words.
+    if overflow := failure.overflow:
+        # Agents compact their history when they see these words. LiteLLM looks for the first
+        # sentence, and LangChain for the code within the message.
         code = "context_length_exceeded"
         message = (
             f"This model's maximum context length is {overflow.limit} tokens. However, your "
             f"messages resulted in {overflow.num_tokens} tokens. Please reduce the length of the "
-            f"messages. ({message})"
+            f"messages. ({code}: {message})"
         )
     kind = "invalid_request_error" if failure.status < 500 else "server_error"
     fields = {"message": shortened(message), "type": kind, "param": failure.param, "code": code}

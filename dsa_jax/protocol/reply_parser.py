@@ -108,9 +108,8 @@ class ReplyParser:
         reader, held = self._reader, list[str]()
         if not (yield from reader.accept(THINK_START)):
             return
-        if (yield from reader.up_to(*_THINK_ENDS, sink=held.append)) or (
-            yield from reader.is_at_cut()
-        ):
+        is_closed = yield from reader.up_to(*_THINK_ENDS, sink=held.append)
+        if is_closed or (yield from reader.is_at_cut()):
             self._add_reasoning("".join(held).removeprefix("\n"))
             yield from self._close_reasoning()
         else:
@@ -251,7 +250,7 @@ class _Quoting:
     """Follows a reply's text, to tell where the opening of a call would only be a quotation."""
 
     def __init__(self) -> None:
-        self._line = ""  # The start of the last one, without its indentation.
+        self._line: list[str] = []  # The last one in pieces. Empty while it is blank.
         self._is_in_fence = self._is_in_spelt_call = False
 
     @property
@@ -259,12 +258,14 @@ class _Quoting:
         return not (self._line or self._is_in_fence or self._is_in_spelt_call)
 
     def feed(self, text: str) -> None:
-        *lines, self._line = (self._line + text).split("\n")
-        for line in lines:
+        *line_ends, rest = text.split("\n")
+        for end in line_ends:
+            line, self._line = "".join(self._line) + end, []
             self._is_in_fence ^= line.count("```") % 2 == 1
             if CALL_START in line or CALL_END in line:
                 self._is_in_spelt_call = line.rfind(CALL_START) > line.rfind(CALL_END)
-        self._line = self._line.lstrip()
+        if self._line or rest.strip():
+            self._line.append(rest)
 
 
 def _ignore(text: str) -> None:

@@ -62,6 +62,8 @@ IMPERFECT = {
     "XML on one line": XML.replace("\n", ""),
     "XML on one line without /parameter": XML.replace("\n", "").replace("</parameter>", ""),
     "XML that closes on a value's line": XML.replace("\n</parameter>", "</parameter>"),
+    "XML without a newline after a value": XML.replace("\n</parameter>\n", "</parameter>"),
+    "XML that is indented": XML.replace("\n</parameter>\n", "</parameter>\n  "),
     "XML with every tag twice": "\n".join(
         f"{line}\n{line}" if line.startswith("<") else line for line in XML.split("\n")
     ),

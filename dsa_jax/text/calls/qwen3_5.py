@@ -33,11 +33,11 @@ _CUT_TAG = "|".join(dict.fromkeys(tag[:end] for tag in _TAGS for end in range(1,
 _CLOSER = "|".join(PARAMETER_END[:end] for end in range(len("</p"), len(PARAMETER_END) + 1))
 _CALL_IS_OVER = rf"\s*({FUNCTION_END}|{CALL_END})\s*({'|'.join(_CALL_TAGS)}|({_CUT_TAG})?\Z)"
 _ENDS_AT_EDGE = re.compile(rf"\n?({_CLOSER})\s*({'|'.join(_TAGS)}|({_CUT_TAG})\n|({_CUT_TAG})?\Z)")
-_ENDS_INSIDE_LINE = re.compile(rf"{PARAMETER_END}(\s*\n{PARAMETER_START}|{_CALL_IS_OVER}|\s*\Z)")
+_ENDS_INSIDE_LINE = re.compile(rf"{PARAMETER_END}( *\n\s*{PARAMETER_START}|{_CALL_IS_OVER}|\s*\Z)")
 _ENDS_WITH_CALL = re.compile(_CALL_IS_OVER)
 _QUOTED_XML_CALL = re.compile(rf"\n?{FUNCTION_START}[^<>\n]+>\n")
 _QUOTED_JSON_CALL = re.compile(rf"\n?{CALL_START}\s*\{{")
-_NEXT_PARAMETER = re.compile(rf"\n?{PARAMETER_START}([^<>\n]+)>")
+_NEXT_PARAMETER = re.compile(rf"(\n|{PARAMETER_END})?{PARAMETER_START}(?P<key>[^<>\n]+)>")
 
 
 def _read(reader: PieceReader, call: CallWriter) -> Read[None]:
@@ -103,10 +103,7 @@ def _copy_value(
     start = reader.position
     while marker := (yield from reader.up_to(*_BRACKETS, sink=sink)):
         starts_line = marker.startswith("\n") or (has_own_lines and reader.position == start)
-        if not starts_line and has_own_lines:
-            if (yield from reader.match(_ENDS_INSIDE_LINE)):
-                return
-        elif (yield from _ends_value(reader, is_due)):
+        if (yield from _ends_value(reader, starts_line or not has_own_lines, is_due)):
             return
         if starts_line and (yield from reader.match(_QUOTED_XML_CALL)):
             yield from _copy_quoted_call(reader, sink, FUNCTION_END)
@@ -116,12 +113,19 @@ def _copy_value(
             sink(reader.take(len(marker)))
 
 
-def _ends_value(reader: PieceReader, is_due: Callable[[str], bool]) -> Read[bool]:
-    """Whether a tag at the edge of a value ends it: its own, or the next if that is left out."""
-    if (yield from reader.match(_ENDS_AT_EDGE)) or (yield from reader.match(_ENDS_WITH_CALL)):
-        return True
-    parameter = yield from reader.match(_NEXT_PARAMETER)
-    return parameter is not None and is_due(parameter[1].strip())
+def _ends_value(reader: PieceReader, is_at_edge: bool, is_due: Callable[[str], bool]) -> Read[bool]:
+    """Whether the next tag ends a value: its own, or a later one if that is left out.
+
+    A tag is at the edge if it stands where the format has one: at the start of a line, or anywhere
+    in a call that is written on one line.
+    """
+    for pattern in (_ENDS_AT_EDGE, _ENDS_WITH_CALL) if is_at_edge else (_ENDS_INSIDE_LINE,):
+        if (yield from reader.match(pattern)):
+            return True
+    following = yield from reader.match(_NEXT_PARAMETER)
+    if following is None or not (is_at_edge or following[0].startswith(PARAMETER_END)):
+        return False
+    return is_due(following["key"].strip())
 
 
 def _copy_quoted_call(reader: PieceReader, sink: Sink, end_tag: str) -> Read[None]:

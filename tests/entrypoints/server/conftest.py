@@ -27,10 +27,11 @@ def server(tmp_path_factory):
     """One process for most tests. It must end cleanly, with nothing of a request in its log."""
     folder = tmp_path_factory.mktemp("server")
     model = shutil.copytree(NANO, folder / "model", copy_function=shutil.copyfile)
-    (model / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "own.jinja").write_text(TEMPLATE)
     generation = json.loads((model / "generation_config.json").read_text())
     (model / "generation_config.json").write_text(json.dumps(generation | {"temperature": 0}))
-    (folder / "serve.toml").write_text('model = "model"\n[sampling]\nmax_tokens = 200\n')
+    settings = 'model = "model"\nchat_template = "own.jinja"\n[sampling]\nmax_tokens = 200\n'
+    (folder / "serve.toml").write_text(settings)
     flags = [f"--config={folder / 'serve.toml'}", f"--max-queued-requests={MAX_QUEUED}"]
     flags += ["--served-model-name=nano", "--served-model-name=tiny", *SMALL_FLAGS]
     module = "tests.entrypoints.server.staged"

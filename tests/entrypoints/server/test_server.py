@@ -259,7 +259,8 @@ def test_too_long_a_prompt_gets_the_error_that_makes_agents_compact(
     found = server.fetch(path, body | {"stream": stream})
     assert_error(found, 400, f"This model's maximum context length is {limit} tokens. However, ")
     error = json.loads(found[1])["error"]
-    assert error["code"] == "context_length_exceeded" and setting in error["message"]
+    assert error["code"] == "context_length_exceeded"
+    assert error["code"] in error["message"] and setting in error["message"]
 
 
 def test_a_body_past_16_mib_gets_413_whether_or_not_it_says_its_size(server):
