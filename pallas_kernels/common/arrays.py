@@ -74,6 +74,23 @@ def slice_rows(
     return row_major(lax.dynamic_slice_in_dim(x, first, count))
 
 
+def take_layer(x: Shaped[Array, "..."], layer: Int[Array, ""] | None) -> Shaped[Array, "..."]:
+    """One layer of an array that is stacked over layers. With None, `x` is not stacked."""
+    if layer is None:
+        return x
+    return lax.dynamic_index_in_dim(x, layer, keepdims=False, allow_negative_indices=False)
+
+
+def slots_at(
+    page_table: Int[Array, "S W"], positions: Int[Array, "R K"], page_size: int
+) -> Int[Array, "R K"]:
+    """The slots of each row's positions, or -1 for -1. R / S adjacent rows share a table row."""
+    entries, offsets = jnp.divmod(positions, page_size)
+    by_span = entries.reshape(len(page_table), -1)
+    pages = jnp.take_along_axis(page_table, by_span, axis=1, mode="clip").reshape(entries.shape)
+    return jnp.where(positions < 0, -1, pages * page_size + offsets)
+
+
 def row_major(x: Shaped[Array, "*S"]) -> Shaped[Array, "*S"]:
     """Makes XLA keep this array with its axes in their order."""
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))

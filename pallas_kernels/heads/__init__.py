@@ -25,13 +25,14 @@ __all__ = [
 
 def prepare_heads(
     qkv: Float[Array, "R H+2*G D"],
-    gains: Float[Array, " 2*D"] | None,
+    gains: Float[Array, "*layers 2*D"] | None,
     eps: float,
     angles: Angles,
     cache: KVCache,
     slots: Int[Array, " R"],
     *,
     selects: bool = False,
+    layer: Int[Array, ""] | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[Queries, KVCache]:
     """Normalizes and rotates queries and keys, and writes keys and values to `slots` of the cache.
@@ -40,7 +41,8 @@ def prepare_heads(
     `len(slots)` are ignored, and a row with a negative slot writes nothing. `gains` holds the
     queries' RMSNorm weights and then the keys', in float32 whatever the dtype of `qkv`, or is None
     for no norm. `selects` says that the queries will score keys, as they do wherever the cache has
-    index keys. If what they score is FP8, they get an FP8 form too.
+    index keys. If what they score is FP8, they get an FP8 form too. With `layer`, `gains` has
+    a first axis of layers.
     """
     obstacle = dispatch.head_obstacle(qkv.dtype, cache.keys.shape[3])
     backend = dispatch.choose_backend(implementation, obstacle)
@@ -48,7 +50,9 @@ def prepare_heads(
     # A back end writes only FP8 index keys, one a slot. The mean of a pair needs the other half.
     fuse_index = quantize and cache.scored_keys.shape[1] == cache.keys.shape[1]
     pools = cache if fuse_index else KVCache(cache.keys, cache.values)
-    args = HeadsArgs(qkv, gains, angles, pools, slots, eps, quantize, cache.scored_keys.shape[3])
+    gains = None if gains is None else gains.reshape(-1, gains.shape[-1])
+    index_dim, at = cache.scored_keys.shape[3], None if layer is None else layer[None]
+    args = HeadsArgs(qkv, gains, angles, pools, slots, eps, quantize, index_dim, at)
     queries, pools = dispatch.run(__name__, "prepare_heads", args, backend)
     if fuse_index:
         return queries, pools

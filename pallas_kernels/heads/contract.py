@@ -39,10 +39,11 @@ class HeadsArgs:
     """
 
     qkv: Float[Array, "R H+2*G D"]
-    gains: Float[Array, " 2*D"] | None
+    gains: Float[Array, "layers 2*D"] | None
     angles: Angles
     cache: KVCache  # If it has index keys, they are FP8, with one for each slot.
     slots: Int[Array, " R"]
     eps: float
     quantize: bool  # Whether `Queries.for_index` is FP8.
     index_dim: int  # Its width in that case. See `fit_index`.
+    layer: Int[Array, " 1"] | None = None  # Which gains to use. None is the first.

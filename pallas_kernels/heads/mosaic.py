@@ -57,7 +57,8 @@ def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
         low, high = inputs
         cos, sin = (ops.gather_rows(refs[name], row) for name in ("cos", "sin"))
         if "gains" in refs:
-            gains = load_halves(refs["gains"], jnp.where(is_query, 0, 1))
+            first = 2 * refs["layer"][0] if "layer" in refs else 0
+            gains = load_halves(refs["gains"], first + jnp.where(is_query, 0, 1))
             inv_rms = lax.rsqrt((low * low + high * high).sum(axis=1) * (1 / head_dim) + args.eps)
             low, high = (x * per_row(inv_rms, x) * g for x, g in zip(inputs, gains, strict=True))
         keep_input = per_row(head, low) >= heads + kv_heads  # Values get no norm and no RoPE.
@@ -107,7 +108,7 @@ def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
     cos, sin = args.angles
     operands = drop_none({"qkv": args.qkv, "gains": args.gains, "cos": cos, "sin": sin})
     operands = {name: x.reshape(-1, half) for name, x in operands.items()}
-    q, *fp8_outs = kernel(operands | {"slots": args.slots})
+    q, *fp8_outs = kernel(operands | drop_none({"slots": args.slots, "layer": args.layer}))
 
     def as_heads(x: Shaped[Array, "2*vectors D/2"]) -> Shaped[Array, "R H D"]:
         return x[: 2 * rows * heads].reshape(rows, heads, 2 * x.shape[1])

@@ -36,7 +36,8 @@ def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
         dsa_prepare_heads,
         Grid(card, cdiv(rows * all_heads, _VECTORS_PER_PROGRAM)),
         out_type,
-        qkv=args.qkv, gains=args.gains, cosines=cos, sines=sin, slots=args.slots,
+        qkv=args.qkv, gains=args.gains, layer=args.layer,
+        cosines=cos, sines=sin, slots=args.slots,
         **pools._asdict(), **unused_outputs, rows=rows, capacity=pages * page_size,
         H=heads, G=kv_heads, D=head_dim, INDEX_DIM=args.index_dim, EPS=args.eps,
         VECTORS=_VECTORS_PER_PROGRAM,
@@ -72,7 +73,8 @@ def _last_half(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dsa_prepare_heads(
-    qkv: tl.tensor, gains: tl.tensor, cosines: tl.tensor, sines: tl.tensor, slots: tl.tensor,
+    qkv: tl.tensor, gains: tl.tensor, layer: tl.tensor,
+    cosines: tl.tensor, sines: tl.tensor, slots: tl.tensor,
     keys: tl.tensor, values: tl.tensor, index_keys: tl.tensor, index_scales: tl.tensor,
     rows: tl.tensor, capacity: tl.tensor, q: tl.tensor, q_fp8: tl.tensor, weights: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, INDEX_DIM: tl.constexpr, EPS: tl.constexpr,
@@ -86,6 +88,8 @@ def dsa_prepare_heads(
     input_low, input_high = _load_halves(qkv, row * (H + 2 * G) + head, D)
     low, high = input_low, input_high
     if gains is not None:
+        if layer is not None:
+            gains += tl.load(layer) * (2 * D)
         low_gain, high_gain = _load_halves(gains, (head >= H).to(tl.int32), D)
         inv_rms = tl.rsqrt(tl.sum(low * low + high * high, 1) * (1 / D) + EPS)[:, None]
         low, high = low * inv_rms * low_gain, high * inv_rms * high_gain

@@ -5,6 +5,8 @@ which rounds nothing but its result. FP8 ones, from `quantize_activations`, give
 twice the rate and so pays once there are enough rows to be compute-bound.
 """
 
+import dataclasses
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -26,6 +28,7 @@ def scaled_matmul(
     *,
     x_scales: Float[Array, "M K/128"] | Float[Array, "M 1"] | None = None,
     gated: bool = False,
+    layer: Int[Array, ""] | None = None,
     implementation: Implementation | None = None,
 ) -> Float[Array, "M N"] | Float[Array, "M N/2"]:
     """Computes `(x * x_scales) @ (weights * scales).T`, accumulating in float32.
@@ -38,12 +41,15 @@ def scaled_matmul(
 
     With `gated`, the two halves of the output channels are a gate and a value, and the result is
     `silu(gate) * value` (SwiGLU). No square of the weights may lie in both halves.
+
+    With `layer`, `weights` and `scales` have a first axis of layers, and only that one is read. A
+    loop over the layers then copies no weights. A layer that is out of range is clipped.
     """
     axes = Axes()
     axes.check("x", x, "rows in_channels", jnp.bfloat16, jnp.float32, FP8)
-    axes.check("weights", weights, "out_channels in_channels", FP8)
+    axes.check("weights", weights, f"{_layers_axis(layer)}out_channels in_channels", FP8)
     all_scales = *_x_scales(x, x_scales), *_weight_scales(weights, scales)
-    return _run(MatmulArgs(x, weights, *all_scales, gated=gated), implementation)
+    return _run(MatmulArgs(x, weights, *all_scales, gated=gated), layer, implementation)
 
 
 def grouped_matmul(
@@ -55,6 +61,7 @@ def grouped_matmul(
     x_scales: Float[Array, "M K/128"] | Float[Array, "M 1"] | None = None,
     rows: Int[Array, " slots"] | None = None,
     gated: bool = False,
+    layer: Int[Array, ""] | None = None,
     implementation: Implementation | None = None,
 ) -> Float[Array, "M N"] | Float[Array, "M N/2"]:
     """Cuts the rows into equal tiles, and computes `tile @ weights[expert].T` for each.
@@ -65,14 +72,13 @@ def grouped_matmul(
 
     With `rows`, the tiles are cut from `x[rows]`. Those that are out of range are clipped.
 
-    `weights` have the dtype of `x`, or are FP8 with `scales`. Each matrix, its scales, `x_scales`
-    and `gated` are as in `scaled_matmul`.
+    `weights` have the dtype of `x`, or are FP8 with `scales`. Each matrix, its scales, `x_scales`,
+    `gated` and `layer` are as in `scaled_matmul`.
     """
     axes = Axes()
     axes.check("x", x, "rows in_channels", jnp.bfloat16, jnp.float32, FP8)
-    axes.check(
-        "weights", weights, "experts out_channels in_channels", *dict.fromkeys([x.dtype, FP8])
-    )
+    weight_axes = f"{_layers_axis(layer)}experts out_channels in_channels"
+    axes.check("weights", weights, weight_axes, *dict.fromkeys([x.dtype, FP8]))
     axes.check("tile_experts", tile_experts, "tiles", jnp.int32)
     if rows is not None:
         axes.check("rows", rows, "slots", jnp.int32)
@@ -85,7 +91,7 @@ def grouped_matmul(
         )
     args = MatmulArgs(
         x,
-        weights.reshape(-1, axes["in_channels"]),
+        weights,
         *_x_scales(x, x_scales),
         *_weight_scales(weights, scales),
         tile_experts,
@@ -93,11 +99,23 @@ def grouped_matmul(
         rows,
         gated,
     )
-    return _run(args, implementation)
+    return _run(args, layer, implementation)
 
 
-def _run(args: MatmulArgs, implementation: Implementation | None) -> Float[Array, "M N"]:
-    channels = len(args.weights) // args.experts
+def _layers_axis(layer: Int[Array, ""] | None) -> str:
+    return "" if layer is None else "layers "
+
+
+def _run(
+    args: MatmulArgs, layer: Int[Array, ""] | None, implementation: Implementation | None
+) -> Float[Array, "M N"]:
+    """The weights in `args` still have any axes of layers and experts."""
+    channels, width = args.weights.shape[-2:]
+    if layer is not None:
+        layer, layers = jnp.asarray(layer), len(args.weights)
+        Axes().check("layer", layer, "", jnp.int32)
+        args = dataclasses.replace(args, layer=layer[None], layers=layers)
+    args = dataclasses.replace(args, weights=args.weights.reshape(-1, width))
     multiple = 2 if args.weight_group_scales is None else 2 * GROUP_SIZE
     if args.gated and channels % multiple:
         raise RefusalError(
@@ -131,7 +149,8 @@ def _split_scales(
     if scales is None:
         return None, None
     *experts, rows, width = operand.shape
-    Axes().check(name, scales, "experts " * len(experts) + "rows groups", jnp.float32)
+    leading = ("layers", "experts")[2 - len(experts) :]
+    Axes().check(name, scales, " ".join((*leading, "rows groups")), jnp.float32)
     for_rows = [*experts, rows, 1]
     for_groups = [*experts, cdiv(rows, group_rows), cdiv(width, GROUP_SIZE)]
     if list(scales.shape) == for_rows:

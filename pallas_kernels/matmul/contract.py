@@ -29,6 +29,8 @@ class MatmulArgs:
 
     A `gated` matrix has two parts of N rows, a gate's and a value's, which follow one another in
     the same way. The result is the `swiglu` of their products, each rounded to `out_dtype`.
+
+    With `layer`, the matrices of several `layers` follow one another too, and one layer's are used.
     """
 
     x: Float[Array, "M K"]  # FP8 if it has scales.
@@ -41,6 +43,13 @@ class MatmulArgs:
     experts: int = 1
     x_rows: Int[Array, " M"] | None = None  # Those out of range are clipped.
     gated: bool = False
+    layer: Int[Array, " 1"] | None = None  # Clipped if it is out of range.
+    layers: int = 1
+
+    @property
+    def matrices(self) -> int:
+        """How many follow one another in the weights. A gate and its value count as two."""
+        return self.layers * self.experts * self.parts
 
     @property
     def parts(self) -> int:
@@ -50,7 +59,7 @@ class MatmulArgs:
     def sizes(self) -> tuple[int, int, int]:
         """M, N and K: the rows, the output channels and the input channels."""
         rows = len(self.x if self.x_rows is None else self.x_rows)
-        return rows, len(self.weights) // (self.experts * self.parts), self.x.shape[1]
+        return rows, len(self.weights) // self.matrices, self.x.shape[1]
 
     @property
     def tile_rows(self) -> int | None:

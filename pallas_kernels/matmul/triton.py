@@ -59,9 +59,9 @@ def _multiply(args: MatmulArgs, card: Card) -> Float[Array, "M N"]:
         x=args.x, weights=weights, x_group_scales=args.x_group_scales,
         x_row_scales=args.x_row_scales, weight_group_scales=args.weight_group_scales,
         weight_channel_scales=args.weight_channel_scales, tile_experts=args.tile_experts,
-        rows=rows, E=args.experts, N=channels, K=width, TILE=args.tile_rows or 0,
-        ROWS=program_rows, CHANNELS=program_channels, GROUP=GROUP_SIZE, SPLITS=splits,
-        STAGES=stages,
+        layer=args.layer, rows=rows, E=args.experts, N=channels, K=width,
+        TILE=args.tile_rows or 0, ROWS=program_rows, CHANNELS=program_channels, GROUP=GROUP_SIZE,
+        SPLITS=splits, STAGES=stages, LAYERS=args.layers,
     )  # fmt: skip
     return sums[0] if splits == 1 else sums.sum(0).astype(jnp.bfloat16)
 
@@ -83,9 +83,9 @@ def _widen(weights: tl.tensor) -> tl.tensor:
 def dsa_scaled_matmul(
     x: tl.tensor, weights: tl.tensor, x_group_scales: tl.tensor, x_row_scales: tl.tensor,
     weight_group_scales: tl.tensor, weight_channel_scales: tl.tensor, tile_experts: tl.tensor,
-    rows: tl.tensor, out: tl.tensor, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    TILE: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, GROUP: tl.constexpr,
-    SPLITS: tl.constexpr, STAGES: tl.constexpr,
+    layer: tl.tensor, rows: tl.tensor, out: tl.tensor, E: tl.constexpr, N: tl.constexpr,
+    K: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
+    GROUP: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, LAYERS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes one split's sums for ROWS rows and CHANNELS output channels."""
     groups: tl.constexpr = (K + GROUP - 1) // GROUP
@@ -102,6 +102,8 @@ def dsa_scaled_matmul(
         expert = tl.load(tile_experts + first_row // TILE)
         if (expert < 0) | (expert >= E):
             return
+    if layer is not None:
+        expert += tl.minimum(tl.maximum(tl.load(layer), 0), LAYERS - 1) * E
     out_channel = first_channel + tl.arange(0, CHANNELS)
     dot_rows: tl.constexpr = ROWS if ROWS > 16 else 16  # `tl.dot` takes no fewer.
     out_row = first_row + tl.arange(0, dot_rows)

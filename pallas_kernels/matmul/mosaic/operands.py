@@ -34,6 +34,8 @@ def find_parts(
         named = refs["tile_experts"][lax.div(row, args.tile_rows)]
         exists = args.has_matrix(named)
         expert = jnp.where(exists, named, 0)
+    if args.layer is not None:
+        expert += jnp.clip(refs["layer"][0], 0, args.layers - 1) * args.experts
     channels = args.sizes[1]
     sizes = round_up(channels, 8), cdiv(channels, GROUP_SIZE), channels
     places = (expert * args.parts + i for i in range(args.parts))
@@ -46,12 +48,13 @@ def operands(
     """The operands that exist, by name. `own` are those whose layout differs between kernels."""
     shared = {
         "x": _pad_for_tma(args.x, 1),
-        "weights": _pad_for_tma(args.weights, args.experts * args.parts),
+        "weights": _pad_for_tma(args.weights, args.matrices),
         "x_row_scales": args.x_row_scales,
         "weight_group_scales": args.weight_group_scales,
         "weight_channel_scales": args.weight_channel_scales,
         "tile_experts": args.tile_experts,
         "x_rows": args.x_rows,
+        "layer": args.layer,
     }
     return drop_none(shared | own)
 
