@@ -41,9 +41,9 @@ def select_from_all_keys(
     ) -> Selection:
         scores = paged_scores(
             q, key_pages, weights, table, lengths // ratio, key_scales=key_scales,
-            score=rules.score, implementation=rules.implementation,
+            score=rules.score, fill=False, implementation=rules.implementation,
         ).astype(rules.score_dtype)  # fmt: skip
-        scores = rules.final_scores(scores, jnp.arange(width, dtype=jnp.int32)[None], lengths)
+        scores = rules.final_scores(scores, None, lengths)
         ends = rules.selectable_keys(lengths)
         keys = top_k(scores, rules.k // ratio, ends=ends, implementation=rules.implementation)
         tokens = rules.keys_to_tokens(keys, table, lengths, keys_per_page)

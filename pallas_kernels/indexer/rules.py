@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from dsa_jax.errors import RefusalError
-from dsa_jax.pallas_kernels.common.arrays import cdiv, priority_score
+from dsa_jax.pallas_kernels.common.arrays import cdiv, priority_score, slots_at
 from dsa_jax.pallas_kernels.common.checks import check_count
 from dsa_jax.pallas_kernels.common.dispatch import Implementation, choose_backend
 from dsa_jax.pallas_kernels.scoring.contract import Score
@@ -55,22 +55,35 @@ class SelectionRules:
         return cdiv(lengths, ratio) if self.keep_last else lengths // ratio
 
     def final_scores(
-        self, scores: Float[Array, "R C"], keys: Int[Array, "#R C"], lengths: Int[Array, " R"]
+        self, scores: Float[Array, "R C"], keys: Int[Array, "R C"] | None, lengths: Int[Array, " R"]
     ) -> Float[Array, "R C"]:
         """Applies `sum_scores`, and raises the kept keys above all others.
 
-        `keys` gives each column's index key. The first keys rank highest, and then the newest.
+        `keys` gives each column's index key, or is None if column c is key c. The first keys rank
+        highest, and then the newest.
         """
         if self.sum_scores is not None:
             scores = self.sum_scores(scores)
         if not (self.keep_first or self.keep_last):
             return scores
-        count = self.selectable_keys(lengths)[:, None]
-        is_first = keys * self.compress_ratio < self.keep_first
-        is_recent = (keys + 1) * self.compress_ratio > lengths[:, None] - self.keep_last
-        rank = jnp.where(is_first, keys, self.keep_first + count - keys)
-        kept = (is_first | is_recent) & (keys >= 0) & (keys < count)
-        return jnp.where(kept, priority_score(rank), scores)
+        ratio, count = self.compress_ratio, self.selectable_keys(lengths)[:, None]
+
+        def priorities(keys: Int[Array, "R n"]) -> tuple[Bool[Array, "R n"], Float[Array, "R n"]]:
+            is_first = keys * ratio < self.keep_first
+            is_recent = (keys + 1) * ratio > lengths[:, None] - self.keep_last
+            rank = jnp.where(is_first, keys, self.keep_first + count - keys)
+            return (is_first | is_recent) & (keys >= 0) & (keys < count), priority_score(rank)
+
+        if keys is not None:
+            return jnp.where(*priorities(keys), scores)
+        # A write of these few columns, where a pass over all would cost as much at any length.
+        rows, width = scores.shape
+        first = jnp.arange(min(cdiv(self.keep_first, ratio), width))
+        newest = count - 1 - jnp.arange(min(cdiv(self.keep_last, ratio) + 1, width))
+        keys = jnp.hstack([jnp.broadcast_to(first, (rows, len(first))), newest])
+        kept, raised = priorities(keys)
+        places = jnp.arange(rows)[:, None], jnp.where(kept, keys, width)
+        return scores.astype(raised.dtype).at[places].set(raised, mode="drop")
 
     def keys_to_tokens(
         self,
@@ -84,9 +97,5 @@ class SelectionRules:
         page_size = keys_per_page * ratio
         positions = keys[..., None] * ratio + jnp.arange(ratio, dtype=jnp.int32)
         positions = positions.reshape(-1, self.k)
-        valid = (positions >= 0) & (positions < lengths[:, None])
-        entries, offsets = jnp.divmod(positions, page_size)
-        entries_by_span = entries.reshape(len(page_table), -1)
-        pages = jnp.take_along_axis(page_table, entries_by_span, axis=1, mode="clip")
-        slots = pages.reshape(positions.shape) * page_size + offsets
-        return Selection(jnp.where(valid, positions, -1), jnp.where(valid, slots, -1))
+        positions = jnp.where((positions >= 0) & (positions < lengths[:, None]), positions, -1)
+        return Selection(positions, slots_at(page_table, positions, page_size))

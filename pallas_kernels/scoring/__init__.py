@@ -54,16 +54,21 @@ def paged_scores(
     *,
     key_scales: Float[Array, "pages P *G"] | None = None,
     score: Score = "relu",
+    fill: bool = True,
     implementation: Implementation | None = None,
 ) -> Float[Array, "R W*P"]:
-    """Scores each row's first `length` positions. R / S adjacent rows share a page-table row."""
+    """Scores each row's first `length` positions. R / S adjacent rows share a page-table row.
+
+    Later columns are -inf. With `fill=False` they may hold anything, and Mosaic's time follows the
+    lengths and not the table's width.
+    """
     axes, keys, scales = check_paged(q, key_pages, key_scales, weights, page_table, lengths, score)
     backend = _choose_backend(q, implementation)
     if backend and axes["rows"] < _MIN_ROWS_TO_SHARE_KEYS * axes["spans"]:
-        row_args = PerRowArgs(q, keys, scales, weights, score, page_table, None, lengths)
+        row_args = PerRowArgs(q, keys, scales, weights, score, page_table, None, lengths, fill=fill)
         return dispatch.run(__name__, "per_row_scores", row_args, backend)
     starts, ends = clip_intervals(None, lengths, len(q), axes["max_pages"] * axes["page_size"])
-    args = SharedKeyArgs(q, keys, scales, weights, score, page_table, starts, ends)
+    args = SharedKeyArgs(q, keys, scales, weights, score, page_table, starts, ends, fill)
     return dispatch.run(__name__, "shared_key_scores", args, backend)
 
 

@@ -39,6 +39,7 @@ class SharedKeyArgs(ScoringArgs):
     page_table: Int[Array, "S W"] | None  # None: there is one page, which all rows read.
     starts: Int[Array, " R"]
     ends: Int[Array, " R"]
+    fill: bool = True  # If not, a row's columns from its end on may hold anything.
 
 
 @contract
@@ -53,6 +54,7 @@ class PerRowArgs(ScoringArgs):
     blocks: Int[Array, "R B"] | None  # None, for kernels only: column c is position c.
     lengths: Int[Array, " R"]
     dtype: str = "float32"  # Of the result, which is computed in float32 and then rounded.
+    fill: bool = True  # As in `SharedKeyArgs`. Only without `blocks` can it be false.
 
     @property
     def plane_dtype(self) -> str:

@@ -15,16 +15,23 @@ from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.softmax import online_softmax_mass
 from dsa_jax.pallas_kernels.scoring.contract import PerRowArgs
 
-_MAX_LOGIT_BYTES = 256 << 20
+_MAX_LOGIT_BYTES = 512 << 20
 
 # The second argument gives each row's span, or is None if the spans divide the rows evenly.
 # The result may have padding after its last column.
 type PlaneKernel = Callable[
     [PerRowArgs, Int[Array, " R"] | None, Card], Float[Array, "R planes padded_C"]
 ]
+type MassKernel = Callable[[Float[Array, "R H padded_C"], PerRowArgs], Float[Array, "R _"]]
 
 
-def scores_from_planes(kernel: PlaneKernel, args: PerRowArgs, card: Card) -> Float[Array, "R C"]:
+def _mass_in_xla(logits: Float[Array, "R H padded_C"], args: PerRowArgs) -> Float[Array, "R C"]:
+    return online_softmax_mass(logits[..., : args.columns])
+
+
+def scores_from_planes(
+    kernel: PlaneKernel, args: PerRowArgs, card: Card, mass: MassKernel = _mass_in_xla
+) -> Float[Array, "R C"]:
     """Runs `kernel`, on chunks of rows if their logits would take too much memory."""
     rows, heads, _ = args.q.shape
 
@@ -39,7 +46,7 @@ def scores_from_planes(kernel: PlaneKernel, args: PerRowArgs, card: Card) -> Flo
         planes = kernel(chunk, spans, card)
         if args.score == "relu":
             return planes[:, 0, : args.columns]
-        return online_softmax_mass(planes[..., : args.columns]).astype(args.dtype)
+        return mass(planes, chunk)[:, : args.columns].astype(args.dtype)
 
     per_row = args.q, args.weights, args.blocks, args.lengths
     max_rows = _MAX_LOGIT_BYTES // (4 * heads * args.columns)

@@ -33,6 +33,7 @@ from dsa_jax.pallas_kernels.common.mosaic.launch import (
     per_row,
 )
 from dsa_jax.pallas_kernels.scoring.contract import PerRowArgs
+from dsa_jax.pallas_kernels.scoring.mosaic.mass import live_softmax_mass
 from dsa_jax.pallas_kernels.scoring.planes import scores_from_planes
 
 _STEP_KEYS = WGMMA_ROWS
@@ -45,7 +46,17 @@ type _Carry = tuple[list[_Copy], Float[Array, " 64"]]  # Copies in flight, and t
 
 
 def per_row_scores(args: PerRowArgs, card: Card) -> Float[Array, "R C"]:
-    return scores_from_planes(_planes, args, card)
+    def mass(logits: Float[Array, "R H padded_C"], args: PerRowArgs) -> Float[Array, "R padded_C"]:
+        return live_softmax_mass(logits, _live_columns(args), args.fill, card)
+
+    return scores_from_planes(_planes, args, card, mass)
+
+
+def _live_columns(args: PerRowArgs) -> Int[Array, " R"]:
+    """How many of each row's first columns it may see."""
+    if args.blocks is None:
+        return jnp.minimum(args.lengths, args.columns)
+    return jnp.where(args.lengths > 0, args.columns, 0)
 
 
 class _Plan(NamedTuple):
@@ -85,10 +96,19 @@ def _planes(
     per_thread = plgpu.Layout.WG_STRIDED((cta_columns,), vec_size=1)
     ops = Intrinsics(card.interpreted)
 
-    def body(refs: dict[str, Ref], out: Ref, q_smem: Ref, key_smem: Ref, slot_smem: Ref) -> None:
+    def body(refs: dict[str, Ref], *buffers: Ref) -> None:
         work = lax.axis_index("work")
         row = lax.div(work, ctas_per_row)
         first = lax.rem(work, ctas_per_row) * cta_columns
+        is_needed = jnp.bool(True)
+        if args.score == "mass" or not args.fill:
+            is_needed = refs["lengths"][row] > (first if args.blocks is None else 0)
+        pl.when(is_needed)(lambda: score_columns(row, first, refs, *buffers))
+
+    def score_columns(
+        row: _Index, first: _Index, refs: dict[str, Ref], out: Ref,
+        q_smem: Ref, key_smem: Ref, slot_smem: Ref,
+    ) -> None:  # fmt: skip
         span = refs["spans"][row] if "spans" in refs else lax.div(row, span_rows)
 
         def q_index(which_band: _Index, member: Int[Array, " N"]) -> Int[Array, " N"]:

@@ -80,22 +80,31 @@ def shared_key_scores(args: SharedKeyArgs, card: Card) -> Float[Array, "R N"]:
         }
     )
     if args.score == "mass":
-        chunk_lse = _launch(operands, "normaliser", page_size, fold, card)
+        chunk_lse = _launch(operands, "normaliser", page_size, fold, False, card)
+        firsts = _CHUNK_KEYS * jnp.arange(chunk_lse.shape[1])
+        is_written = (firsts < union[1][:, None]) & (firsts + _CHUNK_KEYS > union[0][:, None])
+        chunk_lse = jnp.where(is_written[:, :, None, None], chunk_lse, MIN_LOGIT)
         max_lse = chunk_lse.max(1)
         lse = max_lse + jnp.log2(jnp.exp2(chunk_lse - max_lse[:, None]).sum(1))
         # An infinite normalizer makes the padding heads add nothing.
         operands["normalisers"] = jnp.where(by_step(jnp.ones((rows, heads), bool)), lse, jnp.inf)
-    scores = _launch(operands, args.score, page_size, fold, card).reshape(spans, padded_rows, -1)
-    return scores[:, :span_rows, :width].reshape(rows, width)
+    scores = _launch(operands, args.score, page_size, fold, args.fill, card)
+    return scores.reshape(spans, padded_rows, -1)[:, :span_rows, :width].reshape(rows, width)
 
 
 def _launch(
-    operands: dict[str, Shaped[Array, "..."]], mode: str, page_size: int, fold: int, card: Card
+    operands: dict[str, Shaped[Array, "..."]],
+    mode: str,
+    page_size: int,
+    fold: int,
+    fill: bool,
+    card: Card,
 ) -> Float[Array, "packs ..."]:
     """Runs one pass over the keys.
 
     Modes "relu" and "mass" return scores `[packs, pack_rows, N]`. Mode "normaliser" returns each
-    chunk's base-2 log-sum-exp, `[packs, chunks, steps, 64]`.
+    chunk's base-2 log-sum-exp, `[packs, chunks, steps, 64]`. A chunk that no row of a pack sees
+    gets -inf with `fill`, and is otherwise not written.
     """
     packs, steps, _, head_dim = operands["q"].shape
     slots, kv_heads, _ = operands["keys"].shape
@@ -229,15 +238,10 @@ def _launch(
         else:
             pl.when(any_visible)(lambda: score_chunk(masked=True))
 
-        @pl.when(~any_visible)
-        def _fill_masked() -> None:
-            if mode == "normaliser":
-                empty_lse = full(WGMMA_ROWS, MIN_LOGIT, PER_ROW)
+        if fill:
 
-                @pl.loop(0, steps)
-                def _(step: Int[Array, ""]) -> None:
-                    out[pack, chunk, step] = empty_lse
-            else:
+            @pl.when(~any_visible)
+            def _fill_masked() -> None:
                 out[pack, :, columns] = jnp.full((pack_rows, _CHUNK_KEYS), -jnp.inf, jnp.float32)
 
     out_shape: tuple[int, ...] = (packs, pack_rows, chunks * _CHUNK_KEYS)
