@@ -185,8 +185,7 @@ class EngineConfig(pydantic.BaseModel, frozen=True, strict=True):
     background_compilation: bool | None = _setting(
         Effect.NONE,
         None,
-        "Compile likely programs before they are needed. "
-        "By default on a GPU, unless there are several processes.",
+        "Compile likely programs before they are needed. By default on a GPU.",
     )
     generation_config: Literal["vllm", "auto"] = _setting(
         Effect.RESULTS, "vllm", "With auto, generation_config.json sets the sampling defaults."

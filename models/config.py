@@ -3,9 +3,9 @@
 import dataclasses
 
 from dsa_jax.errors import RefusalError
-from dsa_jax.models.layers.attention import AttentionSpec
-from dsa_jax.models.layers.block import LayerSpec, PartSpec
-from dsa_jax.models.layers.cache import CacheSizes, LayerCache
+from dsa_jax.models.layers.attention import SELECTING_ROLES, AttentionSpec
+from dsa_jax.models.layers.block import LayerSpec, MixerSpec, PartSpec
+from dsa_jax.models.layers.cache import CacheSizes, LayerCache, group_alike
 from dsa_jax.models.layers.experts import ExpertsSpec
 from dsa_jax.models.layers.fp8_format import Fp8Format
 from dsa_jax.models.layers.ngram_table import NgramTableSpec
@@ -60,6 +60,10 @@ class ModelConfig:
         return next(x.mixer for x in self.layers if isinstance(x.mixer, AttentionSpec))
 
     @property
+    def layers_with_state(self) -> int:
+        return sum(bool(x.ngrams) or not isinstance(x.mixer, AttentionSpec) for x in self.layers)
+
+    @property
     def parts(self) -> list[PartSpec]:
         """The distinct parts of its blocks."""
         return list(dict.fromkeys(part for x in self.layers for part in x.parts))
@@ -84,11 +88,17 @@ class ModelConfig:
         return [obstacle for part in self.parts if (obstacle := part.mesh_obstacle(mesh))]
 
     def roles(self, sparse: SparseConfig | None) -> tuple[Role, ...]:
-        """Each layer's role under a sparse plan, or without one."""
-        if sparse is None:
-            return tuple("dense" for _ in self.layers)
-        self.refuse_if_indexed()
-        return sparse.layer_roles(len(self.layers), self.attention_layers)
+        """Each layer's role under a sparse plan. Without one, only a trained indexer selects."""
+        if sparse is not None:
+            self.refuse_if_indexed()
+            return sparse.layer_roles(len(self.layers), self.attention_layers)
+
+        def role(mixer: MixerSpec) -> Role:
+            if not isinstance(mixer, AttentionSpec) or self.attention.indexer is None:
+                return "dense"
+            return "source" if mixer.indexer else "reuse"
+
+        return tuple(role(layer.mixer) for layer in self.layers)
 
     def refuse_if_indexed(self) -> None:
         """Refuses to plan sparse attention for a model that has its own."""
@@ -98,6 +108,14 @@ class ModelConfig:
                 "an indexer, which always selects its keys"
             )
 
+    def caches(self, sparse: SparseConfig | None) -> tuple[tuple[int, ...], ...]:
+        """The layers that share each of the model's caches."""
+        pairs = zip(self.layers, self.roles(sparse), strict=True)
+        return group_alike((x.mixer, x.ngrams, role in SELECTING_ROLES) for x, role in pairs)
+
     def cache_shapes(self, sizes: CacheSizes) -> list[LayerCache]:
         roles = self.roles(sizes.sparse)
-        return [x.cache_shapes(sizes, r) for x, r in zip(self.layers, roles, strict=True)]
+        return [
+            self.layers[first].cache_shapes(sizes, roles[first]).for_layers(1 + len(others))
+            for first, *others in self.caches(sizes.sparse)
+        ]

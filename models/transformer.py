@@ -1,25 +1,26 @@
 """The decoder that every family runs: an embedding, a stack of blocks and an LM head."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.config import ModelConfig
-from dsa_jax.models.layers.block import Block
 from dsa_jax.models.layers.cache import LayerCache
 from dsa_jax.models.layers.embedding import Embedding, LMHead
 from dsa_jax.models.layers.rows import pad_for_matmuls
-from dsa_jax.models.layers.segments import Segment
+from dsa_jax.models.layers.segments import Context, Segment
+from dsa_jax.models.layers.stack import Blocks, Kind, Place, for_each_layer
 from dsa_jax.models.layers.weights import Weights
+from dsa_jax.models.sparse_config import SparseConfig
 
 
-def build_blocks(weights: Weights, config: ModelConfig) -> nnx.List:
-    """The blocks under the scope `layers`."""
-    return nnx.List(
-        Block(weights / "layers" / i, spec, config.residual) for i, spec in enumerate(config.layers)
-    )
+class Forward(NamedTuple):
+    hidden: Float[Array, "R E"]  # The LM head's input.
+    tapped: Float[Array, "taps R E"]  # The outputs of the layers that were asked for.
+    caches: list[LayerCache]
 
 
 class Transformer(nnx.Module):
@@ -27,25 +28,61 @@ class Transformer(nnx.Module):
         self.config, residual = config, config.residual
         self.embedding = Embedding(weights, config.vocab_size, config.hidden_size)
         self.lm_head = LMHead(weights, self.embedding, residual.head_norm, config.tie_embeddings)
-        self.blocks = build_blocks(weights / "model", config)
+        self.blocks = Blocks(weights / "model", config)
         self.merger = residual.merger(weights / "model")
 
     def __call__(
-        self, tokens: Int[Array, " R"], segments: Sequence[Segment], caches: list[LayerCache]
-    ) -> tuple[list[Float[Array, "R E"]], list[LayerCache]]:
+        self,
+        tokens: Int[Array, " R"],
+        segments: Sequence[Segment],
+        caches: list[LayerCache],
+        sparse: SparseConfig | None = None,
+        *,
+        taps: Sequence[int] = (),
+        ngrams: Sequence[Float[Array, "R W"]] = (),
+        unroll: bool = False,
+    ) -> Forward:
         """The one forward pass, for prefill, decoding and a draft's verification.
 
-        Returns every block's output, since a draft reads several, and the written caches. The last
-        output is the LM head's input.
+        Args:
+            sparse: The plan that the caches were made for.
+            taps: The layers whose outputs to return too.
+            ngrams: What `look_up_ngrams` returns.
+            unroll: Gives each layer its own code. That compiles for longer and runs sooner, since
+                XLA records no loop into a CUDA graph without a cost.
         """
         x = jnp.tile(self.embedding(pad_for_matmuls(tokens)), self.config.residual.streams)
+        by_table = dict(zip((table.prefix for table in self.config.tables), ngrams, strict=True))
+        context = self.config.attention.context(segments)._replace(tokens=tokens, ngrams=by_table)
+        layers = self.blocks.layers(sparse, any(x.sparsity is not None for x in segments))
+        distinct = sorted(set(taps))
+        tap_of = [distinct.index(i) if i in taps else len(distinct) for i in range(len(layers))]
+
+        type Carry = tuple[Array, list[LayerCache], Context, Array]
+
+        def apply(kind: Kind, place: Place, carry: Carry) -> Carry:
+            x, caches, context, tapped = carry
+            x, caches, context = self.blocks.apply(kind, place, x, caches, context)
+            if taps and (not isinstance(place.number, int) or place.number in taps):
+                tapped = tapped.at[jnp.array(tap_of)[place.number]].set(x, mode="drop")
+            return x, caches, context, tapped
+
+        carry = x, caches, context, jnp.zeros((len(distinct), *x.shape), x.dtype)
+        for run in [[layer] for layer in layers] if unroll else [layers]:
+            carry = for_each_layer(run, apply, carry)
+        x, caches, _, tapped = carry
+        hidden = x if self.merger is None else self.merger(x)
+        if list(taps) != distinct:
+            tapped = tapped[jnp.array([tap_of[layer] for layer in taps])]
+        return Forward(hidden[: len(tokens)], tapped[:, : len(tokens)], caches)
+
+    def look_up_ngrams(
+        self, tokens: Int[Array, " R"], segments: Sequence[Segment], caches: list[LayerCache]
+    ) -> tuple[Float[Array, "R W"], ...]:
+        """The rows' embeddings in each table on the host. A layer with one has its own cache."""
         context = self.config.attention.context(segments)._replace(tokens=tokens)
-        sparse = next((s.sparsity.config for s in segments if s.sparsity is not None), None)
-        outputs, written = [], []
-        for block, cache, role in zip(self.blocks, caches, self.config.roles(sparse), strict=True):
-            x, cache, context = block(x, cache, context, role)
-            outputs.append(x[: len(tokens)])
-            written.append(cache)
-        if self.merger is not None:
-            outputs[-1] = self.merger(x)[: len(tokens)]
-        return outputs, written
+        return tuple(
+            self.blocks[i].ngrams.look_up(caches[kind.cache].state[1], context)
+            for i, (kind, _) in enumerate(self.blocks.layers(None))
+            if self.config.layers[i].ngrams
+        )

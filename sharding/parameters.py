@@ -5,15 +5,16 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, Int, Shaped
 
-from dsa_jax.pallas_kernels.common.arrays import cdiv
+from dsa_jax.pallas_kernels.common.arrays import cdiv, take_layer
 from dsa_jax.sharding.mesh import TP
 
 type Index = tuple[slice, ...]
@@ -69,6 +70,11 @@ class Parameter:
     @property
     def cut_axis(self) -> int | None:
         return next((i for i, axis in enumerate(self.axes) if MESH_AXES[axis] == TP), None)
+
+    @property
+    def unnamed(self) -> Self:
+        """What it has in common with the like parameter of another layer."""
+        return dataclasses.replace(self, tensors=tuple(x._replace(name="") for x in self.tensors))
 
     @functools.cached_property  # Sizing asks many times.
     def local_shape(self) -> tuple[int, ...]:
@@ -131,12 +137,19 @@ class Parameter:
 
     def assemble(self, mesh: Mesh, held: Callable[[Tensor, int], Any]) -> Any:
         """The array on the mesh, where `held(tensor, rank)` is what a rank holds of a tensor."""
+
+        def join_held(rank: int, device: jax.Device) -> Any:
+            # Committed to the device, so that loading and updating share one program to join.
+            return join([jax.device_put(held(x, rank), device) for x in self.tensors_of(rank)])
+
+        return self.from_shards(mesh, join_held)
+
+    def from_shards(self, mesh: Mesh, make: Callable[[int, jax.Device], Any]) -> Any:
+        """The array on the mesh, where `make(rank, device)` is a rank's shard on that device."""
         shards = []
         for rank, devices in self.devices_by_rank(mesh).items():
             with jax.default_device(devices[0]):
-                # Committed to the device, so that loading and updating share one program to join.
-                tensors = self.tensors_of(rank)
-                shard = _join([jax.device_put(held(x, rank), devices[0]) for x in tensors])
+                shard = make(rank, devices[0])
             # Waiting frees the host's copy before the next is read.
             shards += jax.block_until_ready([jax.device_put(shard, d) for d in devices])
 
@@ -180,6 +193,50 @@ class Parameter:
         return jax.ShapeDtypeStruct(self._over_mesh(local_shape), dtype, sharding=sharding)
 
 
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """Describes one array that holds the like parameters of several layers, along a first axis."""
+
+    layers: tuple[Parameter, ...]
+
+    def __hash__(self) -> int:
+        return hash(self.layers[0].tensors[0])  # With experts, there are thousands of tensors.
+
+    def abstract(self, mesh: Mesh | None = None) -> Any:
+        sharding = mesh and NamedSharding(mesh, PartitionSpec(None, *self.layers[0].spec))
+        return jax.tree.map(
+            lambda x: x.update(shape=(len(self.layers), *x.shape), sharding=sharding),
+            self.layers[0].abstract(),
+        )
+
+    def zeros(self, mesh: Mesh) -> Any:
+        return zeros_on_mesh(self.abstract(mesh))
+
+    def take(self, stacked: Any, layer: int) -> Any:
+        return _take_layer(stacked, np.int32(layer))
+
+    def put(self, stacked: Any, layer: int, loaded: Any) -> Any:
+        """Writes a layer in place, which consumes `stacked`."""
+        return jax.block_until_ready(_put_layer(stacked, np.int32(layer), loaded))
+
+
+@jax.jit
+def _take_layer[T](stacked: T, layer: Int[Array, ""]) -> T:
+    return jax.tree.map(lambda x: take_layer(x, layer), stacked)
+
+
+@functools.partial(jax.jit, donate_argnames="stacked")
+def _put_layer[T](stacked: T, layer: Int[Array, ""], loaded: T) -> T:
+    return jax.tree.map(
+        lambda x, y: lax.dynamic_update_index_in_dim(x, y, layer, 0), stacked, loaded
+    )
+
+
+def zeros_on_mesh[T](shapes: T) -> T:
+    """Arrays of zeros, for a tree of `jax.ShapeDtypeStruct`s with shardings."""
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
+
+
 def pad_to(x: Shaped[Array, "..."], shape: tuple[int, ...]) -> Shaped[Array, "..."]:
     """Pads the end of each axis with zeros."""
     if x.shape == shape:
@@ -187,6 +244,6 @@ def pad_to(x: Shaped[Array, "..."], shape: tuple[int, ...]) -> Shaped[Array, "..
     return jnp.pad(x, [(0, size - n) for size, n in zip(shape, x.shape, strict=True)])
 
 
-def _join[T](parts: list[T]) -> T:
+def join[T](parts: list[T]) -> T:
     """Concatenates arrays, or each array of equal pytrees, along the first axis."""
     return parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: lax.concatenate(x, 0), *parts)

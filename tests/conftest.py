@@ -27,11 +27,10 @@ import jax
 import pytest
 
 from dsa_jax.pallas_kernels.common import dispatch
-from dsa_jax.runtime import bursts, program_store, runner_config
+from dsa_jax.runtime import program_store, runner_config
 from tests.cards import CARDS, H100, imitate
 
 runner_config.BACKGROUND_PLATFORMS = ()  # Hundreds of engines would each compile ahead.
-bursts.PLATFORMS = ()  # Many tests count steps. Those of bursts ask for them.
 program_store.PLATFORMS = ()  # A kept program would not see the code that a test patches.
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.default_backend() == "cpu":

@@ -12,7 +12,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -21,11 +20,12 @@ from dsa_jax import LLM, SamplingParams, SparseConfig
 from dsa_jax.common.progress import Progress
 from dsa_jax.config import EngineConfig
 from dsa_jax.engine import executor
-from dsa_jax.engine.buckets import choose_bucket
-from dsa_jax.engine.scheduler import Work
+from dsa_jax.engine.cache.pages import PagePool
+from dsa_jax.engine.cost import CostModel
+from dsa_jax.engine.results import ResultReader
+from dsa_jax.engine.scheduler import Scheduler
 from dsa_jax.engine.sequence import Sequence
-from dsa_jax.engine.step import Step
-from dsa_jax.runtime.compilation import Programs
+from dsa_jax.runtime.programs import Programs
 from dsa_jax.runtime.runner_config import resolve
 from dsa_jax.runtime.weights import abstract_models
 from dsa_jax.sharding.mesh import build_mesh
@@ -103,7 +103,7 @@ def preemptions(llm):
 def assert_idle(llm):
     assert not llm._engine.has_unfinished_requests and not llm._engine.intake.queue
     for scheduler in llm._engine.intake.replicas + llm._engine.scheduler.replicas:
-        assert scheduler.pool.num_free == scheduler.limits.num_pages
+        assert scheduler.cache.pool.num_free == scheduler.limits.num_pages
         assert not scheduler.running and not scheduler.waiting
 
 
@@ -120,20 +120,36 @@ def assert_reproduces(llm, cases, tokens=48):
 
 def rounds_of(llm, cases):
     """Each request's rounds, as the expected files hold them, and the results."""
-    engine, proposals = llm._engine, collections.defaultdict(list)
+    runner, proposals, outputs = llm._engine.runner, collections.defaultdict(list), []
+    step, append = runner.step, ResultReader._append
 
-    def spy(launched):
-        placement, emitted, _ = launched.segments[-1]
-        if emitted.proposals is not None:
-            found = jax.device_get(emitted.proposals).tolist()
-            for i, s in placement.emitters.items():
-                if s.finish_reason is None:
-                    anchor = {"anchor_position": len(s.token_ids) - 1, "proposals": found[i]}
-                    proposals[tuple(s.token_ids[: s.prompt_len])].append(anchor)
-        type(engine)._read(engine, launched)
+    def spy_on_step(*arguments):
+        outputs.append(step(*arguments))
+        return outputs[-1]
+
+    def spy_on_reading(self, sequence, tokens, found, first_row):
+        if len(sequence.accepted) > len(
+            own := proposals[tuple(sequence.token_ids[: sequence.prompt_len])]
+        ):
+            rows = slice(first_row + 1, first_row + runner.config.limits.round_rows)
+            output = next(x for x in outputs if anchored(x, sequence, first_row))
+            proposed = np.asarray(output.proposals)[rows].tolist()
+            own.append({"anchor_position": len(sequence.token_ids) - 1, "proposals": proposed})
+        append(self, sequence, tokens, found, first_row)
+
+    def anchored(output, sequence, row):
+        if output.proposals is None or row >= len(output.rows):
+            return False
+        seat, length, _, token = np.asarray(output.rows)[row]
+        return (seat, length, token) == (
+            sequence.seat,
+            len(sequence.token_ids),
+            sequence.token_ids[-1],
+        )
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine, "_read", spy)
+        patch.setattr(runner, "step", spy_on_step)
+        patch.setattr(ResultReader, "_append", spy_on_reading)
         results = llm.generate([case["prompt"] for case in cases], greedy())
     assert token_ids(results) == [case["greedy_ids"] for case in cases]
     assert_idle(llm)
@@ -151,9 +167,9 @@ def watching_launches(watch):
     """Calls `watch(runner, step)` before each step is launched."""
     launch = executor.launch
 
-    def spy(runner, step, upcoming_steps):
+    def spy(runner, step):
         watch(runner, step)
-        return launch(runner, step, upcoming_steps)
+        return launch(runner, step)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(executor, "launch", spy)
@@ -218,9 +234,19 @@ def abstract_programs(model, **keywords):
 
 def bucket_of(config, kind, cached, extend=1, requests=1, rest=0):
     """Of a "prefill" or "decode" step of equal requests, whose prompts have `rest` more tokens."""
-    sequence = Sequence([1] * (cached + extend + rest), greedy(), 2**30)
-    work = [Work(sequence, cached, cached + extend, True)] * requests
-    return choose_bucket(Step(**{kind: work}, round_rows=config.limits.round_rows), config)
+    limits = config.limits
+    pages = requests * limits.pages_for(cached + extend + rest + limits.round_rows)
+    scheduler = Scheduler(limits, CostModel(config))
+    for replica in scheduler.replicas:
+        replica.cache.pool = PagePool(pages)
+    for i in range(requests):
+        sequence = Sequence([i] * (cached + extend + rest), greedy(), limits.max_model_len + 1)
+        replica = scheduler.replicas[i % limits.mesh.dp]
+        assert replica.cache.allocate(sequence, sequence.length)
+        sequence.replica, sequence.cached_len = i % limits.mesh.dp, cached
+        sequence.decoding, sequence.snapshots_due = kind == "decode", []
+        replica.running.append(sequence)
+    return scheduler.schedule().bucket
 
 
 def traced_step(model, kind, cached, extend=1, requests=1, rest=0, **keywords):

@@ -16,10 +16,11 @@ from dsa_jax.errors import RefusalError
 from dsa_jax.models.loading.fingerprint import fingerprint, legacy_fingerprint
 from dsa_jax.runtime import weights
 from dsa_jax.runtime.backends import check_backends
-from dsa_jax.runtime.bursts import with_bursts
+from dsa_jax.runtime.buckets import buckets_of
 from dsa_jax.runtime.compile_cache import enable_compile_cache
 from dsa_jax.runtime.device_memory import DeviceMemory, running_on
 from dsa_jax.runtime.memory import describe_shrinking, fit_memory
+from dsa_jax.runtime.programs import Programs
 from dsa_jax.runtime.runner import Runner
 from dsa_jax.runtime.runner_config import RunnerConfig, resolve
 from dsa_jax.runtime.split_runners import RemoteRunner, SendingRunner, require_separate_autotuning
@@ -63,7 +64,7 @@ def build_engine(settings: EngineConfig) -> Engine:
     for before, after, memory in zip(wanted, configs, memories, strict=True):
         if message := describe_shrinking(before.limits, after.limits, memory):
             warn(message)
-    config = configs[0] = with_bursts(configs[0], local_devices[0])
+    config = configs[0]
     _warn_of_idle_features(settings, configs[-1])  # The mesh that prefills.
     weights.check_sources(config, sources)
 
@@ -77,9 +78,11 @@ def build_engine(settings: EngineConfig) -> Engine:
             if not mesh.local_devices:
                 runners.append(RemoteRunner(own, mesh))
                 continue
+            programs = Programs(weights.abstract_models(own, mesh, sources), own, mesh, progress)
+            # Every request ends in the smallest decode step, and XLA compiles it during the load.
+            programs.start(programs.keys_of(buckets_of(own.limits)[0], samples=False))
             arrays = weights.load_arrays(own, sources, mesh, progress)
-            models = weights.build_models(own, arrays, mesh)
-            runners.append(runner_class(models, own, mesh, progress))
+            runners.append(runner_class(weights.build_models(own, arrays, mesh), programs))
             stores.append(WeightStore(runners[-1], arrays))
     loaded = Loaded(*fingerprints, seconds=time.perf_counter() - start)
     processor = Processor(

@@ -8,14 +8,16 @@ from typing import NamedTuple
 from dsa_jax.common.progress import Progress
 from dsa_jax.config import EngineConfig
 from dsa_jax.engine import executor
-from dsa_jax.engine.buckets import every_bucket, likely_buckets
-from dsa_jax.engine.data_parallel import DataParallelScheduler
+from dsa_jax.engine.cost import CostModel
 from dsa_jax.engine.executor import Launched
+from dsa_jax.engine.forecast import likely_buckets
 from dsa_jax.engine.processor import Processor
 from dsa_jax.engine.request import Request
 from dsa_jax.engine.results import ResultReader
+from dsa_jax.engine.scheduler import Scheduler
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.errors import RefusalError
+from dsa_jax.runtime.buckets import buckets_of
 from dsa_jax.runtime.device_memory import running_on
 from dsa_jax.runtime.runner import Runner
 from dsa_jax.runtime.weight_store import WeightStore
@@ -49,8 +51,7 @@ class Engine:
         device: The first of those devices.
         cache_is_asleep: The caches have been freed, until `rollouts.wake_up`.
         missing_tensors: The names of those that an update must give before anything can run.
-        interleaves: No stream waits long for a prefill. Steps over a long context get fewer rows,
-            and decoding that cannot ride in a prefill step takes turns with it.
+        interleaves: No stream waits long for a prefill: steps over a long context get fewer rows.
     """
 
     def __init__(
@@ -76,11 +77,15 @@ class Engine:
         self._updated: dict[Request, None] = {}
         self._aborted: list[Request] = []
         self._busy = self._needs_restart = self._cache_is_lost = False
+        self._has_new_requests = False
+        with self.on_device():
+            self._costs = [CostModel(runner.config) for runner in runners]
         self._reset_schedulers()
-        if self.config.background_compilation:
-            for runner, prefills, decodes in self._duties():
-                runner.programs.compile_ahead(likely_buckets(runner.config, prefills, decodes))
-                runner.programs.queue.set_spare_time(True)
+        for runner in runners:
+            usual = [bucket for bucket in buckets_of(runner.config.limits) if not bucket.extras]
+            usual.sort(key=lambda bucket: (not bucket.rows, -bucket.total_rows))
+            runner.programs.compile_ahead(usual, soon=False)
+            runner.programs.queue.set_spare_time(True)
 
     @property
     def compile_seconds(self) -> float:
@@ -106,7 +111,7 @@ class Engine:
         """Hold `lock` to read it while another thread steps."""
         replicas = [x for scheduler in {self.intake, self.scheduler} for x in scheduler.replicas]
         running = sum(len(replica.running) for replica in replicas)
-        free = sum(replica.pool.num_free for replica in replicas)
+        free = sum(replica.cache.pool.num_free for replica in replicas)
         pages = sum(replica.limits.num_pages for replica in replicas)
         return Load(running, len(self._live) - running, 1 - free / pages)
 
@@ -117,6 +122,7 @@ class Engine:
                 self.scheduler.forget_history()
             self._live |= dict.fromkeys(request.sequences, request)
             self.intake.queue.extend(request.sequences)
+            self._has_new_requests = True
 
         self._transact(add)
 
@@ -140,6 +146,8 @@ class Engine:
                 for runner in self.runners:
                     runner.reset_cache()
                 self._cache_is_lost = False
+            if self._has_new_requests:
+                self._compile_ahead()
             self._launch_and_read()
             updated, self._updated = self._updated, {}
             return list(updated)
@@ -171,6 +179,16 @@ class Engine:
     def on_device(self) -> contextlib.AbstractContextManager[None]:
         """The context for all work on the engine's devices."""
         return running_on(self.device, self.config.limits.num_pages)
+
+    def _compile_ahead(self) -> None:
+        """Starts on the programs that the present requests are likely to need."""
+        self._has_new_requests, sequences = False, list(self._live)
+        for runner in self.runners:
+            if runner.programs.is_incomplete and runner.config.background_compilation:
+                samples = any(sequence.needs for sequence in sequences)
+                buckets = likely_buckets(runner.config.limits, sequences)
+                keys = (key for x in buckets for key in runner.programs.keys_of(x, samples))
+                runner.programs.compile_ahead(keys, soon=True)
 
     def _attach_weights(self) -> None:
         self.require_ready()
@@ -215,9 +233,9 @@ class Engine:
 
     def _read(self, launched: Launched) -> None:
         sequences = self._reader.read(launched, self._live, self.scheduler.round_sizes)
-        self._updated.update((self._live[s], None) for s in sequences if not s.is_spoilt)
+        self._updated.update((self._live[s], None) for s in sequences if not s.has_nan_logits)
         # NaN in a page would spread to the sequence that gets the page next.
-        if any(sequence.is_spoilt for sequence in sequences):
+        if any(sequence.has_nan_logits for sequence in sequences):
             self._restart()
         else:
             self._remove(sequence for sequence in sequences if sequence.finished)
@@ -229,27 +247,22 @@ class Engine:
             for scheduler in {self.intake, self.scheduler}:
                 scheduler.remove(leaving)
 
-    # An engine with a prefill mesh overrides these four.
-
-    def _duties(self) -> list[tuple[Runner, bool, bool]]:
-        """Each runner, whether it prefills, and whether it decodes."""
-        return [(self.runner, True, True)]
+    # An engine with a prefill mesh overrides these three.
 
     def _compile_all(self) -> None:
-        for runner, prefills, decodes in self._duties():
-            buckets = every_bucket(runner.config, prefills, decodes)
-            runner.programs.compile(executor.programs_for_any_request(buckets, runner.config))
+        for runner in self.runners:
+            runner.programs.compile(runner.programs.all_keys)
 
     def _reset_schedulers(self) -> None:
         """`intake` is the scheduler that new sequences go to, and `scheduler` decodes."""
-        self.intake = self.scheduler = DataParallelScheduler(self.config.limits)
+        self.intake = self.scheduler = Scheduler(self.config.limits, self._costs[0])
         self._launched: Launched | None = None
 
     def _launch_and_read(self) -> None:
         previous, self._launched = self._launched, None
         if step := self.scheduler.schedule(self.interleaves):
-            self._launched = executor.launch(self.runner, step, self.scheduler.upcoming_steps)
+            self._launched = executor.launch(self.runner, step)
         if previous is not None:
             self._read(previous)
         if self._launched is not None:
-            self._launched = executor.launch_samplers(self._launched)
+            self._launched = executor.launch_sampler(self._launched)

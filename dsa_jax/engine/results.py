@@ -6,14 +6,13 @@ from collections.abc import Container
 import numpy as np
 from jaxtyping import Float
 
-from dsa_jax.engine.batches import Placement
 from dsa_jax.engine.executor import Launched
 from dsa_jax.engine.round_sizes import RoundSizes
-from dsa_jax.engine.scheduler import Work
 from dsa_jax.engine.sequence import Sequence
+from dsa_jax.engine.step import Work
 from dsa_jax.outputs import Logprob, Logprobs
+from dsa_jax.runtime.batch import UNUSED
 from dsa_jax.runtime.runner import Runner
-from dsa_jax.runtime.step_types import Emitted
 from dsa_jax.sampling.logprobs import TopLogprobs
 from dsa_jax.sharding import hosts
 from dsa_jax.sharding.vocabulary import NO_TOKEN
@@ -37,53 +36,52 @@ class ResultReader:
     def read(
         self, launched: Launched, live: Container[Sequence], round_sizes: RoundSizes
     ) -> list[Sequence]:
-        """Waits for the step, and returns the live sequences that it added to, ended or spoilt."""
+        """Waits for the step, and returns the live sequences that it changed."""
         if launched.hidden is not None:
             hidden = hosts.fetch(launched.hidden)
-            for work, rows in launched.prompt_rows:
+            for work, rows in launched.passes[0].placement.prompt_rows:
                 self._read_prompt_logprobs(work, hidden[rows], launched.runner)
-        sequences = []
-        on_host = launched.runner.to_host([segment.emitted for segment in launched.segments])
-        for segment, emitted in zip(launched.segments, on_host, strict=True):
-            own = self._read_tokens(emitted, segment.placement, live)
-            if emitted.proposals is not None:
-                round_sizes.count([s.accepted[-1] for s in own], emitted.tokens.shape[1])
-            sequences += own
-        return sequences
+        rows, changed = max(launched.bucket.round_rows, 1), dict[Sequence, None]()
+        on_host = launched.runner.to_host([emitted for _, emitted in launched.passes])
+        for (placement, _), emitted in zip(launched.passes, on_host, strict=True):
+            tokens, accepted = emitted.tokens.reshape(-1, rows).tolist(), []
+            for i, sequence in placement.emitters.items():
+                # Steps are launched before it is known that a sequence has stopped.
+                if sequence not in live or sequence.finished or sequence.has_nan_logits:
+                    continue
+                changed[sequence], own = None, tokens[i]
+                sequence.in_flight -= 1
+                if rows > 1:
+                    own = [token for token in own if token != UNUSED]
+                    if i in placement.decoding:
+                        accepted.append(len(own) - 1)
+                        sequence.accepted.append(len(own) - 1)
+                self._append(sequence, own, emitted.logprobs, i * rows)
+            if accepted:
+                round_sizes.count(accepted, rows)
+                self.stats.rounds += len(accepted)
+                self.stats.accepted += sum(accepted)
+        return list(changed)
 
-    def _read_tokens(
-        self, emitted: Emitted, placement: Placement, live: Container[Sequence]
-    ) -> list[Sequence]:
-        tokens, accepted = emitted.tokens.tolist(), emitted.count_accepted().tolist()
-        # Steps are launched before it is known that a sequence has stopped.
-        emitters = {
-            i: s
-            for i, s in placement.emitters.items()
-            if s in live and not (s.finished or s.is_spoilt)
-        }
-        for i, sequence in emitters.items():
-            sequence.in_flight -= 1
-            if emitted.proposals is not None:
-                sequence.accepted.append(accepted[i])
-                self.stats.rounds += 1
-                self.stats.accepted += accepted[i]
-            count = sequence.params.logprobs
-            for j, token in enumerate(tokens[i][: accepted[i] + 1]):
-                if token == NO_TOKEN:
-                    sequence.spoil()
-                    break
-                if sequence.rules and (dead_end := sequence.rules.dead_end):
-                    sequence.fail(dead_end)
-                    break
-                logprobs = None
-                if count is not None:
-                    assert emitted.logprobs is not None
-                    logprobs = self._row(emitted.logprobs, (i, j), count, sequence)
-                sequence.append(token, logprobs)
-                self.stats.tokens += 1
-                if sequence.finished:
-                    break
-        return list(emitters.values())
+    def _append(
+        self, sequence: Sequence, tokens: list[int], found: TopLogprobs | None, first_row: int
+    ) -> None:
+        count = sequence.params.logprobs
+        for row, token in enumerate(tokens, first_row):
+            if token == NO_TOKEN:
+                sequence.note_nan_logits()
+                return
+            if sequence.rules and (dead_end := sequence.rules.dead_end):
+                sequence.fail(dead_end)
+                return
+            logprobs = None
+            if count is not None:
+                assert found is not None
+                logprobs = self._row(found, row, count, sequence)
+            sequence.append(token, logprobs)
+            self.stats.tokens += 1
+            if sequence.finished:
+                return
 
     def _read_prompt_logprobs(
         self, work: Work, hidden: Float[np.ndarray, "rows E"], runner: Runner
@@ -99,9 +97,7 @@ class ResultReader:
             entries = [self._row(found, i, count, sequence) for i in range(len(rows))]
             sequence.prompt_logprobs += entries
 
-    def _row(
-        self, found: TopLogprobs, index: int | tuple[int, int], count: int, sequence: Sequence
-    ) -> Logprobs:
+    def _row(self, found: TopLogprobs, index: int, count: int, sequence: Sequence) -> Logprobs:
         """The entry of a row's own token, and those of the `count` likeliest."""
         own, *others = zip(found.ids[index].tolist(), found.values[index].tolist(), strict=True)
         likeliest = sorted(others, key=lambda pair: -pair[1])[:count]

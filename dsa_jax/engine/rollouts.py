@@ -42,7 +42,9 @@ def update_weights(engine: Engine, weights: NamedWeights) -> None:
         except BaseException as error:
             written = {name for update in updates for name in update.written}
             if written:
-                engine.missing_tensors |= written | unset
+                engine.missing_tensors |= written.union(
+                    unset, *(x.lost_tensors for x in engine.stores)
+                )
                 engine.reset_prefix_cache()
             if written and isinstance(error, RefusalError):
                 raise RefusalError(

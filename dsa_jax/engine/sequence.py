@@ -1,6 +1,5 @@
 """One completion of one prompt, from the queue to its last token."""
 
-import copy
 import secrets
 from collections.abc import Collection
 
@@ -17,7 +16,7 @@ _NOT_FINITE = "the model's logits are NaN or infinite: its weights are damaged, 
 
 
 class Sequence:
-    """Always `cached_len <= length <= max_len`.
+    """One of a request's completions. Always `cached_len <= length <= max_len`.
 
     Attributes:
         token_ids: The prompt, and the output that the host has read.
@@ -27,16 +26,18 @@ class Sequence:
         in_flight: Launched steps that will give it tokens, and that the host has not read.
         accepted: How many of a draft's proposals each round accepted.
         num_cached_tokens: Prompt tokens that the prefix cache had when it was first admitted.
-        page_hashes: Of its first pages, as far as they have been needed.
+        page_hashes: By page size: of its first pages, as far as they have been needed.
+        turn: When it last decoded, among sequences that take turns.
         replica: The `dp` replica that it was given to.
         seat: Its index in that replica's per-sequence arrays.
         pages: The pages that it holds there, in order.
         cached_len: Positions whose keys are written, or will be by a launched step.
         published_pages: How many of its pages the prefix cache has been told of.
+        pages_on_device: How many of them its seat has been told of.
         state_source: The snapshot that holds its recurrent state, until its seat does.
         snapshots_due: The positions ahead at which its prefill keeps a snapshot, in order.
         decoding: Its prefill has been launched to the end.
-        is_spoilt: Its logits were not finite, so nothing on the device can be trusted.
+        has_nan_logits: Its logits were not finite, so nothing on the device can be trusted.
     """
 
     def __init__(
@@ -56,8 +57,7 @@ class Sequence:
         self.rules = None if rules is None else RuleState(rules)
         # Worked out once, since every step asks.
         self.has_penalties = settings.has_penalties(params)
-        self.needs_sampler = settings.needs_sampler(params) or rules is not None
-        self.needs_search = settings.needs_search(params)
+        self.needs = settings.Needs.of(params, has_masks=rules is not None)
 
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs | None] = [None]
@@ -70,28 +70,20 @@ class Sequence:
         self._tokenizer = tokenizer if params.detokenize else None
         self._detokenizer: Detokenizer | None = None
         self._detokenized_len = self.prompt_len
-        self.is_spoilt = self._was_spoilt = False
+        self.has_nan_logits = self._had_nan_logits = False
 
         self.num_cached_tokens: int | None = None
-        self.page_hashes: list[bytes] = []
-        self.in_flight = self.replica = 0
+        self.page_hashes: dict[int, list[bytes]] = {}
+        self.in_flight = self.replica = self.turn = 0
         self.leave_device()
 
     def leave_device(self) -> None:
         self.seat = NO_SEAT
         self.pages: list[int] = []
-        self.cached_len = self.published_pages = 0
+        self.cached_len = self.published_pages = self.pages_on_device = 0
         self.state_source: int | None = None
         self.snapshots_due: list[int] = []
         self.decoding = False
-
-    def __deepcopy__(self, memo: dict[int, object]) -> "Sequence":
-        """A copy to try scheduling on, as if the launched steps had been read."""
-        twin = copy.copy(self)
-        twin.token_ids, twin.in_flight = self.token_ids + [0] * self.in_flight, 0
-        twin.pages, twin.page_hashes = list(self.pages), list(self.page_hashes)
-        twin.snapshots_due = list(self.snapshots_due)
-        return twin
 
     @property
     def finished(self) -> bool:
@@ -121,16 +113,16 @@ class Sequence:
         self.error = error
         self._finish("error", None, len(self.token_ids))
 
-    def spoil(self) -> None:
+    def note_nan_logits(self) -> None:
         """Notes that its logits are not finite. It fails if that has happened before.
 
         The first time, the NaN may be one that an aborted or preempted sequence left in a page.
         """
-        if self._was_spoilt:
+        if self._had_nan_logits:
             self.fail(_NOT_FINITE)
         elif len(self.token_ids) == self.prompt_len:
             self.prompt_logprobs = [None]  # They come from the same pages.
-        self.is_spoilt = self._was_spoilt = True
+        self.has_nan_logits = self._had_nan_logits = True
 
     def abort(self) -> None:
         """Ends it where it is, once the engine has let go of it."""
@@ -141,7 +133,7 @@ class Sequence:
         """Takes it off the device after NaN, or an exception that may have cut `append` short."""
         self.leave_device()
         self.in_flight = 0
-        self.is_spoilt = False
+        self.has_nan_logits = False
         self._detokenizer, self._detokenized_len = None, self.prompt_len
         del self.logprobs[len(self.token_ids) - self.prompt_len :]
         if self.rules is not None:

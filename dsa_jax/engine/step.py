@@ -1,32 +1,55 @@
 """What the scheduler hands to the executor."""
 
 import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from dsa_jax.engine.scheduler import Work
-from dsa_jax.engine.shared_prefixes import Group
+from dsa_jax.engine.sequence import Sequence
+from dsa_jax.runtime.buckets import Bucket
+
+
+class Work(NamedTuple):
+    """The positions `[start, end)` of a sequence, to compute in one step or burst.
+
+    Only the device knows where a draft's round starts. Its rows lie somewhere within these.
+    """
+
+    sequence: Sequence
+    start: int
+    end: int
+    emits: bool = True  # It reaches the sequence's newest token, and so yields the next.
+    steps: int = 1  # It takes part in this many of a burst's last steps.
+    state_source: int | None = None  # The entry that holds its state at `start`, if not its seat.
+    snapshots: tuple[tuple[int, int], ...] = ()  # Positions, and the entries that keep their state.
+
+
+class Group(NamedTuple):
+    """Decoding sequences whose first `length` positions lie in the same pages."""
+
+    members: list[Sequence]
+    length: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One forward pass. With both kinds of work it is a mixed step. Work is in order of replica.
+    """One forward pass, or a *burst* of several that only decode. Work is in order of replica.
 
     Attributes:
-        round_rows: The rows of each decoding sequence. Above 1, they are a draft's round.
         groups: The decoding sequences that read their common prefix together.
-        repeats: Above 1 it is a burst: this many decode steps of the same sequences, in a row.
     """
 
+    bucket: Bucket
     prefill: list[Work] = dataclasses.field(default_factory=list)
     decode: list[Work] = dataclasses.field(default_factory=list)
-    round_rows: int = 1
     groups: list[Group] = dataclasses.field(default_factory=list)
-    repeats: int = 1
-
-    @property
-    def segments(self) -> list[list[Work]]:
-        """The kinds of work that it has, in the order of `Bucket.segments`."""
-        return [work for work in (self.prefill, self.decode) if work]
 
     @property
     def work(self) -> list[Work]:
         return self.prefill + self.decode
+
+    def runs(self) -> Iterator[tuple["Step", int]]:
+        """The parts of a burst in which the same sequences decode, each with its steps."""
+        lengths = sorted({work.steps for work in self.work}, reverse=True)
+        for longest, next_longest in zip(lengths, [*lengths[1:], 0], strict=True):
+            decode = [work for work in self.decode if work.steps >= longest]
+            yield dataclasses.replace(self, decode=decode), longest - next_longest

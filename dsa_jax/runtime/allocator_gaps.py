@@ -15,16 +15,17 @@ import numpy as np
 
 from dsa_jax.runtime.device_memory import free_bytes
 
-_WALL = 64 << 10
-_GAPS = [_WALL << i for i in range(10)] * 3
-GAP_BYTES = sum(_GAPS) + _WALL * len(_GAPS)
+_SEPARATOR = 64 << 10
+_GAPS = [_SEPARATOR << i for i in range(10)] * 3
+GAP_BYTES = sum(_GAPS) + _SEPARATOR * len(_GAPS)
 
 
 def leave_gaps(device: jax.Device) -> list[jax.Array]:
-    """The walls between the gaps, which the caller must keep. A nearly full pool gets none."""
+    """The separators between the gaps, which the caller must keep. A nearly full pool gets none."""
     if device.platform != "gpu" or free_bytes(device) < 2 * GAP_BYTES:
         return []
-    pairs = [[jax.device_put(np.zeros(n, "u1"), device) for n in (gap, _WALL)] for gap in _GAPS]
+    sizes = [(gap, _SEPARATOR) for gap in _GAPS]
+    pairs = [[jax.device_put(np.zeros(n, "u1"), device) for n in pair] for pair in sizes]
     for gap, _ in jax.block_until_ready(pairs):
         gap.delete()
-    return [wall for _, wall in pairs]
+    return [separator for _, separator in pairs]

@@ -5,10 +5,10 @@ import math
 
 from dsa_jax.models.layers.cache import total_bytes
 from dsa_jax.pallas_kernels.indexer import MEMORY_BUDGET
-from dsa_jax.runtime.limits import TRANSFER_CHUNK_TOKENS
+from dsa_jax.runtime.limits import SPAN_ROWS, TRANSFER_CHUNK_TOKENS
 from dsa_jax.runtime.runner_config import RunnerConfig
-from dsa_jax.runtime.sampler_step import SAMPLER_CHUNK_ROWS
-from dsa_jax.runtime.steps import PROMPT_LOGPROB_CHUNK_ROWS
+from dsa_jax.runtime.sampler import SAMPLER_CHUNK_ROWS
+from dsa_jax.runtime.step import PROMPT_LOGPROB_CHUNK_ROWS
 from dsa_jax.runtime.weights import fp8_parameters, parameters
 
 _WORD = 4  # Bytes in a float32 or an int32.
@@ -41,14 +41,12 @@ def footprint(config: RunnerConfig) -> Footprint:
         weights += 3 * domino.gru_size * config.model.vocab_size * itemsize
 
     page = total_bytes(config.cache_shapes(pages=1, seats=0)) // tp
-    seat_caches = config.cache_shapes(pages=0, seats=1)
-    state = total_bytes(seat_caches) // (tp * cp)
+    state = total_bytes(config.cache_shapes(pages=0, seats=1)) // (tp * cp)
     workspace = _activations(config) + _logits(config)
-    # To compile a step, XLA times each matmul on a copy of its weight. Where no kernel multiplies
-    # by an FP8 matrix, a step widens it.
+    # Where no kernel multiplies by a matrix, a step copies it out of its stack, or widens it.
     workspace += max(sizes + [_WORD * math.prod(x.local_shape) for x in fp8_parameters(config)])
     # A decode step gathers, updates and scatters one layer's states at a time.
-    workspace += 3 * limits.max_num_seqs * max(map(total_bytes, seat_caches)) // (tp * cp)
+    workspace += 3 * limits.max_num_seqs * state // max(config.model.layers_with_state, 1)
     if config.has_handoff:  # A chunk, as it is packed, moved and joined.
         workspace += 3 * (page * TRANSFER_CHUNK_TOKENS // limits.page_size + cp * state)
     return Footprint(weights, page, workspace, state * limits.state_entries)
@@ -57,7 +55,7 @@ def footprint(config: RunnerConfig) -> Footprint:
 def _activations(config: RunnerConfig) -> int:
     """The temporaries that grow with a step's rows."""
     limits, model, itemsize = config.limits, config.model, config.dtype.itemsize
-    rows = max(limits.max_num_batched_tokens, limits.max_num_seqs * limits.round_rows)
+    rows = max(limits.max_num_batched_tokens, limits.max_num_seqs * limits.round_rows + SPAN_ROWS)
     per_row = sum(part.workspace_per_row(config.mesh, itemsize) for part in model.parts)
     per_row += model.residual.workspace_per_row(itemsize)
     if config.draft:

@@ -10,7 +10,6 @@ import importlib
 import importlib.metadata
 import os
 import pickle
-import uuid
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -19,12 +18,14 @@ import jax
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 
+from dsa_jax.common.files import atomic_write
 from dsa_jax.common.warn import warn
 from dsa_jax.pallas_kernels.common.dispatch import choose_backend
+from dsa_jax.runtime.compile_cache import cache_folder
 from dsa_jax.runtime.runner_config import RunnerConfig
-from dsa_jax.sharding import hosts
 
 PLATFORMS = ("gpu",)  # A CPU loses the code of a program that it loads and saves again.
+_DIGEST_BYTES = 32  # A file starts with the SHA-256 of the rest.
 _PACKAGE = Path(__file__).parents[1]
 _COMPILERS = "jax", "flax", "triton", "nvidia"  # How the names of those packages start.
 _JAX_SETTINGS = (
@@ -56,39 +57,38 @@ class ProgramStore:
             importlib.import_module(f"dsa_jax.pallas_kernels.attention.{backend.name}")
         machine = [(x.id, x.device_kind, x.client.platform_version) for x in self._devices]
         flags = os.environ.get("XLA_FLAGS"), [jax.config.values[name] for name in _JAX_SETTINGS]
-        self._context = repr((_software(), machine, flags, backend, config))
+        self._context = repr((_software(), jax.process_index(), machine, flags, backend, config))
 
     @staticmethod
     def open(config: RunnerConfig, mesh: Mesh) -> "ProgramStore | None":
-        """None unless a single process has a compile cache on its own disk."""
-        folder = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
-        is_local = folder and "://" not in folder and not hosts.joined()
-        if not is_local or mesh.devices.flat[0].platform not in PLATFORMS:
+        """None unless there is a compile cache on a disk."""
+        if (folder := cache_folder()) is None or mesh.devices.flat[0].platform not in PLATFORMS:
             return None
-        if config.model.tables:  # Its steps call Python functions, which no file can hold.
-            return None
-        return ProgramStore(Path(folder) / "programs", config, mesh)
+        return ProgramStore(folder / "programs", config, mesh)
 
     def __contains__(self, key: Hashable) -> bool:
         return self._path(key).exists()
 
     def load(self, key: Hashable) -> Any | None:
-        """None if the file is gone or damaged."""
+        """None if the file is gone or damaged. The program that is compiled then replaces it."""
         try:
-            data, inputs, outputs = pickle.loads(self._path(key).read_bytes())
+            stored = self._path(key).read_bytes()
+            digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+            if hashlib.sha256(data).digest() != digest:
+                raise ValueError("its checksum is wrong")
             return serialize_executable.deserialize_and_load(
-                data, inputs, outputs, self._devices[0].client, self._devices
+                *pickle.loads(data), self._devices[0].client, self._devices
             )
         except Exception as error:  # Unpickling can raise anything.
-            warn(f"a program in {self._folder} does not load, so it is compiled again: {error!r}")
+            warn(f"a program in {self._folder} does not load, so it is compiled again: {error}")
             return None
 
     def save(self, key: Hashable, program: Any) -> None:
-        data, partial = pickle.dumps(serialize_executable.serialize(program)), uuid.uuid4().hex
+        data = pickle.dumps(serialize_executable.serialize(program))
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (self._folder / partial).write_bytes(data)
-            (self._folder / partial).replace(self._path(key))
+            with atomic_write(self._path(key)) as new:
+                new.write_bytes(hashlib.sha256(data).digest() + data)
         except OSError as error:
             warn(f"compiled programs are not kept in {self._folder}: {error.strerror}")
 

@@ -4,41 +4,37 @@ import weakref
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Float, Int, UInt
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, Int
 
-from dsa_jax.common.progress import Progress
 from dsa_jax.runtime.allocator_gaps import leave_gaps
-from dsa_jax.runtime.compilation import BurstBucket, ProgramKey, Programs, SamplerBucket
-from dsa_jax.runtime.runner_config import RunnerConfig
-from dsa_jax.runtime.step_types import Bucket, Emitted, ForwardOutput, SegmentOutput
-from dsa_jax.runtime.steps import PROMPT_LOGPROB_CHUNK_ROWS
+from dsa_jax.runtime.batch import Emitted, StepOutput
+from dsa_jax.runtime.buckets import Bucket
+from dsa_jax.runtime.programs import NgramLookup, ProgramKey, Programs, Sampler
+from dsa_jax.runtime.seats import SeatChanges
+from dsa_jax.runtime.step import PROMPT_LOGPROB_CHUNK_ROWS
 from dsa_jax.runtime.weights import Models
 from dsa_jax.sampling.logprobs import TopLogprobs
 from dsa_jax.sampling.masks import Biases, Masks
 from dsa_jax.sharding import hosts, watch
 from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, WHOLE
+from dsa_jax.sharding.parameters import zeros_on_mesh
 
 
 class Runner:
     """Each program consumes the state's buffers and returns new ones, which replace them here.
 
     Attributes:
-        caches: Each layer's pages and states.
-        seats: Where each running sequence stands.
+        caches: The layers' pages and states.
+        seats: The table of running sequences.
         counts: How often each running sequence has met each token, for penalties.
     """
 
-    def __init__(
-        self, models: Models, config: RunnerConfig, mesh: Mesh, progress: Progress
-    ) -> None:
-        self.config, self.mesh = config, mesh
+    def __init__(self, models: Models, programs: Programs) -> None:
+        self.programs, self.config, self.mesh = programs, programs.config, programs.mesh
         self.use(models)
-        self.programs = Programs(models, config, mesh, progress)
-        weakref.finalize(self, self.programs.queue.close)
-        self._biases: dict[int, Biases] = {}
+        weakref.finalize(self, programs.queue.close)
         self._allocate()
         self.open_gaps()
 
@@ -50,20 +46,21 @@ class Runner:
 
     def open_gaps(self) -> None:
         """See `allocator_gaps`. Place the weights first, or they would fill the gaps."""
-        self._walls = [leave_gaps(device) for device in self.mesh.local_devices]
+        self._separators = [leave_gaps(device) for device in self.mesh.local_devices]
 
     def close_gaps(self) -> None:
-        self._walls = []
+        self._separators = []
 
     def _allocate(self) -> None:
-        shapes = self.programs.cache_shapes, self.programs.seat_shapes, self.programs.count_shape
-        self.caches, self.seats, self.counts = jax.tree.map(
-            lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes
-        )
+        # These stay on the device, since copying them there would cost each step its time.
+        self._no_masks: dict[int, Masks] = {}
+        self._last_batch: tuple[np.ndarray, Array] | None = None
+        shapes = self.programs.cache_shapes, self.programs.seat_shape, self.programs.count_shape
+        self.caches, self.seats, self.counts = zeros_on_mesh(shapes)
 
     def free_cache(self) -> None:
         """Gives the cache's memory back. Nothing can run until `reset_cache`."""
-        self._biases = {}
+        self._no_masks, self._last_batch = {}, None
         for buffer in jax.tree.leaves((self.caches, self.seats, self.counts)):
             if not buffer.is_deleted():
                 buffer.delete()
@@ -72,54 +69,37 @@ class Runner:
         self.free_cache()
         self._allocate()
 
-    def forward(self, bucket: Bucket, batch: Int[np.ndarray, "ranks N"]) -> ForwardOutput:
+    def write_seats(self, changes: SeatChanges) -> None:
+        for chunk in changes.chunks():
+            self.seats = self._program("write_seats")(self.seats, self.place(chunk, BY_REPLICA))
+
+    def step(self, bucket: Bucket, batch: Int[np.ndarray, "ranks N"]) -> StepOutput:
+        """While the same sequences decode, the batch stays the same and is not copied again."""
         watch.count_joint_call()
+        if self._last_batch is None or not np.array_equal(batch, self._last_batch[0]):
+            self._last_batch = batch, self._to_devices(batch)
+        arguments, ngrams = (self._weights, self.caches, self.seats, self._last_batch[1]), ()
+        if self.config.model.tables:
+            ngrams = self._program(NgramLookup(bucket))(*arguments)
         # No copy to the host starts here: one that ends during Python's shutdown aborts it.
-        self.caches, self.seats, output = self._program(bucket)(
-            self._weights, self.caches, self.seats, self.place(batch, BY_RANK)
-        )
+        self.caches, self.seats, output = self._program(bucket)(*arguments, ngrams)
         return output
 
-    def burst(
-        self,
-        key: BurstBucket,
-        batch: Int[np.ndarray, "ranks N"],
-        settings: UInt[np.ndarray, "B words"] | None,
-    ) -> list[Emitted]:
-        self.caches, self.seats, emitted = self._program(key)(
-            self._weights, self.caches, self.seats, *self.place((batch, settings), BY_RANK)
+    def sample(self, bucket: Bucket, output: StepOutput, masks: Masks | None) -> Emitted:
+        """Replaces the greedy tokens of the step that gave `output`. Each row has its own mask."""
+        rows, vocab_size = len(output.tokens), self.config.model.vocab_size
+        if rows not in self._no_masks:
+            allowed = Masks.build({}, {}, rows, 1, vocab_size).allowed
+            self._no_masks[rows] = self._to_devices(
+                Masks(allowed, Biases.build({}, rows, vocab_size))
+            )
+        masks = self._no_masks[rows] if masks is None else self.place(masks, BY_RANK)
+        if masks.biases is None:
+            masks = masks._replace(biases=self._no_masks[rows].biases)
+        self.seats, self.counts, emitted = self._program(Sampler(bucket.emitted_rows))(
+            self.seats, self.counts, output.logits, output.rows, masks
         )
         return emitted
-
-    def sample(
-        self,
-        bucket: SamplerBucket,
-        output: SegmentOutput,
-        settings: UInt[np.ndarray, "B words"],
-        masks: Masks | None,
-    ) -> Emitted:
-        """Replaces the greedy tokens of the segment that gave `output`."""
-        placed_settings, masks = self.place((settings, masks), BY_RANK)
-        if masks is not None and masks.biases is None:
-            masks = masks._replace(biases=self._zero_biases(len(settings)))
-        self.seats, self.counts, emitted = self._program(bucket)(
-            self.seats,
-            self.counts,
-            output.logits,
-            output.lengths,
-            output.emitted.proposals,
-            output.emit_seats,
-            placed_settings,
-            masks,
-        )
-        return emitted
-
-    def _zero_biases(self, size: int) -> Biases:
-        """They stay on the device, since copying them there would cost each step its time."""
-        if size not in self._biases:
-            biases = self.place(Biases.build({}, size, self.config.model.vocab_size), BY_RANK)
-            self._biases[size] = jax.device_put(biases, NamedSharding(self.mesh, BY_RANK))
-        return self._biases[size]
 
     def set_counts(self, replica: int, seat: int, counts: Int[np.ndarray, " V"]) -> None:
         seats = np.full(self.config.mesh.dp, self.config.limits.max_num_seqs, np.int32)
@@ -152,3 +132,6 @@ class Runner:
     def place(self, tree: Any, spec: PartitionSpec) -> Any:
         """Turns NumPy arrays into arguments of a program on this mesh."""
         return hosts.place(tree, NamedSharding(self.mesh, spec))
+
+    def _to_devices(self, tree: Any) -> Any:
+        return jax.device_put(self.place(tree, BY_RANK), NamedSharding(self.mesh, BY_RANK))

@@ -12,7 +12,7 @@ from dsa_jax.config import EngineConfig
 from dsa_jax.errors import RefusalError
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.drafts.config import DraftConfig, load_draft_config
-from dsa_jax.models.drafts.domino import Rollout
+from dsa_jax.models.drafts.domino import PoolSpec
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache, total_bytes
 from dsa_jax.models.layers.fp8_format import Fp8Format
 from dsa_jax.models.loading.fingerprint import WeightSource
@@ -28,7 +28,6 @@ from dsa_jax.pallas_kernels.common.dispatch import (
 )
 from dsa_jax.pallas_kernels.selection import MAX_K
 from dsa_jax.runtime.limits import Limits
-from dsa_jax.sharding import hosts
 from dsa_jax.sharding.mesh import MeshShape
 
 _DEFAULT_MODEL_LEN = 32768
@@ -45,10 +44,10 @@ class Speculation:
     pool_size: int | None  # None is the whole vocabulary.
     pool_path: Literal["auto", "gather", "compact"]
 
-    def rollout(self, batch_size: int) -> Rollout:
+    def pool(self, batch_size: int) -> PoolSpec:
         # One request's logits cost less to gather than the compact path's extra collectives.
         compact = self.pool_path == "compact" or (self.pool_path == "auto" and batch_size > 1)
-        return Rollout(self.pool_size, compact)
+        return PoolSpec(self.pool_size, compact)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,15 +65,15 @@ class RunnerConfig:
     random_weights: bool
     background_compilation: bool
     capture_collectives: bool
-    has_handoff: bool  # It is one side of an engine that prefills and decodes on different meshes.
 
     @property
     def mesh(self) -> MeshShape:
         return self.limits.mesh
 
     @property
-    def is_on_one_device(self) -> bool:
-        return self.mesh.size == 1 and not self.has_handoff
+    def has_handoff(self) -> bool:
+        """Whether it is one side of an engine that prefills and decodes on different meshes."""
+        return not (self.limits.prefills and self.limits.decodes)
 
     @property
     def sparse(self) -> SparseConfig | None:
@@ -112,7 +111,7 @@ class RunnerConfig:
         return dataclasses.replace(self, model=model, draft=draft)
 
     def cache_shapes(self, pages: int, seats: int) -> list[LayerCache]:
-        """The caches of the target's layers, and then of the draft's."""
+        """The target's caches, and then the draft's."""
         limits, (_, cp, tp) = self.limits, self.mesh
         sizes = CacheSizes(
             self.dtype, pages, limits.page_size, seats, limits.round_rows, tp, self.sparse, cp,
@@ -183,7 +182,6 @@ def resolve(settings: EngineConfig) -> list[RunnerConfig]:
         random_weights=settings.random_weights,
         background_compilation=_compiles_in_background(settings),
         capture_collectives=_captures_collectives(settings),
-        has_handoff=settings.prefill_mesh is not None,
     )
     config = config.with_limits(has_state=total_bytes(config.cache_shapes(pages=0, seats=1)) > 0)
     configs = [config]
@@ -191,7 +189,8 @@ def resolve(settings: EngineConfig) -> list[RunnerConfig]:
         page_size = settings.prefill_page_size or limits.page_size
         pages = cdiv(limits.num_pages * limits.page_size, page_size)
         mesh = MeshShape(**settings.prefill_mesh)
-        configs.append(config.with_limits(mesh=mesh, page_size=page_size, num_pages=pages))
+        prefilling = config.with_limits(mesh=mesh, page_size=page_size, num_pages=pages)
+        configs = [config.with_limits(prefills=False), prefilling.with_limits(decodes=False)]
     for config in configs:
         _check_mesh(config)
     return configs
@@ -199,11 +198,7 @@ def resolve(settings: EngineConfig) -> list[RunnerConfig]:
 
 def _compiles_in_background(settings: EngineConfig) -> bool:
     if settings.background_compilation is None:
-        return default_device().platform in BACKGROUND_PLATFORMS and not hosts.joined()
-    if settings.background_compilation and hosts.joined():
-        raise RefusalError(
-            "background_compilation cannot run on several processes, which compile in one order"
-        )
+        return default_device().platform in BACKGROUND_PLATFORMS
     return settings.background_compilation
 
 

@@ -11,14 +11,16 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Float, Int, UInt
+from jaxtyping import Float, Int
 
 from dsa_jax.common.progress import Progress
 from dsa_jax.errors import RefusalError
-from dsa_jax.runtime.compilation import ProgramKey, Programs, SamplerBucket
+from dsa_jax.runtime.batch import Emitted, StepOutput
+from dsa_jax.runtime.buckets import Bucket
+from dsa_jax.runtime.programs import ProgramKey, Programs
 from dsa_jax.runtime.runner import Runner
 from dsa_jax.runtime.runner_config import RunnerConfig
-from dsa_jax.runtime.step_types import Bucket, Emitted, ForwardOutput, SegmentOutput
+from dsa_jax.runtime.seats import SeatChanges
 from dsa_jax.runtime.weights import abstract_models
 from dsa_jax.sampling.logprobs import TopLogprobs
 from dsa_jax.sampling.masks import Masks
@@ -50,10 +52,9 @@ class RemoteRunner(Runner):
 
     def __init__(self, config: RunnerConfig, mesh: Mesh) -> None:
         self.config, self.mesh = config, mesh
-        self.programs = _RemotePrograms(
-            abstract_models(config, mesh), config, mesh, Progress(False)
-        )
-        self.caches, self.seats = self.programs.cache_shapes, self.programs.seat_shapes
+        models = abstract_models(config, mesh)
+        self.programs = _RemotePrograms(models, config, mesh, Progress(False))
+        self.caches = self.programs.cache_shapes
 
     def to_host[T](self, tree: T) -> T:
         return _share(tree, self.mesh)
@@ -61,25 +62,18 @@ class RemoteRunner(Runner):
     def place(self, tree: Any, spec: PartitionSpec) -> Any:
         return tree
 
-    def forward(self, bucket: Bucket, batch: Int[np.ndarray, "ranks N"]) -> ForwardOutput:
+    def write_seats(self, changes: SeatChanges) -> None:
+        pass
+
+    def step(self, bucket: Bucket, batch: Int[np.ndarray, "ranks N"]) -> StepOutput:
         """The outputs have the right number of rows, and no values."""
         watch.count_joint_call()
+        sizes = bucket.emitted_rows, bucket.rows
+        emitted, hidden = (np.empty((len(batch) * rows, 0)) for rows in sizes)
+        return StepOutput._make([emitted, emitted, emitted, emitted, hidden])
 
-        def rows(count: int) -> Any:
-            return np.empty((len(batch) * count, 0))
-
-        per_emitter = (rows(shape.emitters) for shape in bucket.segments)
-        segments = [SegmentOutput(Emitted(x, x), x, x, x) for x in per_emitter]
-        return ForwardOutput(segments, rows(bucket.segments[0].rows))
-
-    def sample(
-        self,
-        bucket: SamplerBucket,
-        output: SegmentOutput,
-        settings: UInt[np.ndarray, "B words"],
-        masks: Masks | None,
-    ) -> Emitted:
-        return output.emitted
+    def sample(self, bucket: Bucket, output: StepOutput, masks: Masks | None) -> Emitted:
+        return Emitted(output.tokens)
 
     def prompt_logprobs(
         self, hidden: Float[np.ndarray, "N E"], next_tokens: list[int]
@@ -94,9 +88,10 @@ class RemoteRunner(Runner):
 
 
 class _RemotePrograms(Programs):
-    def compile(self, keys: Iterable[ProgramKey], later: Iterable[ProgramKey] = ()) -> None:
-        """Counts them as compiled, which the mesh's own processes see to."""
-        self.compiled |= dict.fromkeys([*keys, *later])
+    """The mesh's own processes see to its programs, so none is missing here."""
+
+    def _missing(self, keys: Iterable[ProgramKey]) -> list[ProgramKey]:
+        return []
 
 
 def _share[T](tree: T, mesh: Mesh) -> T:

@@ -12,8 +12,15 @@ from jaxtyping import Array, Shaped
 
 from dsa_jax.pallas_kernels.common.dispatch import default_device
 from dsa_jax.runtime.runner import Runner
-from dsa_jax.runtime.weights import Arrays, Models, abstract_models, build_models
-from dsa_jax.sharding.parameters import Parameter
+from dsa_jax.runtime.weights import (
+    Arrays,
+    Models,
+    abstract_models,
+    build_models,
+    declared,
+    layers_of,
+)
+from dsa_jax.sharding.parameters import Parameter, Stack
 
 
 class WeightStore:
@@ -40,12 +47,32 @@ class WeightStore:
     def get(self, parameter: Parameter) -> Any:
         """One of the target's parameters on the devices, or None if sleep has dropped it."""
         self.to_devices()
-        return self._arrays[0].get(parameter)
+        whole, layer = self._places[parameter]
+        if whole not in self._arrays[0]:
+            return None
+        array = self._arrays[0][whole]
+        return whole.take(array, layer) if isinstance(whole, Stack) else array
 
-    def replace(self, parameter: Parameter, make: Callable[[Any], Any]) -> None:
-        """Sets one of the target's parameters to `make(old)`."""
+    def write(self, parameter: Parameter, loaded: Any) -> None:
+        """Sets one of the target's parameters."""
         self._detach()
-        self._arrays[0][parameter] = make(self._arrays[0].get(parameter))
+        (whole, layer), arrays = self._places[parameter], self._arrays[0]
+        if isinstance(whole, Stack):
+            # Taken out first, so that after an exception the stack is missing, and not broken.
+            stacked = arrays.pop(whole) if whole in arrays else whole.zeros(self.runner.mesh)
+            loaded = whole.put(stacked, layer, loaded)
+        arrays[whole] = loaded
+
+    @property
+    def lost_tensors(self) -> set[str]:
+        """The names of the target's tensors that it has no array for."""
+        lost = (x for x, (whole, _) in self._places.items() if whole not in self._arrays[0])
+        return {tensor.name for parameter in lost for tensor in parameter.tensors}
+
+    @functools.cached_property
+    def _places(self) -> dict[Parameter, tuple[Parameter | Stack, int]]:
+        wholes = declared(self.runner.config)[0]
+        return {x: (whole, i) for whole in wholes for i, x in enumerate(layers_of(whole))}
 
     def to_host(self, drop_target: bool) -> None:
         """Frees the devices' memory. A draft and tables are kept: no update could restore them."""

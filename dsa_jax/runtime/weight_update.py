@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -19,7 +18,7 @@ from dsa_jax.models.loading.quantize import reader_for
 from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.runtime.weight_store import WeightStore
 from dsa_jax.runtime.weights import parameters
-from dsa_jax.sharding.parameters import Index, Parameter, Tensor
+from dsa_jax.sharding.parameters import Index, Parameter, Tensor, zeros_on_mesh
 from dsa_jax.sharding.slices import copy_slice
 
 type Value = Float[Array | np.ndarray, "..."]
@@ -131,21 +130,17 @@ class WeightUpdate:
     def _write(self, parameter: Parameter) -> None:
         arrived, mesh = self._arrived.pop(parameter), self._mesh
 
-        def merge(old: Any) -> Any:
-            if old is None and len(arrived) < len(parameter.tensors):  # Sleep has dropped it.
-                old = jax.tree.map(jnp.zeros_like, parameter.abstract(mesh))
+        @functools.lru_cache(maxsize=1)
+        def kept(rank: int) -> dict[Tensor, Any]:
+            return parameter.held_in(old, rank, parameter.devices_by_rank(mesh)[rank][0])
 
-            @functools.lru_cache(maxsize=1)
-            def kept(rank: int) -> dict[Tensor, Any]:
-                return parameter.held_in(old, rank, parameter.devices_by_rank(mesh)[rank][0])
+        def held(tensor: Tensor, rank: int) -> Any:
+            return arrived[tensor][rank] if tensor in arrived else kept(rank)[tensor]
 
-            def held(tensor: Tensor, rank: int) -> Any:
-                return arrived[tensor][rank] if tensor in arrived else kept(rank)[tensor]
-
-            return parameter.assemble(mesh, held)
-
+        if len(arrived) < len(parameter.tensors) and (old := self._store.get(parameter)) is None:
+            old = zeros_on_mesh(parameter.abstract(mesh))
         self.written.update(tensor.name for tensor in arrived)
-        self._store.replace(parameter, merge)
+        self._store.write(parameter, parameter.assemble(mesh, held))
 
 
 class _OneTensor:

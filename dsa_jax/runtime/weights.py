@@ -1,8 +1,9 @@
 """Opens the target's and the draft's checkpoints, and puts their weights on a mesh."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +15,8 @@ from dsa_jax.errors import RefusalError
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.drafts.config import DraftConfig
 from dsa_jax.models.drafts.dflash import Draft
+from dsa_jax.models.layers.dense_matrix import project
 from dsa_jax.models.layers.fp8_format import Fp8Format
-from dsa_jax.models.layers.linear import project
 from dsa_jax.models.layers.ngram_table import NgramTable, NgramTableSpec
 from dsa_jax.models.layers.weights import Weights, declared_parameters
 from dsa_jax.models.loading.checkpoint import open_checkpoint
@@ -27,11 +28,11 @@ from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.sharding.collectives import gather_tp, on_ranks
 from dsa_jax.sharding.fp8_parameters import Fp8Parameter
 from dsa_jax.sharding.mesh import TP, WHOLE
-from dsa_jax.sharding.parameters import Parameter
+from dsa_jax.sharding.parameters import Parameter, Stack
 
-# The target's parameters and then the draft's, each with its array, or for FP8 its `Scaled`.
-# Any n-gram tables are among them.
-type Arrays = list[dict[Parameter | NgramTableSpec, Any]]
+# The target's parameters and stacks and then the draft's, each with its array, or for FP8 its
+# `Scaled`. Any n-gram tables are among them.
+type Arrays = list[dict[Parameter | Stack | NgramTableSpec, Any]]
 
 
 class Models(NamedTuple):
@@ -39,10 +40,36 @@ class Models(NamedTuple):
     draft: Draft | None
 
 
-def parameters(config: RunnerConfig) -> list[list[Parameter]]:
-    """The target's parameters, and then the draft's if there is one. Nothing is loaded."""
+@dataclasses.dataclass(frozen=True)
+class GraphDef:
+    """Modules without their arrays. Programs take a flat tuple, as flattening modules is slow."""
+
+    structure: Any
+    specs: tuple[PartitionSpec, ...]
+    mesh: Mesh
+
+    @staticmethod
+    def split(modules: Any, mesh: Mesh) -> tuple["GraphDef", tuple[Array, ...]]:
+        weights, structure = jax.tree.flatten(modules)
+        return GraphDef(structure, tuple(x.sharding.spec for x in weights), mesh), tuple(weights)
+
+    def merge(self, weights: tuple[Array, ...]) -> Any:
+        return jax.tree.unflatten(self.structure, weights)
+
+
+def declared(config: RunnerConfig) -> list[list[Parameter | Stack]]:
+    """What describes the target's arrays, and then the draft's. Nothing is loaded."""
     draft = config.draft.config if config.draft else None
-    return _parameters(config.model, draft, config.dtype, config.mesh.tp, config.fp8_formats)
+    return _declared(config.model, draft, config.dtype, config.mesh.tp, config.fp8_formats)
+
+
+def parameters(config: RunnerConfig) -> list[list[Parameter]]:
+    """The same, with each stack taken apart into its layers' parameters."""
+    return [[x for whole in part for x in layers_of(whole)] for part in declared(config)]
+
+
+def layers_of(whole: Parameter | Stack) -> tuple[Parameter, ...]:
+    return whole.layers if isinstance(whole, Stack) else (whole,)
 
 
 def fp8_parameters(config: RunnerConfig) -> list[Fp8Parameter]:
@@ -51,13 +78,13 @@ def fp8_parameters(config: RunnerConfig) -> list[Fp8Parameter]:
 
 
 @functools.lru_cache(maxsize=16)  # Sizing asks many times.
-def _parameters(
+def _declared(
     target: ModelConfig,
     draft: DraftConfig | None,
     dtype: Any,
     tp: int,
     fp8_formats: tuple[Fp8Format | None, ...],
-) -> list[list[Parameter]]:
+) -> list[list[Parameter | Stack]]:
     builders: list[Callable[[Weights], object]] = [lambda weights: Transformer(weights, target)]
     if draft is not None:
         builders.append(lambda weights: Draft(weights, draft, lambda matrix: matrix))
@@ -90,15 +117,31 @@ def load_arrays(
             f"set JAX_PLATFORMS={platforms},cpu"
         )
     total = sum(math.prod(parameter.shape) for part in parameters(config) for parameter in part)
-    arrays: Arrays = [{} for _ in sources]
-    loaded = 0
+    arrays: Arrays = [dict(source.tables.items()) for source in sources]
+    jobs = [
+        (own, source, whole)
+        for own, source, part in zip(arrays, sources, declared(config), strict=True)
+        for whole in part
+    ]
+    # Temporaries between the stacks would leave gaps in memory, and a cache needs one long run.
+    for own, _, whole in jobs:
+        if isinstance(whole, Stack):
+            own[whole] = whole.zeros(mesh)
+    sizes: list[int] = []
+
+    def load(own: dict[Any, Any], source: WeightSource, whole: Parameter | Stack) -> None:
+        for i, parameter in enumerate(layers_of(whole)):
+            if isinstance(source, RandomWeights):
+                loaded = source.load(parameter, mesh, config.dtype)
+            else:
+                loaded = load_parameter(source, parameter, mesh, config.dtype)
+            own[whole] = whole.put(own[whole], i, loaded) if isinstance(whole, Stack) else loaded
+            sizes.append(math.prod(parameter.shape))
+            report(sum(sizes))
+
     with progress.task("Loading weights", total) as report:
-        for source, wanted, own in zip(sources, parameters(config), arrays, strict=True):
-            own.update(source.tables.items())
-            for parameter in wanted:
-                loaded += math.prod(parameter.shape)
-                report(loaded)
-                own[parameter] = load_parameter(source, parameter, mesh, config.dtype)
+        for job in sorted(jobs, key=lambda job: isinstance(job[2], Stack)):
+            load(*job)
     return arrays
 
 
@@ -109,17 +152,22 @@ def build_models(config: RunnerConfig, arrays: Arrays, mesh: Mesh) -> Models:
     return _build(config, getters, tables, functools.partial(_project_embedding, mesh=mesh))
 
 
-def abstract_models(config: RunnerConfig, mesh: Mesh) -> Models:
-    """Models with a shape and a sharding for each array, which is enough to compile a step."""
+def abstract_models(
+    config: RunnerConfig, mesh: Mesh, sources: Sequence[WeightSource] = ()
+) -> Models:
+    """Models with a shape and a sharding for each array, which is enough to compile a step.
 
-    def get(parameter: Parameter) -> Any:
+    With their `sources`, they also have any n-gram tables.
+    """
+
+    def get(parameter: Parameter | Stack) -> Any:
         return parameter.abstract(mesh)
 
     def project_embedding(embedding: Array, matrix: Array) -> Any:
         shape = embedding.shape[0], matrix.shape[0]
         return jax.ShapeDtypeStruct(shape, config.dtype, sharding=NamedSharding(mesh, WHOLE))
 
-    return _build(config, [get, get], {}, project_embedding)
+    return _build(config, [get, get], sources[0].tables if sources else {}, project_embedding)
 
 
 def _build(

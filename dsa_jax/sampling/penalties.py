@@ -5,6 +5,7 @@ in the prompt, and the bits above count the times that it was generated.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +14,17 @@ from jaxtyping import Array, Float, Int
 from dsa_jax.sampling.settings import Settings
 
 _IN_PROMPT, GENERATED = 1, 2
+
+
+class History(NamedTuple):
+    """Where to find what the sequence of each of B rows has met."""
+
+    seats: Int[Array, " B"]
+    proposed: Int[Array, "B T-1"]  # In a draft's round, the proposals up to the row. Padding is V.
+
+    def counts(self, by_seat: Int[Array, "seats V"]) -> Int[Array, "B V"]:
+        places = jnp.arange(len(self.seats))[:, None], self.proposed
+        return by_seat[self.seats].at[places].add(GENERATED, mode="drop")
 
 
 def count_tokens(

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Num
 
 from dsa_jax.pallas_kernels import top_k
+from dsa_jax.pallas_kernels.common.dispatch import default_card
 from dsa_jax.pallas_kernels.selection import ordered_keys, threshold_key
 from dsa_jax.sampling.settings import DRAWS, SHORTLIST, Settings
 
@@ -23,10 +24,12 @@ def best_kept(
     """The token with the highest `noisy` score, among those that no setting cuts off.
 
     `odds` are probabilities relative to the likeliest token's. `search` is much slower, and is for
-    the cuts that `needs_search` names.
+    the cuts that `Needs.SEARCH` names.
     """
     keys = ordered_keys(logits)  # Integers that sort as the logits do.
-    threshold: Callable[[Array, Array], Array] = functools.partial(threshold_key, keys)
+    # With a loop inside it, a GPU could not take the sampler's branch without the host.
+    unroll = default_card() is not None
+    threshold: Callable[..., Array] = functools.partial(threshold_key, keys, unroll=unroll)
     if not search:
         shortlist = top_k(logits, min(SHORTLIST, logits.shape[1]))
         threshold = functools.partial(_threshold_in_shortlist, keys, shortlist)

@@ -14,11 +14,12 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.engine import executor
-from dsa_jax.engine.data_parallel import DataParallelScheduler
+from dsa_jax.engine.cost import CostModel
+from dsa_jax.engine.scheduler import Scheduler
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.runtime.runner import Runner
-from dsa_jax.runtime.step_types import GraphDef
-from dsa_jax.runtime.steps import PROMPT_LOGPROB_CHUNK_ROWS
+from dsa_jax.runtime.step import PROMPT_LOGPROB_CHUNK_ROWS
+from dsa_jax.runtime.weights import GraphDef
 from dsa_jax.sampling_params import SamplingParams
 from dsa_jax.sharding import hosts
 from dsa_jax.sharding.collectives import on_ranks
@@ -49,13 +50,14 @@ def last_hidden(runner: Runner, ids: list[int], rows: int, prompt_len: int | Non
     sequence = Sequence(ids, SamplingParams(temperature=0, prompt_logprobs=0), len(ids) + 1)
     # A step keeps its rows for prompt logprobs, of which a prompt of one token would have none.
     sequence.prompt_len = max(prompt_len or len(ids), 2)
-    scheduler, parts = DataParallelScheduler(runner.config.limits), []
+    config = runner.config.with_limits(prefills=True, decodes=False)
+    scheduler, parts = Scheduler(config.limits, CostModel(config)), []
     scheduler.queue.append(sequence)
     while step := scheduler.schedule():
-        launched = executor.launch(runner, step, scheduler.upcoming_steps)
+        launched = executor.launch(runner, step)
         [work] = step.prefill
         if work.end > len(ids) - rows:
-            [(_, indices)] = launched.prompt_rows
+            [(_, indices)] = launched.passes[0].placement.prompt_rows
             assert launched.hidden is not None
             parts.append(hosts.fetch(launched.hidden)[indices])
     return np.concatenate(parts)[-rows:]

@@ -7,14 +7,15 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.drafts.config import BlockMask, DraftConfig
-from dsa_jax.models.drafts.domino import Domino, ProjectVocabulary, Rollout
-from dsa_jax.models.layers.cache import LayerCache
+from dsa_jax.models.drafts.domino import Domino, PoolSpec, ProjectVocabulary
+from dsa_jax.models.layers.cache import CacheLayer, LayerCache
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.norm import RMSNorm
 from dsa_jax.models.layers.rows import Rows
 from dsa_jax.models.layers.segments import Segment
+from dsa_jax.models.layers.stack import Blocks
 from dsa_jax.models.layers.weights import Weights
-from dsa_jax.models.transformer import Transformer, build_blocks
+from dsa_jax.models.transformer import Transformer
 
 
 class Draft(nnx.Module):
@@ -35,27 +36,28 @@ class Draft(nnx.Module):
             for name in "kv"
         )
         self.context_kv = Linear(weights, *kv, axes=("heads", "embed"))
-        self.blocks = build_blocks(weights, body)
+        self.blocks = Blocks(weights, body)
         self.norm = RMSNorm(weights, "norm", hidden, body.residual.norm)
         if config.domino:
             self.domino = Domino(weights, body, config.domino, project_vocabulary)
 
     def append_context(
         self,
-        target_outputs: list[Float[Array, "R E"]],
+        target_outputs: Float[Array, "taps R E"],
         segments: Sequence[Segment],
         caches: list[LayerCache],
     ) -> list[LayerCache]:
-        """Caches these rows' keys and values, which come from the target's block outputs."""
+        """Caches these rows' keys and values, which come from the outputs of `target_layers`."""
         attention = self.config.body.attention
-        features = jnp.concatenate([target_outputs[i] for i in self.config.target_layers], axis=1)
+        features = jnp.concatenate(list(target_outputs), axis=1)
         kv = self.context_kv(self.context_norm(self.context(features)))
-        kv = kv.reshape(len(kv), len(self.blocks), -1, attention.head_dim)
-        context = attention.context(segments)
-        return [
-            block.mixer.append_context(kv[:, i], cache, context)
-            for i, (block, cache) in enumerate(zip(self.blocks, caches, strict=True))
-        ]
+        kv = kv.reshape(len(kv), len(self.config.masks), -1, attention.head_dim)
+        context, caches = attention.context(segments), list(caches)
+        for i, (kind, place) in enumerate(self.blocks.layers(None)):
+            cache = caches[kind.cache]
+            own = context.within(CacheLayer(place.cache, kind.cache_layers), cache)
+            caches[kind.cache] = self.blocks[i].mixer.append_context(kv[:, i], cache, own)
+        return caches
 
     def propose(
         self,
@@ -63,7 +65,7 @@ class Draft(nnx.Module):
         rows: Rows,
         caches: list[LayerCache],
         target: Transformer,
-        rollout: Rollout,
+        pool: PoolSpec,
     ) -> tuple[Int[Array, "B T-1"], list[LayerCache]]:
         """The tokens that may follow each anchor, which is a sequence's last accepted token.
 
@@ -72,17 +74,16 @@ class Draft(nnx.Module):
         config, vocabulary = self.config, target.lm_head.vocabulary
         tokens = jnp.full((len(anchors), config.block_size), config.mask_id).at[:, 0].set(anchors)
         x = target.embedding(tokens.ravel())
-        context, written = config.body.attention.context([Segment(rows)]), []
-        for block, cache, mask in zip(self.blocks, caches, config.masks, strict=True):
+        context = config.body.attention.context([Segment(rows)])
+        for layer, mask in zip(self.blocks.layers(None), config.masks, strict=True):
             masked = context._replace(segments=(Segment(masked_rows(rows, mask)),))
-            x, cache, _ = block(x, cache, masked, "dense")
-            written.append(cache)
+            x, caches, _ = self.blocks.apply(*layer, x, caches, masked)
         hidden = self.norm(x).reshape(*tokens.shape, -1)
         hidden = hidden[:, :-1] if config.domino and config.domino.shift_label else hidden[:, 1:]
         logits = target.lm_head.projection(hidden, jnp.float32)
         if config.domino is None:
-            return vocabulary.argmax(logits), written
-        return self.domino(hidden, logits, anchors, vocabulary, rollout), written
+            return vocabulary.argmax(logits), caches
+        return self.domino(hidden, logits, anchors, vocabulary, pool), caches
 
 
 def masked_rows(rows: Rows, mask: BlockMask) -> Rows:

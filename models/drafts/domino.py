@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.drafts.config import DominoConfig
-from dsa_jax.models.layers.linear import Linear, project
+from dsa_jax.models.layers.dense_matrix import project
+from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.pallas_kernels import top_k
 from dsa_jax.pallas_kernels.common.arrays import PRECISION
@@ -25,7 +26,7 @@ type ProjectVocabulary = Callable[[Float[Array, "O E"]], Float[Array, "V O"]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Rollout:
+class PoolSpec:
     """How one step finds the pool."""
 
     pool_size: int | None  # None is the whole vocabulary.
@@ -39,7 +40,7 @@ class _Pool(NamedTuple):
 
 
 class Domino(nnx.Module):
-    """Every rank holds all of it, so that the rollout needs no collective."""
+    """Every rank holds all of it, so that correcting needs no collective."""
 
     def __init__(
         self,
@@ -66,13 +67,13 @@ class Domino(nnx.Module):
         logits: Float[Array, "B T-1 V/tp"],
         anchors: Int[Array, " B"],
         vocabulary: Vocabulary,
-        rollout: Rollout,
+        spec: PoolSpec,
     ) -> Int[Array, "B T-1"]:
         """The corrected proposals, from the draft's hidden states and uncorrected logits."""
         if logits.shape[1] == 1:
             return vocabulary.argmax(logits)
-        find_pool = _compact_pool if rollout.compact else _gathered_pool
-        pool = find_pool(logits, vocabulary, rollout.pool_size)
+        find_pool = _compact_pool if spec.compact else _gathered_pool
+        pool = find_pool(logits, vocabulary, spec.pool_size)
         down_of_hidden, down_of_state = jnp.split(self.down.matrix, [hidden.shape[2]], axis=1)
         # One matmul gives both the next step's gates and this step's correction.
         of_state = jnp.concatenate([self.state_gates.matrix, down_of_state])

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.layers.block import Mixer
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
+from dsa_jax.models.layers.dense_matrix import DenseMatrix
 from dsa_jax.models.layers.indexer import IndexerSpec
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.norm import NormSpec
@@ -22,7 +23,7 @@ from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.sparse_config import Role, SparseConfig
 from dsa_jax.pallas_kernels.attention import attend_to_slots
 from dsa_jax.pallas_kernels.attention.union import max_tile_rows
-from dsa_jax.pallas_kernels.common.arrays import FP8, pad_axis
+from dsa_jax.pallas_kernels.common.arrays import FP8, pad_axis, take_layer
 from dsa_jax.pallas_kernels.common.dispatch import HEAD_DIMS, has_fp8
 from dsa_jax.pallas_kernels.heads import (
     KVCache,
@@ -35,7 +36,7 @@ from dsa_jax.sharding.collectives import gather_cp, own_rows
 from dsa_jax.sharding.mesh import CP, TP, MeshShape
 from dsa_jax.sharding.parameters import Tensor
 
-_SELECTING_ROLES = "source", "consumer"
+SELECTING_ROLES = "source", "consumer"
 
 
 def index_dtype(dtype: DTypeLike, fp8_cache: bool) -> DTypeLike:
@@ -78,7 +79,7 @@ class AttentionSpec:
         stored = jnp.uint8 if sizes.fp8 else sizes.dtype
         vectors = jax.ShapeDtypeStruct((sizes.pages, sizes.page_size, *heads), stored)
         index_keys = index_scales = None
-        if sizes.sparse is not None and role in _SELECTING_ROLES:
+        if sizes.sparse is not None and role in SELECTING_ROLES:
             ratio = sizes.sparse.compress_ratio
             shape = sizes.pages, sizes.page_size // ratio, *heads
             # Keys that are neither paired nor narrowed are their own index keys.
@@ -115,7 +116,10 @@ class Attention(nnx.Module):
         output = weights.tensor("o_proj", spec.hidden_size, spec.num_heads * spec.head_dim)
         self.output = Linear(weights, output, axes=("embed", "heads"))
         norms = (weights.tensor(f"{name}_norm", spec.head_dim) for name in "qk")
-        self.qk_norm_weights = weights.elementwise(*norms) if spec.qk_norm else None
+        # As a matrix, it reaches the kernel with all its layers, where a slice would be a launch.
+        self.qk_norm_weights = (
+            nnx.data(DenseMatrix(weights.elementwise(*norms))) if spec.qk_norm else None
+        )
 
     def __call__(
         self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
@@ -143,7 +147,7 @@ class Attention(nnx.Module):
             if spec.output_gate:
                 q, gates = q[:, ::2], q[:, 1::2]
             qkv = jnp.concatenate([spec.rope.arrange(q), spec.rope.arrange(k), v], axis=1)
-        gains, eps = self._qk_norm()
+        gains, eps, layer = self._qk_norm()
         cp = lax.axis_size(CP)
         if cp == 1:
             queries, written = prepare_heads(
@@ -153,12 +157,13 @@ class Attention(nnx.Module):
                 context.angles,
                 cache.paged,
                 slots,
-                selects=role in _SELECTING_ROLES,
+                selects=role in SELECTING_ROLES,
+                layer=layer,
             )
             return queries, gates, LayerCache(written)
         # A `cp` rank keeps its own queries, but caches the keys and values of all ranks.
         q, kv = jnp.split(qkv[: len(slots) // cp], [-2 * kv_heads], axis=1)
-        q_gain = None if gains is None else gains[: spec.head_dim]
+        q_gain = None if gains is None else take_layer(gains, layer)[: spec.head_dim]
         q = norm_and_rope(q, q_gain, eps, own_rows(context.angles))
         return as_queries(q, cache.paged), gates, self.append_context(kv, cache, context)
 
@@ -166,8 +171,9 @@ class Attention(nnx.Module):
         self, kv: Float[Array, "R 2*G D"], cache: LayerCache, context: Context
     ) -> LayerCache:
         """Caches the rows' keys and values, as projected, together with other `cp` ranks'."""
+        gains, eps, layer = self._qk_norm()
         _, written = prepare_heads(
-            gather_cp(kv), *self._qk_norm(), context.angles, cache.paged, context.slots
+            gather_cp(kv), gains, eps, context.angles, cache.paged, context.slots, layer=layer
         )
         return LayerCache(written)
 
@@ -178,13 +184,14 @@ class Attention(nnx.Module):
             queries = queries.on_slow_channels()
         return attend(queries, cache, segment.rows, segment.selected, role, segment.sparsity)
 
-    def _qk_norm(self) -> tuple[Float[Array, " 2*D"] | None, float]:
-        """The queries' and then the keys' gains, in RoPE's order of channels, and their epsilon."""
-        norm = self.spec.qk_norm
-        if norm is None or self.qk_norm_weights is None:
-            return None, 0.0
-        gains = norm.gain(self.qk_norm_weights[...])
-        return self.spec.rope.arrange(gains.reshape(2, -1)).ravel(), norm.eps
+    def _qk_norm(self) -> tuple[Float[Array, "*layers 2*D"] | None, float, Int[Array, ""] | None]:
+        """The queries' and then the keys' gains in RoPE's order, their epsilon, and the layer."""
+        norm, stack = self.spec.qk_norm, self.qk_norm_weights
+        if norm is None or stack is None:
+            return None, 0.0, None
+        gains = norm.gain(stack.weights[...])
+        by_head = gains.reshape(-1, self.spec.head_dim)
+        return self.spec.rope.arrange(by_head).reshape(gains.shape), norm.eps, stack.layer
 
 
 class IndexedAttention(Attention):
@@ -201,11 +208,11 @@ class IndexedAttention(Attention):
         kv, index = cache.paged
         heads_per_kv_head = self.spec.num_heads // lax.axis_size(TP) // kv.keys.shape[2]
         index, context = self.indexer(x, x, index, context, max_tile_rows(heads_per_kv_head))
-        out, cache, context = super().__call__(x, LayerCache(kv), context, role)
+        out, cache, context = super().__call__(x, LayerCache(kv), context, "dense")
         return out, LayerCache((cache.paged, index)), context
 
     def _attend(
         self, queries: Queries, cache: KVCache, segment: Segment, role: Role
     ) -> tuple[Float[Array, "R H D"], Selected]:
-        out = attend_to_slots(queries.heads, *cache.pages, *segment.selected.latest)
+        out = attend_to_slots(queries.heads, *cache.pages, *segment.selected.rows)
         return out, segment.selected

@@ -5,10 +5,8 @@ A *mixer* moves information between positions and owns the layer's cache: attent
 """
 
 import dataclasses
-import functools
 from typing import Protocol
 
-import jax
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
@@ -81,8 +79,6 @@ class Block(nnx.Module):
         self.feed_forward = spec.feed_forward.build(weights)
         self.ngrams = spec.ngrams.build(weights) if spec.ngrams else None
 
-    # Jitted, so that blocks of one kind and role are traced and lowered only once.
-    @functools.partial(jax.jit, static_argnames="role")
     def __call__(
         self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
     ) -> tuple[Float[Array, "R E"], LayerCache, Context]:

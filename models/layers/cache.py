@@ -2,16 +2,20 @@
 
 import dataclasses
 import math
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
 
 from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.sharding.mesh import CACHE, STATE
 
 
 class LayerCache(NamedTuple):
-    """What one layer keeps between steps, as two trees of arrays.
+    """What a layer keeps between steps, as two trees of arrays. Like layers share the arrays.
 
     Every array has the axes `[entries, slots, heads, ...]`. `dp` cuts the first and `tp` the third.
 
@@ -27,10 +31,46 @@ class LayerCache(NamedTuple):
     paged: Any = None
     state: Any = None
 
+    @property
+    def page_size(self) -> int:
+        return max(x.shape[1] for x in jax.tree.leaves(self.paged))
 
-def cache_specs(layers: int) -> list[LayerCache]:
-    """How the caches of this many layers are split over the mesh."""
-    return [LayerCache(paged=CACHE, state=STATE)] * layers
+    def for_layers(self, count: int) -> "LayerCache":
+        """The shapes of a cache that this many layers with these shapes share."""
+        return jax.tree.map(lambda x: x.update(shape=(count * x.shape[0], *x.shape[1:])), self)
+
+
+class CacheLayer(NamedTuple):
+    """One of the `layers` that share a cache's arrays.
+
+    A page of all those layers is one run of entries, and so is a seat. A kernel reaches a layer
+    through the entries that it is given, and knows nothing of the others.
+    """
+
+    number: Int[Array, ""] | int
+    layers: int
+
+    def entries[T: Int[Array | np.ndarray, "..."]](self, pages_or_seats: T) -> T:
+        return pages_or_seats * self.layers + self.number
+
+    def slots(self, slots: Int[Array, "*B"], per_entry: int) -> Int[Array, "*B"]:
+        """This layer's slots, for those that a lone layer would have. Padding stays negative."""
+        entries, offsets = jnp.divmod(slots, per_entry)
+        # As one sum with a term for all layers, which XLA makes for many of them in one launch.
+        return entries * self.layers * per_entry + offsets + self.number * per_entry
+
+
+def group_alike(kinds: Iterable[Hashable]) -> tuple[tuple[int, ...], ...]:
+    """The indices at which each distinct value stands."""
+    groups: dict[Hashable, list[int]] = {}
+    for i, kind in enumerate(kinds):
+        groups.setdefault(kind, []).append(i)
+    return tuple(map(tuple, groups.values()))
+
+
+def cache_specs(caches: int) -> list[LayerCache]:
+    """How this many caches are split over the mesh."""
+    return [LayerCache(paged=CACHE, state=STATE)] * caches
 
 
 @dataclasses.dataclass(frozen=True)

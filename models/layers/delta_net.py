@@ -150,7 +150,7 @@ class DeltaNet(nnx.Module):
         self, projected: Float[Array, "R N"], state: DeltaState, segment: Segment
     ) -> tuple[Float[Array, "R H*V"], DeltaState]:
         weights = _HeadWeights(self.conv[...], self.decay[...])
-        return self._mix(projected, state, Spans.of(segment.rows), weights, segment.verifying)
+        return self._mix(projected, state, segment.spans, weights, segment.verifying)
 
     def _mix_own_heads(
         self, projected: Float[Array, "R N"], state: DeltaState, segment: Segment
@@ -168,7 +168,7 @@ class DeltaNet(nnx.Module):
         weights = _HeadWeights(own(self.conv[...], qkv), own(self.decay[...], [heads, heads]))
         projected = _by_share(projected, [*qkv, heads * spec.value_dim, heads, heads], shares)
         projected = joined.sort(rows_to_heads(projected))
-        out, state = self._mix(projected, state, Spans.of(joined), weights, segment.verifying)
+        out, state = self._mix(projected, state, segment.spans, weights, segment.verifying)
         out = heads_to_rows(joined.unsort(out), shares)
         return out.reshape(len(out), -1), state
 
@@ -196,21 +196,21 @@ class DeltaNet(nnx.Module):
         inputs = self._rule_inputs(window, b, a, spans.real, weights, key_heads)
 
         if verifying:
-            out, changes = _verify(state, spans.seats, accepted, inputs, dtype == jnp.float32)
+            seats = spans.kept_writes(len(state.memory))
+            out, memory, changes = _verify(state, seats, accepted, inputs, dtype == jnp.float32)
             changes |= {"length": spans.starts[:, None, None]}
             kept = window
         else:
             changes = {"length": (spans.starts + spans.counts)[:, None, None]}
             kept = slice_each(window, spans.counts, reach)
             out, memory = _advance(state.memory, spans, inputs, dtype)
-            state = state._replace(memory=memory)
         kept = self._by_key_head(kept, key_heads)
         changes["conv_inputs"] = pad_axis(kept, 1, state.conv_inputs.shape[1])
 
         gate = _GATES[self.spec.output_gate](z.astype(jnp.float32)).reshape(*shape, heads, -1)
         out = (self.norm(out.swapaxes(1, 2)) * gate).astype(dtype).reshape(spans.real.size, -1)
         stored = {name: spans.store(getattr(state, name), x) for name, x in changes.items()}
-        return out, state._replace(**stored)
+        return out, state._replace(memory=memory, **stored)
 
     def _by_key_head(self, x: Float[Array, "*B G*C"], heads: int) -> Float[Array, "*B G C"]:
         """Groups channels as a key head's q, k and values, which is the same on every mesh."""
@@ -262,7 +262,7 @@ def _by_share(
 def _advance(
     memory: Float[Array, "seats 1 H K V"], spans: Spans, inputs: delta_rule.Inputs, dtype: DTypeLike
 ) -> tuple[Float[Array, "S H T V"], Float[Array, "seats 1 H K V"]]:
-    """Runs the rows of a prefill or of plain decoding, and folds them into the memory."""
+    """Runs the rows of a prefill or of decoding without a draft, and folds them into the memory."""
     reads = jnp.where(spans.continues, delta_rule.CONTINUED, spans.reads)
     reads = jnp.where(spans.fresh | (spans.counts == 0), delta_rule.FRESH, reads)
     writes = spans.kept_writes(len(memory))
@@ -279,7 +279,7 @@ def _verify(
     accepted: Int[Array, " S"],
     inputs: delta_rule.Inputs,
     exact: bool,
-) -> tuple[Float[Array, "S H T V"], dict[str, Array]]:
+) -> tuple[Float[Array, "S H T V"], Float[Array, "seats 1 H K V"], dict[str, Array]]:
     """Folds in the last block's accepted rows, and reads the new block without folding it in."""
     assert state.keys is not None and state.decays is not None and state.updates is not None
     pending = delta_rule.Pending(state.keys[:, 0], state.decays[:, 0], state.updates[:, 0])
@@ -288,4 +288,4 @@ def _verify(
     )
     # A round can have fewer rows than the draft's block.
     changes = {name: pad_axis(x, 2, state.keys.shape[3]) for name, x in new._asdict().items()}
-    return out, {name: x[:, None] for name, x in (changes | {"memory": memory}).items()}
+    return out, memory[:, None], {name: x[:, None] for name, x in changes.items()}

@@ -10,14 +10,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from dsa_jax.models.layers import routing
-from dsa_jax.models.layers.fp8_matrix import Fp8Matrix
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.mlp import Mlp, MlpSpec
 from dsa_jax.models.layers.weights import Weights
-from dsa_jax.pallas_kernels import grouped_matmul
 from dsa_jax.pallas_kernels.common.arrays import pad_axis
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
 from dsa_jax.pallas_kernels.routing import route
@@ -106,9 +104,9 @@ class Experts(nnx.Module):
 
     def __call__(self, x: Float[Array, "R E"], real: Bool[Array, " rows"]) -> Float[Array, "R E"]:
         spec, routed = self.spec, self._route(x, real)
-        tiles = routed.tiles
-        inner = self._project(x, self.gate_up.get_value(), tiles.experts, tiles.rows, gated=True)
-        results = self._project(inner, self.down.get_value(), tiles.experts)
+        tiles, experts = routed.tiles, self.own_experts
+        inner = self.gate_up.get_value().grouped(x, experts, tiles.experts, tiles.rows, gated=True)
+        results = self.down.get_value().grouped(inner, experts, tiles.experts)
         out = pad_axis(routed.combine(results), 0, len(x))
         if spec.shared:
             gate = jax.nn.sigmoid(self.shared_gate(x, jnp.float32)) if spec.shared.is_gated else 1
@@ -127,16 +125,3 @@ class Experts(nnx.Module):
         )
         tiles = sort_pairs(experts - first_own, real, self.own_experts, args.tile_rows)
         return Routed(tiles, weights)
-
-    def _project(
-        self,
-        x: Float[Array, "R I"],
-        stack: Float[Array, "experts*O I"] | Fp8Matrix,
-        tile_experts: Int[Array, " tiles"],
-        rows: Int[Array, " slots"] | None = None,
-        gated: bool = False,
-    ) -> Float[Array, "slots O"] | Float[Array, "slots O/2"]:
-        if isinstance(stack, Fp8Matrix):
-            return stack.project(x, tile_experts, rows, gated)
-        matrices = stack.reshape(self.own_experts, -1, x.shape[1])
-        return grouped_matmul(x, matrices, tile_experts, rows=rows, gated=gated)

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from dsa_jax.models.layers.dense_matrix import by_expert
 from dsa_jax.pallas_kernels import grouped_matmul, quantize_activations, scaled_matmul
+from dsa_jax.pallas_kernels.common.arrays import take_layer
 from dsa_jax.pallas_kernels.common.dispatch import has_fp8
 from dsa_jax.pallas_kernels.matmul.reference import swiglu
 from dsa_jax.sharding.fp8_parameters import Fp8Parameter, Scaled, Window
@@ -20,15 +22,16 @@ MAX_WEIGHT_ONLY_ROWS = 64
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Fp8Matrix:
-    """Stands where an `[outputs, inputs]` array does, or those of several experts in a row.
+    """Stands where a `DenseMatrix` does, and has its methods.
 
-    It holds no tensor's name, so that blocks of one kind can share a trace.
+    It holds no tensor's name, so that blocks of one kind can share a stack.
     """
 
     weights: Scaled
     inputs: Window = dataclasses.field(metadata={"static": True})
     outputs: tuple[Window, ...] = dataclasses.field(metadata={"static": True})  # For each tensor.
     weight_only: bool = dataclasses.field(metadata={"static": True})
+    layer: Int[Array, ""] | None = None
 
     @staticmethod
     def of(
@@ -38,29 +41,40 @@ class Fp8Matrix:
         outputs = tuple(parameter.window(tensor, 0) for tensor in tensors)
         return Fp8Matrix(weights, parameter.window(tensors[0], 1), outputs, weight_only)
 
-    def project(
+    def project(self, x: Float[Array, "R I"], dtype: None = None) -> Float[Array, "R O"]:
+        return self._multiply(x, gated=False)
+
+    def gated(self, x: Float[Array, "R I"]) -> Float[Array, "R O/2"]:
+        return self._multiply(x, gated=True)
+
+    def grouped(
         self,
         x: Float[Array, "R I"],
-        tile_experts: Int[Array, " tiles"] | None = None,
+        experts: int,
+        tile_experts: Int[Array, " tiles"],
         rows: Int[Array, " slots"] | None = None,
         gated: bool = False,
-    ) -> Float[Array, "R O"] | Float[Array, "R O/2"]:
-        """`x @ matrix.T` in the dtype of `x`. The other arguments are `grouped_matmul`'s."""
-        tiles = 1 if tile_experts is None else len(tile_experts)
-        x, x_scales = self._activations(x, len(x if rows is None else rows) // tiles)
-        values, scales = self.weights
-        if tile_experts is not None:
-            experts = len(values) // sum(window.held for window in self.outputs)
-            values, scales = (stack.reshape(experts, -1, stack.shape[1]) for stack in self.weights)
-            out = grouped_matmul(
-                x, values, tile_experts, scales=scales, x_scales=x_scales, rows=rows, gated=gated
-            )
-        elif x.dtype == jnp.bfloat16 and len(x) > MAX_WEIGHT_ONLY_ROWS:
+    ) -> Float[Array, "slots _"]:
+        x, x_scales = self._activations(x, len(x if rows is None else rows) // len(tile_experts))
+        values, scales = (by_expert(array, experts) for array in self.weights)
+        out = grouped_matmul(
+            x, values, tile_experts,
+            scales=scales, x_scales=x_scales, rows=rows, gated=gated, layer=self.layer,
+        )  # fmt: skip
+        return self._own_outputs(out, gated)
+
+    def _multiply(self, x: Float[Array, "R I"], gated: bool) -> Float[Array, "R _"]:
+        x, x_scales = self._activations(x, len(x))
+        if x.dtype == jnp.bfloat16 and len(x) > MAX_WEIGHT_ONLY_ROWS:
             # The weight-only kernel would widen the weights again for every 64 rows.
-            out = jnp.einsum("rk,nk->rn", x, _widen(self.weights).astype(x.dtype))
-            out = swiglu(out) if gated else out
-        else:
-            out = scaled_matmul(x, values, scales, x_scales=x_scales, gated=gated)
+            own = Scaled._make(take_layer(array, self.layer) for array in self.weights)
+            out = jnp.einsum("rk,nk->rn", x, _widen(own).astype(x.dtype))
+            return self._own_outputs(swiglu(out) if gated else out, gated)
+        out = scaled_matmul(x, *self.weights, x_scales=x_scales, gated=gated, layer=self.layer)
+        return self._own_outputs(out, gated)
+
+    def _own_outputs(self, out: Float[Array, "R held"], gated: bool) -> Float[Array, "R _"]:
+        """Leaves out the channels of the held squares that are not this rank's."""
         windows = self.outputs[:1] if gated else self.outputs  # A gate's is its value's too.
         if all(window.size == window.held for window in windows):
             return out
@@ -82,7 +96,7 @@ class Fp8Matrix:
             return x, None
         # A row has one scale where the weights' rows have one, as in vLLM.
         values, scales = self.weights
-        return quantize_activations(x, per_row=scales.shape == (len(values), 1))
+        return quantize_activations(x, per_row=scales.shape == (*values.shape[:-1], 1))
 
 
 def _own_start(window: Window) -> Int[Array, ""] | int:

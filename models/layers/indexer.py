@@ -60,7 +60,7 @@ class IndexerSpec(Protocol):
         """As for a mixer, but without the scores, which have a budget of their own."""
 
 
-def with_selections(context: Context, select: Callable[[Segment], Slots]) -> Context:
+def with_selections(context: Context, select: Callable[[Segment], Any]) -> Context:
     """The context, with what `select` finds as each segment's latest selection."""
-    segments = (dataclasses.replace(x, selected=Selected(select(x))) for x in context.segments)
+    segments = (dataclasses.replace(x, selected=Selected(rows=select(x))) for x in context.segments)
     return context._replace(segments=tuple(segments))

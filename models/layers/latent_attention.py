@@ -20,7 +20,7 @@ from dsa_jax.models.layers.norm import NormSpec, RMSNorm
 from dsa_jax.models.layers.segments import Context, Segment, overlay
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.sparse_config import Role
-from dsa_jax.pallas_kernels.common.arrays import PRECISION, pad_axis
+from dsa_jax.pallas_kernels.common.arrays import PRECISION, pad_axis, slots_at
 from dsa_jax.pallas_kernels.heads import put_slots
 from dsa_jax.pallas_kernels.heads.cache import as_floats, as_fp8_bytes
 from dsa_jax.pallas_kernels.latent import latent_attention
@@ -119,7 +119,8 @@ class LatentAttention(nnx.Module):
         q = jnp.concatenate([q, rotate(q_rope).astype(x.dtype)], axis=2)
 
         def attend(segment: Segment) -> Float[Array, "rows H C"]:
-            slots, counts, _ = segment.selected.latest
+            positions, counts = segment.selected.rows
+            slots = slots_at(segment.rows.page_table, positions, pages.shape[1])
             keys = as_floats(pages)
             return latent_attention(
                 segment.take(q), keys, slots, counts, spec.latent_dim, spec.scale

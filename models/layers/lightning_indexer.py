@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, Shaped
 
 from dsa_jax.models.layers.cache import CacheSizes
-from dsa_jax.models.layers.indexer import Slots, with_selections
+from dsa_jax.models.layers.indexer import with_selections
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.rope import Rope
 from dsa_jax.models.layers.segments import Context, Segment
@@ -106,7 +106,8 @@ class LightningIndexer(nnx.Module):
             q, q_scales = quantize_fp8(q)
             weights *= q_scales
 
-        def select(segment: Segment) -> Slots:
+        def select(segment: Segment) -> tuple[Int[Array, "rows k"], Int[Array, " rows"]]:
+            """Positions, since a later layer with other slots may reuse them, and their count."""
             (own_q, own_weights), rows = segment.take((q, weights)), segment.rows
             best = select_source(
                 own_q,
@@ -118,6 +119,6 @@ class LightningIndexer(nnx.Module):
                 key_scales=pages.scales,
                 num_blocks=None,
             )
-            return Slots(best.slots, jnp.minimum(rows.lengths, spec.budget))
+            return best.positions, jnp.minimum(rows.lengths, spec.budget)
 
         return pages, with_selections(context, select)

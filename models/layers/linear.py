@@ -6,12 +6,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from dsa_jax.models.layers.dense_matrix import DenseMatrix
 from dsa_jax.models.layers.fp8_matrix import Fp8Matrix
 from dsa_jax.models.layers.weights import Weights
-from dsa_jax.pallas_kernels.common.arrays import PRECISION
 from dsa_jax.pallas_kernels.matmul.reference import swiglu
 from dsa_jax.sharding.collectives import sum_tp
 from dsa_jax.sharding.parameters import MESH_AXES, LogicalAxis, Tensor
+
+Matrix = DenseMatrix | Fp8Matrix  # One class for each format of weights.
 
 
 class Linear(nnx.Module):
@@ -34,7 +36,7 @@ class Linear(nnx.Module):
     def matrix(self) -> Float[Array, "O I"]:
         """The weight as a plain array, for a caller that looks rows up or rearranges it."""
         [matrix] = self.matrices.get_value()
-        return matrix
+        return matrix.array
 
     def __call__(self, x: Float[Array, "*B I"], dtype: Any = None) -> Float[Array, "*B O"]:
         out = self.partial(x, dtype)
@@ -42,23 +44,12 @@ class Linear(nnx.Module):
 
     def partial(self, x: Float[Array, "*B I"], dtype: Any = None) -> Float[Array, "*B O"]:
         """This rank's own result, before any sum over ranks."""
-        parts = [
-            matrix.project(x) if isinstance(matrix, Fp8Matrix) else project(x, matrix, dtype)
-            for matrix in self.matrices.get_value()
-        ]
+        parts = [matrix.project(x, dtype) for matrix in self.matrices.get_value()]
         return parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis=-1)
 
     def swiglu(self, x: Float[Array, "R I"]) -> Float[Array, "R O/2"]:
         """`silu(gate) * value`, for a layer whose two tensors are a gate and a value."""
         match self.matrices.get_value():
-            case [Fp8Matrix() as both]:  # Its kernel can do this in the same launch.
-                return both.project(x, gated=True)
+            case [both]:
+                return both.gated(x)
         return swiglu(self(x))
-
-
-def project(
-    x: Float[Array, "*B I"], matrix: Float[Array, "O I"], dtype: Any = None
-) -> Float[Array, "*B O"]:
-    """`x @ matrix.T` in `dtype`, or in the dtype of `x`. float32 gets its full precision."""
-    precision = PRECISION if x.dtype == jnp.float32 else None
-    return jnp.einsum("...i,oi->...o", x, matrix, precision=precision, preferred_element_type=dtype)

@@ -1,6 +1,6 @@
 """Adds embeddings of each row's last few tokens to the residual streams, ahead of a block.
 
-The newest tokens are known only on the device, so the step calls back to the host for the table's
+The newest tokens are known only on the device, so a program calls back to the host for the table's
 rows. A sequence keeps its last tokens and the inputs of a short convolution.
 """
 
@@ -22,7 +22,7 @@ from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.ngram_table import NgramTableSpec
 from dsa_jax.models.layers.norm import NormSpec, RMSNorm
 from dsa_jax.models.layers.segments import Context, overlay
-from dsa_jax.models.layers.spans import Spans, slice_each
+from dsa_jax.models.layers.spans import slice_each
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.pallas_kernels.common.arrays import pad_axis, round_up
 from dsa_jax.sharding.collectives import gather_cp, gather_tp, own_rows
@@ -91,22 +91,31 @@ class Ngrams(nnx.Module):
         assert context.tokens is not None
         spec, rows, size = self.spec, len(context.tokens), self.spec.table.ngram_size
 
-        def latest_first(window: Int[Array, "S n-1+T"]) -> Int[Array, "S T n"]:
-            return jnp.stack(_taps(window, size, dilation=1)[::-1], axis=2)
-
         def convolve(window: Float[Array, "S reach+T C"]) -> Float[Array, "S T C"]:
             pairs = zip(self.conv[...][:, 0].T, _taps(window, spec.conv_width, size), strict=True)
             return jax.nn.silu(sum(weight * tap for weight, tap in pairs)).astype(x.dtype)
 
-        eos_id = spec.table.eos_id
-        ngrams, tokens = _slide(latest_first, context.tokens, state.tokens, context, eos_id)
-        values = self._gate(x, pad_axis(self._look_up(ngrams, x.dtype), 0, len(x)))
+        _, tokens = self._ngrams(state, context)
+        values = self._gate(x, pad_axis(context.ngrams[spec.table.prefix], 0, len(x)))
         normed = self.conv_norm(values[:rows])
         convolved, conv_inputs = _slide(convolve, normed, state.conv_inputs, context)
         return x + (values + pad_axis(convolved, 0, len(x))), NgramState(tokens, conv_inputs)
 
-    def _look_up(self, ngrams: Int[Array, "R n"], dtype: np.dtype) -> Float[Array, "R W"]:
-        """Each `tp` rank fetches a share of the rows from its host."""
+    def _ngrams(
+        self, state: NgramState, context: Context
+    ) -> tuple[Int[Array, "R n"], Int[Array, "seats n-1 1"]]:
+        """Each row's last tokens, the latest first, and the state's tokens after the step."""
+        assert context.tokens is not None
+        table = self.spec.table
+
+        def latest_first(window: Int[Array, "S n-1+T"]) -> Int[Array, "S T n"]:
+            return jnp.stack(_taps(window, table.ngram_size, dilation=1)[::-1], axis=2)
+
+        return _slide(latest_first, context.tokens, state.tokens, context, table.eos_id)
+
+    def look_up(self, state: NgramState, context: Context) -> Float[Array, "R W"]:
+        """The rows' embeddings. Each `tp` rank fetches a share of them from its host."""
+        (ngrams, _), dtype = self._ngrams(state, context), state.conv_inputs.dtype
         ranks, (rows, size) = lax.axis_size(TP), ngrams.shape
         shares = pad_axis(ngrams, 0, round_up(rows, ranks)).reshape(ranks, -1, size)
         reference, shape = self.table, (shares.shape[1], self.spec.table.width)
@@ -149,8 +158,7 @@ def _slide(
     """Applies `function` to each span and the rows before it, and keeps the last in the state."""
     outputs = []
     for segment in context.segments:
-        own, joined = segment.take(rows), segment.joined
-        spans = Spans.of(segment.rows if joined is None else joined)
+        own, joined, spans = segment.take(rows), segment.joined, segment.spans
         if joined is not None:  # The span before may be another `cp` rank's.
             own = joined.sort(gather_cp(own))
         by_span = own.reshape(*spans.real.shape, *own.shape[1:])

@@ -35,7 +35,7 @@ class Rows(NamedTuple):
     page_table: Int[Array, "S W"]
     starts: Int[Array, " R"] | None = None  # Under a sliding window: the first position it sees.
     states: StateEntries | None = None
-    shared: SharedPrefixes | None = None  # Only for spans of one row that attend densely.
+    shared: SharedPrefixes | None = None  # Only for decoding rows that attend densely.
 
     @staticmethod
     def of_spans(

@@ -5,17 +5,22 @@ padding in at least one of the two. So one program serves any split between deco
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Int, Shaped
 
+from dsa_jax.models.layers.cache import CacheLayer, LayerCache
 from dsa_jax.models.layers.rows import JoinedRows, Rows
+from dsa_jax.models.layers.spans import Spans
 from dsa_jax.models.layers.sparse_attention import Selected, Sparsity
 from dsa_jax.pallas_kernels.heads import Angles
 from dsa_jax.sharding.collectives import gather_cp
+from dsa_jax.sharding.mesh import CP
 
 
 @jax.tree_util.register_dataclass
@@ -27,13 +32,20 @@ class Segment:
         selected: The keys that the sparse layers so far have chosen for them.
         verifying: They are a draft's round, of which the next step may keep only the first few.
         joined: For layers with a state, if there are several `cp` ranks: the rows of them all.
+        spans: For layers with a state: the `Spans` of the joined rows, or else of its own.
     """
 
     rows: Rows
     selected: Selected = Selected()  # noqa: RUF009
-    sparsity: Sparsity | None = dataclasses.field(default=None, metadata={"static": True})
+    sparsity: Sparsity | None = None
     verifying: bool = dataclasses.field(default=False, metadata={"static": True})
     joined: JoinedRows | None = None
+    spans: Any = None
+
+    def with_states(self) -> "Segment":
+        """Adds what layers with a state need, which is the same for them all."""
+        joined = JoinedRows.of(self.rows) if lax.axis_size(CP) > 1 else None
+        return dataclasses.replace(self, joined=joined, spans=Spans.of(joined or self.rows))
 
     def take[T](self, tree: T) -> T:
         """Its rows of arrays that have all of the step's rows."""
@@ -59,6 +71,7 @@ class Context(NamedTuple):
     positions: Int[Array, " cp*R"]
     angles: Angles  # RoPE's, for the same rows.
     tokens: Int[Array, " R"] | None = None  # This rank's, for layers that embed n-grams.
+    ngrams: Any = None  # For such a layer, the rows' embeddings, by the prefix of its table.
 
     @staticmethod
     def of(segments: Sequence[Segment], angles: Callable[[Array], Angles]) -> "Context":
@@ -67,3 +80,24 @@ class Context(NamedTuple):
         positions = overlay(segments, [segment.rows.positions for segment in segments])
         slots, positions = gather_cp((slots, positions))
         return Context(tuple(segments), slots, positions, angles(positions))
+
+    def within(self, layer: CacheLayer, cache: LayerCache) -> "Context":
+        """The context for one of the layers that share a cache, with that layer's own entries."""
+
+        def own(segment: Segment) -> Segment:
+            rows, spans = segment.rows, segment.spans
+            if cache.paged is not None:
+                slots = layer.slots(rows.slots, cache.page_size)
+                rows = rows._replace(slots=slots, page_table=layer.entries(rows.page_table))
+            if cache.state is not None:
+                spans = spans.within(layer)
+            return dataclasses.replace(segment, rows=rows, spans=spans)
+
+        slots = self.slots if cache.paged is None else layer.slots(self.slots, cache.page_size)
+        return self._replace(segments=tuple(map(own, self.segments)), slots=slots)
+
+    def with_selections(self, other: "Context | None") -> "Context":
+        """This context with what the other's segments have selected, or with nothing selected."""
+        found = (x.selected for x in other.segments) if other else itertools.repeat(Selected())
+        pairs = zip(self.segments, found, strict=False)
+        return self._replace(segments=tuple(dataclasses.replace(x, selected=y) for x, y in pairs))

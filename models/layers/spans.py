@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
-from dsa_jax.models.layers.rows import JoinedRows, Rows
+from dsa_jax.models.layers.cache import CacheLayer
+from dsa_jax.models.layers.rows import JoinedRows, Rows, StateEntries
 
 
 class Spans(NamedTuple):
@@ -32,6 +33,10 @@ class Spans(NamedTuple):
         follows = (jnp.roll(seats, 1) == seats) & jnp.roll(used, 1).at[0].set(False)
         fresh, continues = used & (starts == 0), used & follows
         return Spans(seats, reads, writes, starts, real, counts, fresh, continues)
+
+    def within(self, layer: CacheLayer) -> "Spans":
+        entries = (layer.entries(x) for x in (self.seats, self.reads, self.writes))
+        return self._replace(**dict(zip(StateEntries._fields, entries, strict=True)))
 
     def window(
         self,

@@ -1,10 +1,12 @@
 """Attention by a layer's role: dense, or over the tokens that the model's own heads select."""
 
-from typing import Any, Literal, NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from dsa_jax.models.layers.rows import Rows
 from dsa_jax.models.sparse_config import KEEP_FIRST, KEEP_LAST, Role, SparseConfig
@@ -12,28 +14,68 @@ from dsa_jax.pallas_kernels import paged_attention, select_consumer, select_sour
 from dsa_jax.pallas_kernels.attention import attend_to_slots
 from dsa_jax.pallas_kernels.attention.sample import sample_unselected
 from dsa_jax.pallas_kernels.attention.shared_prefix import shared_prefix_attention
-from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, cdiv
+from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, cdiv, slots_at
 from dsa_jax.pallas_kernels.heads import KVCache, Queries
 from dsa_jax.sharding.collectives import sum_tp
 from dsa_jax.sharding.mesh import TP
 
 
-class Sparsity(NamedTuple):
-    """How the rows of one segment select their keys. A dense one has None in its place.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sparsity:
+    """Which rows of a segment attend densely, which select in tiles, and which for themselves.
 
-    The mode is "tiles" if tiles of 16 rows select together, "rows" if each row selects for itself,
-    and "mixed" if it also has rows that are still dense.
+    Each way has a length of 0 for the rows of the others, and is None if the step has no room for
+    it. A segment whose rows are all dense has None in place of a `Sparsity`.
+
+    Attributes:
+        tile_ends: The length of each tile's last row.
+        spans: Those in which a row selects for itself, and then others as padding. None is all.
+        row_lengths: Of the rows of those spans.
     """
 
-    config: SparseConfig
-    mode: Literal["rows", "mixed", "tiles"]
+    config: SparseConfig = dataclasses.field(metadata={"static": True})
+    dense_lengths: Int[Array, " R"] | None
+    tile_ends: Int[Array, " R/16"] | None
+    spans: Int[Array, " n"] | None
+    row_lengths: Int[Array, " n*T"] | None
+
+    @staticmethod
+    def of(
+        config: SparseConfig,
+        lengths: Int[Array, "S T"],
+        tail_starts: Int[Array, " S"] | None,
+        selecting_spans: int,
+        dense: bool,
+    ) -> "Sparsity":
+        """Sorts rows by their lengths. Without their prompts' `tail_starts`, none is in a tile.
+
+        No more than `selecting_spans` may have a row that selects for itself. Unless the step has
+        room for `dense` rows, none may be dense.
+        """
+        tile_ends = spans = None
+        if tail_starts is not None:
+            ends = lengths[:, tiles.TILE_ROWS - 1 :: tiles.TILE_ROWS]
+            is_tile = (ends > config.dense_length) & (ends <= tail_starts[:, None])
+            tile_ends = jnp.where(is_tile, ends, 0).ravel()
+            lengths = jnp.where(is_tile.repeat(tiles.TILE_ROWS, axis=1), 0, lengths)
+        row_lengths = jnp.where(lengths > config.row_dense_length, lengths, 0)
+        dense_lengths = (lengths - row_lengths).ravel() if dense else None
+        if not selecting_spans:
+            return Sparsity(config, dense_lengths, tile_ends, None, None)
+        if selecting_spans < len(lengths):
+            spans = jnp.argsort(~row_lengths.any(1))[:selecting_spans]
+            row_lengths = row_lengths[spans]
+        return Sparsity(config, dense_lengths, tile_ends, spans, row_lengths.ravel())
 
 
 class Selected(NamedTuple):
-    """What sparse layers hand to later ones. In mode "tiles", both fields are `tiles.Blocks`."""
+    """What sparse layers hand to later ones: positions and blocks, which hold for any layer."""
 
-    latest: Any = None  # For reuse layers: each row's slots, their count and any `Sample`.
-    candidates: Any = None  # For consumers: the blocks that the latest source published.
+    rows: Any = None  # For reuse layers: each row's positions, their count and any `Sample`.
+    row_candidates: Any = None  # For consumers: the blocks that the latest source published.
+    tiles: Any = None  # The same two for tiles, both as blocks.
+    tile_candidates: Any = None
 
 
 def attend(
@@ -45,29 +87,47 @@ def attend(
     sparsity: Sparsity | None,
 ) -> tuple[Float[Array, "R H D"], Selected]:
     """One layer's attention output, and the selection that later layers get."""
-    q, table, pages = queries.heads, rows.page_table, cache.pages
-    if rows.shared is not None:
-        return shared_prefix_attention(q, *pages, table, rows.lengths, rows.shared), selected
+    q, table = queries.heads, rows.page_table
     if sparsity is None or role == "dense":
-        return paged_attention(q, *pages, table, rows.lengths, starts=rows.starts), selected
+        return _attend_densely(q, cache, rows), selected
 
-    sparse, mode = sparsity
-    if mode == "tiles":
+    sparse, out = sparsity.config, jnp.zeros_like(q)
+    if sparsity.dense_lengths is not None:
+        out = _attend_densely(q, cache, rows._replace(lengths=sparsity.dense_lengths))
+    if (ends := sparsity.tile_ends) is not None:
         if role != "reuse":
-            selected = _select_for_tiles(queries, cache, rows, selected, role, sparse)
-        return tiles.tile_attention(q, *pages, selected.latest, sparse.compress_ratio), selected
+            selected = _select_for_tiles(queries, cache, table, ends, selected, role, sparse)
+        blocks = _blocks(table, selected.tiles, cache)
+        out += tiles.tile_attention(q, *cache.pages, blocks, sparse.compress_ratio)
+    if (lengths := sparsity.row_lengths) is not None:
+        spans = slice(None) if sparsity.spans is None else sparsity.spans
 
-    # In mode "mixed", a row has length 0 for the kind of attention that it does not use.
-    dense_lengths = jnp.where(rows.lengths <= sparse.row_dense_length, rows.lengths, 0)
-    if role != "reuse":
-        lengths = rows.lengths - dense_lengths if mode == "mixed" else rows.lengths
-        selected = _select_for_rows(queries, cache, table, lengths, selected, role, sparse)
-    slots, counts, sample = selected.latest
-    out = attend_to_slots(q, *pages, slots, counts, sample=sample)
-    if mode == "mixed":
-        first_pages = table[:, : cdiv(sparse.row_dense_length, cache.keys.shape[1])]
-        out += paged_attention(q, *pages, first_pages, dense_lengths)
+        def by_span(x: Shaped[Array, "R ..."]) -> Shaped[Array, "S T ..."]:
+            return x.reshape(len(rows.page_table), -1, *x.shape[1:])
+
+        own = jax.tree.map(lambda x: by_span(x)[spans].reshape(-1, *x.shape[1:]), queries)
+        if role != "reuse":
+            selected = _select_for_rows(own, cache, table[spans], lengths, selected, role, sparse)
+        positions, counts, sample = selected.rows
+        slots = slots_at(table[spans], positions, cache.keys.shape[1])
+        found = attend_to_slots(own.heads, *cache.pages, slots, counts, sample=sample)
+        out = by_span(out)
+        out = out.at[spans].add(found.reshape(-1, *out.shape[1:])).reshape(q.shape)
     return out, selected
+
+
+def _attend_densely(q: Float[Array, "R H D"], cache: KVCache, rows: Rows) -> Float[Array, "R H D"]:
+    operands = q, *cache.pages, rows.page_table, rows.lengths
+    if rows.shared is not None:
+        return shared_prefix_attention(*operands, rows.shared)
+    return paged_attention(*operands, starts=rows.starts)
+
+
+def _blocks(
+    table: Int[Array, "S W"], logical: Int[Array, "tiles B"], cache: KVCache
+) -> tiles.Blocks:
+    """Where these blocks of index keys lie in the layer's pages."""
+    return tiles.Blocks(logical, slots_at(table, logical, cache.scored_keys.shape[1] // BLOCK_SIZE))
 
 
 def selection_rules(sparse: SparseConfig) -> dict[str, Any]:
@@ -94,22 +154,20 @@ def _select_for_rows(
     # The counts follow from the lengths, which saves each layer a pass over its slots.
     counts = jnp.minimum(lengths, sparse.top_k - lengths % sparse.compress_ratio)
     if role == "consumer":
-        found = select_consumer(*operands, selected.candidates, lengths, **options)
+        found = select_consumer(*operands, selected.row_candidates, lengths, **options)
         block_tokens = BLOCK_SIZE * sparse.compress_ratio
         unpublished_blocks = jnp.maximum(cdiv(lengths, block_tokens) - sparse.candidate_blocks, 0)
         counts = jnp.minimum(counts, lengths - block_tokens * unpublished_blocks)
     else:
         num_blocks = sparse.candidate_blocks if sparse.has_consumers else None
         found = select_source(*operands, lengths, num_blocks=num_blocks, **options)
-        selected = selected._replace(candidates=found.blocks)
-    slots, sample = found.slots, None
+        selected = selected._replace(row_candidates=found.blocks)
+    positions, sample = found.positions, None
     if size := sparse.sampled_tokens:
-        page_size = cache.keys.shape[1]
-        sampled, sample = sample_unselected(
-            found.positions, counts, lengths, table, page_size, size
-        )
-        slots, counts = jnp.hstack([sampled, slots]), jnp.where(counts > 0, size + counts, 0)
-    return selected._replace(latest=(slots, counts, sample))
+        sampled, sample = sample_unselected(positions, counts, lengths, size)
+        positions = jnp.hstack([sampled, positions])
+        counts = jnp.where(counts > 0, size + counts, 0)
+    return selected._replace(rows=(positions, counts, sample))
 
 
 def _scoring_rows(
@@ -123,26 +181,27 @@ def _scoring_rows(
 def _select_for_tiles(
     queries: Queries,
     cache: KVCache,
-    rows: Rows,
+    table: Int[Array, "S W"],
+    ends: Int[Array, " tiles"],
     selected: Selected,
     role: Role,
     sparse: SparseConfig,
 ) -> Selected:
     q, weights = (_scoring_rows(x, sparse) for x in (queries.for_index, queries.weights))
     keys, ratio = cache.scored_keys, sparse.compress_ratio
-    ends = rows.lengths[tiles.TILE_ROWS - 1 :: tiles.TILE_ROWS]
     # With the fast method's few queries, scoring every block costs less than gathering candidates.
     uses_candidates = sparse.method == "standard"
-    blocks = selected.candidates
-    if role == "source" or not uses_candidates:
-        blocks = tiles.Blocks.all_of(rows.page_table, keys.shape[1] // BLOCK_SIZE)
+    if role == "consumer" and uses_candidates:
+        blocks = _blocks(table, selected.tile_candidates, cache)
+    else:
+        blocks = tiles.Blocks.all_of(table, keys.shape[1] // BLOCK_SIZE)
     mass = sum_tp(tiles.tile_mass(q, keys, cache.index_scales, weights, blocks, ends, ratio))
 
-    def best(count: int) -> tiles.Blocks:
-        return tiles.best_blocks(mass, blocks, ends, count, **selection_rules(sparse))
+    def best(count: int) -> Int[Array, "tiles count"]:
+        return tiles.best_blocks(mass, blocks, ends, count, **selection_rules(sparse)).logical
 
-    selected = selected._replace(latest=best(sparse.tile_tokens // (BLOCK_SIZE * ratio)))
+    selected = selected._replace(tiles=best(sparse.tile_tokens // (BLOCK_SIZE * ratio)))
     if role == "source" and uses_candidates and sparse.has_consumers:
         # At least the first block and the tile's own two.
-        selected = selected._replace(candidates=best(max(sparse.candidate_blocks, 3)))
+        selected = selected._replace(tile_candidates=best(max(sparse.candidate_blocks, 3)))
     return selected

@@ -8,12 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
+from dsa_jax.models.layers.dense_matrix import DenseMatrix
 from dsa_jax.models.layers.fp8_format import Fp8Format
 from dsa_jax.models.layers.fp8_matrix import Fp8Matrix
 from dsa_jax.models.layers.ngram_table import NgramTable, NgramTableSpec
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.sharding.fp8_parameters import Fp8Parameter
-from dsa_jax.sharding.parameters import LogicalAxis, Parameter, Tensor
+from dsa_jax.sharding.parameters import LogicalAxis, Parameter, Stack, Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Weights:
     whether building the module loads it, or only lists its parameters.
     """
 
-    get: Callable[[Parameter], Any]
+    get: Callable[[Parameter | Stack], Any]
     dtype: Any = jnp.float32  # Of matrices.
     tp: int = 1
     fp8: Fp8Format | None = None  # Says which matrices are held in FP8 instead.
@@ -42,7 +43,7 @@ class Weights:
         return Tensor(f"{self.prefix}{module}.weight", shape, head_dim, quantizable=quantizable)
 
     def matrices(self, *tensors: Tensor, axes: tuple[LogicalAxis, ...]) -> nnx.Param:
-        """A matmul's operand, as a tuple of arrays in the model's dtype and `Fp8Matrix`es.
+        """A matmul's operand, as a tuple of `DenseMatrix`es and `Fp8Matrix`es.
 
         Neighbouring tensors of one format are fused, so the tuple usually has one entry.
         """
@@ -70,7 +71,7 @@ class Weights:
         experts: int = 1,
     ) -> Any:
         if fp8 is None:
-            return self.get(Parameter(tensors, axes, self.dtype, self.tp))
+            return DenseMatrix(self.get(Parameter(tensors, axes, self.dtype, self.tp)))
         parameter = Fp8Parameter(tensors, axes, FP8, self.tp, fp8.per_channel)
         return Fp8Matrix.of(parameter, self.get(parameter), fp8.weight_only, experts)
 
@@ -85,11 +86,11 @@ def declared_parameters(
     dtype: Any = jnp.float32,
     tp: int = 1,
     fp8: Fp8Format | None = None,
-) -> list[Parameter]:
+) -> list[Parameter | Stack]:
     """The parameters that `build` asks for. Nothing is loaded."""
     parameters = []
 
-    def record(parameter: Parameter) -> Any:
+    def record(parameter: Parameter | Stack) -> Any:
         parameters.append(parameter)
         return parameter.abstract()
 

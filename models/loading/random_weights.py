@@ -1,20 +1,23 @@
 """Stands in for a checkpoint, so that benchmarks need only a `config.json`."""
 
 import functools
+import itertools
 import zlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt
 
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.layers.ngram_table import NgramTable, NgramTableSpec
 from dsa_jax.models.loading.checkpoint import EMBEDDING
-from dsa_jax.sharding.parameters import Index, Parameter, Tensor
+from dsa_jax.models.loading.quantize import reader_for
+from dsa_jax.sharding.parameters import Index, Parameter, Tensor, join
 
 _DEVIATION = 0.02
 # Random attention averages its values, and so adds much the same vector to every row. Unless the
@@ -23,7 +26,7 @@ _EMBEDDING_DEVIATION_WITH_EXPERTS = 16.0
 
 
 class RandomWeights:
-    """Has `Checkpoint`'s interface. A tensor's values do not depend on the mesh or the run."""
+    """Stands where a `Checkpoint` does. A tensor's values do not depend on the mesh or the run."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.tie_embeddings, self.fp8 = config.tie_embeddings, config.fp8
@@ -46,12 +49,16 @@ class RandomWeights:
 
         return {spec: table(spec) for spec in self._table_specs}
 
-    def read(self, tensor: Tensor, index: Index, dtype: DTypeLike) -> Float[Array, "..."]:
-        if len(tensor.shape) == 1:
-            return jnp.ones(tensor.shape, dtype)[index]
-        is_large = self._has_experts and tensor.name == EMBEDDING
+    def load(self, parameter: Parameter, mesh: Mesh, dtype: DTypeLike) -> Any:
+        """What `load_parameter` gives, from one launch where experts would take thousands."""
+        is_large = self._has_experts and parameter.tensors[0].name == EMBEDDING
         deviation = _EMBEDDING_DEVIATION_WITH_EXPERTS if is_large else _DEVIATION
-        return _normal(_seed(tensor.name), deviation, tensor.shape, dtype)[index]
+
+        def shard(rank: int, device: jax.Device) -> Any:
+            seeds = np.array([_seed(tensor.name) for tensor in parameter.tensors_of(rank)])
+            return _shard(seeds, parameter.unnamed, rank, deviation, dtype)
+
+        return parameter.from_shards(mesh, shard)
 
     def sample(self, name: str, index: Index) -> Float[np.ndarray, "..."]:
         """The seed stands for the values, which would take long to make."""
@@ -62,8 +69,29 @@ def _seed(name: str) -> np.uint32:
     return np.uint32(zlib.crc32(name.encode()))
 
 
-@functools.partial(jax.jit, static_argnames=("deviation", "shape", "dtype"))
-def _normal(
-    seed: Array, deviation: float, shape: tuple[int, ...], dtype: Any
-) -> Float[Array, "..."]:
-    return (deviation * jax.random.normal(jax.random.key(seed), shape, jnp.float32)).astype(dtype)
+@functools.partial(jax.jit, static_argnames=("parameter", "rank", "deviation", "dtype"))
+def _shard(
+    seeds: UInt[Array, " tensors"], parameter: Parameter, rank: int, deviation: float, dtype: Any
+) -> Any:
+    def held(tensor: Tensor, seed: UInt[Array, ""]) -> Any:
+        read = reader_for(_OneTensor(seed, deviation), parameter, dtype)
+        return parameter.read_held(read, tensor, rank)
+
+    parts = []
+    for tensor, like in itertools.groupby(parameter.tensors_of(rank)):
+        own, seeds = jnp.split(seeds, [len(list(like))])
+        parts.append(jax.vmap(functools.partial(held, tensor))(own))
+    return join(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), parts))
+
+
+class _OneTensor(NamedTuple):
+    """Reads slices of a random tensor, as a checkpoint does of its files."""
+
+    seed: UInt[Array, ""]
+    deviation: float
+
+    def read(self, tensor: Tensor, index: Index, dtype: DTypeLike) -> Float[Array, "..."]:
+        if len(tensor.shape) == 1:
+            return jnp.ones(tensor.shape, dtype)[index]
+        values = jax.random.normal(jax.random.key(self.seed), tensor.shape, jnp.float32)
+        return (self.deviation * values).astype(dtype)[index]

@@ -15,11 +15,9 @@ def sample_unselected(
     selected: Int[Array, "R k"],
     counts: Int[Array, " R"],
     lengths: Int[Array, " R"],
-    page_table: Int[Array, "S W"],
-    page_size: int,
     size: int,
 ) -> tuple[Int[Array, "R size"], Sample]:
-    """The slots of the middle token of each of `size` equal runs of a row's unselected tokens.
+    """The position of the middle token of each of `size` equal runs of a row's unselected tokens.
 
     `selected` holds each row's `counts` positions, ascending and padded with -1. With fewer than
     `size` unselected tokens some repeat, and with none the sample weighs nothing.
@@ -33,7 +31,4 @@ def sample_unselected(
     # Without the barrier, XLA would store every comparison and sum them in one thread.
     earlier = lax.optimization_barrier((unselected_before[:, None] <= ranks[:, :, None]).sum(2))
     positions = jnp.clip(ranks + earlier, 0, lengths[:, None] - 1)
-    entries, offsets = jnp.divmod(positions, page_size)
-    by_span = entries.reshape(len(page_table), -1)
-    pages = jnp.take_along_axis(page_table, by_span, axis=1, mode="clip").reshape(entries.shape)
-    return pages * page_size + offsets, Sample(unselected[:, 0] / size, size)
+    return positions, Sample(unselected[:, 0] / size, size)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -26,12 +27,19 @@ class SharedPrefixes(NamedTuple):
     places: Int[Array, "R 8"]  # Where each row is in the flattened `rows`, padded with -1.
     own_starts: Int[Array, " R"]
 
+    @staticmethod
+    def shapes(rows: int) -> "SharedPrefixes":
+        """The shape of each array, for this many rows. 32 chunks fill a GPU."""
+        chunks = max(rows // 4, 32)
+        shapes = (chunks, CHUNK_ROWS), (chunks,), (chunks,), (rows, MAX_CHUNKS_PER_ROW), (rows,)
+        return SharedPrefixes._make(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes)
+
 
 def shared_prefix_attention(
     q: Float[Array, "R H D"],
     key_pages: Float[Array, "pages P G D"],
     value_pages: Float[Array, "pages P G D"],
-    page_table: Int[Array, "R W"],
+    page_table: Int[Array, "S W"],
     lengths: Int[Array, " R"],
     shared: SharedPrefixes,
     *,
@@ -46,7 +54,8 @@ def shared_prefix_attention(
 
     own = attend(q, page_table, shared.own_starts, lengths)
     bounds = shared.starts.repeat(CHUNK_ROWS), shared.ends.repeat(CHUNK_ROWS)
-    chunks = attend(q[shared.rows.ravel()], page_table[shared.rows[:, 0]], *bounds)
+    spans = shared.rows[:, 0] // (len(q) // len(page_table))
+    chunks = attend(q[shared.rows.ravel()], page_table[spans], *bounds)
 
     places = shared.places.T
     used = (places >= 0)[..., None]

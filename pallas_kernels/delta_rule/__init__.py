@@ -96,10 +96,11 @@ def verify(
     rows: Inputs,
     exact: bool,
     implementation: Implementation | None = None,
-) -> tuple[Float[Array, "S H T V"], Float[Array, "S H K V"], Pending]:
+) -> tuple[Float[Array, "S H T V"], Float[Array, "seats H K V"], Pending]:
     """Folds the first `accepted` of each seat's pending rows into its state, and then runs `rows`.
 
-    It returns their outputs, the states from before them, and the rows as the next pending ones.
+    It returns their outputs, the states without them, and the rows as the next pending ones. A span
+    whose seat lies past the last is padding, and changes no state.
     """
     backend = dispatch.choose_backend(implementation)
     key_dim, value_dim = states.shape[2:]
@@ -110,8 +111,8 @@ def verify(
     args = VerifyArgs(
         states,
         pending,
-        jnp.clip(seats, 0, len(states) - 1),
-        jnp.clip(accepted, 0, pending.decays.shape[2]),
+        jnp.where(seats < len(states), seats, FRESH),
+        jnp.where(seats < len(states), jnp.clip(accepted, 0, pending.decays.shape[2]), 0),
         padded_rows,
         exact,
     )

@@ -36,13 +36,13 @@ class Pending(NamedTuple):
     updates: Float[Array, "*B T V"]
 
 
-# The new rows' outputs and updates, and the states from before them.
-type Verified = tuple[Float[Array, "S H T V"], Float[Array, "S H T V"], Float[Array, "S H K V"]]
+# The new rows' outputs and updates, and all the states.
+type Verified = tuple[Float[Array, "S H T V"], Float[Array, "S H T V"], Float[Array, "seats H K V"]]
 
 
 @contract
 class VerifyArgs:
-    """The arguments of `verify`. `seats` and `accepted` are in range."""
+    """The arguments of `verify`. `accepted` is in range, and so is a seat unless it is `FRESH`."""
 
     states: Float[Array, "seats H K V"]
     pending: Pending  # By seat and head.

@@ -49,8 +49,10 @@ def decode(args: SpanArgs) -> Advanced:
 def verify(args: VerifyArgs) -> Verified:
     precision = PRECISION if args.exact else None
     keys, decays, updates = (x[args.seats] for x in args.pending)
-    folded = fold(args.states[args.seats], keys, decays, updates, args.accepted[:, None], precision)
-    return *read(folded, prepare(args.rows, precision), precision), folded
+    before = jnp.where((args.seats == FRESH)[:, None, None, None], 0, args.states[args.seats])
+    folded = fold(before, keys, decays, updates, args.accepted[:, None], precision)
+    states = args.states.at[args.seats].set(folded, mode="drop", wrap_negative_indices=False)
+    return *read(folded, prepare(args.rows, precision), precision), states
 
 
 def prefill(args: SpanArgs) -> Advanced:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Num, UInt
 
@@ -36,19 +37,23 @@ def ordered_keys(x: Float[Array, "*B"]) -> UInt[Array, "*B"]:
 
 
 def threshold_key(
-    keys: UInt[Array, "R N"], weights: Num[Array, "#R #N"], needed: Num[Array, " R"]
+    keys: UInt[Array, "R N"],
+    weights: Num[Array, "#R #N"],
+    needed: Num[Array, " R"],
+    unroll: bool = False,
 ) -> UInt[Array, " R"]:
     """Finds each row's highest key t such that the keys >= t weigh at least `needed`, or else 0.
 
     With weights of 1 that is top-k's threshold, and with probabilities it is top-p's.
     """
 
-    def fix_two_bits(i: Int[Array, ""], threshold: UInt[Array, " R"]) -> UInt[Array, " R"]:
+    def fix_two_bits(threshold: UInt[Array, " R"], step: UInt[Array, ""]) -> tuple[Array, None]:
         # XLA fuses these three sums into one read. The 15 sums of four bits are slower on a GPU.
-        step = jnp.uint32(1 << 30) >> 2 * i.astype(jnp.uint32)
+        step = lax.optimization_barrier(step)  # As data, it lets unrolled rounds share kernels.
         for trial in [threshold + digit * step for digit in (1, 2, 3)]:
             enough = jnp.where(keys >= trial[:, None], weights, 0).sum(1) >= needed
             threshold = jnp.where(enough, trial, threshold)
-        return threshold
+        return threshold, None
 
-    return lax.fori_loop(0, 16, fix_two_bits, jnp.zeros(len(keys), jnp.uint32))
+    steps = np.uint32(1 << 30) >> np.arange(0, 32, 2, dtype=np.uint32)
+    return lax.scan(fix_two_bits, jnp.zeros(len(keys), jnp.uint32), steps, unroll=unroll)[0]

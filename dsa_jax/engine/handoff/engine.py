@@ -1,22 +1,21 @@
 """The engine with two meshes. One prefills while the other keeps decoding."""
 
-import dataclasses
 import functools
 import itertools
 
 from dsa_jax.engine import executor
-from dsa_jax.engine.data_parallel import DataParallelScheduler
 from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.executor import Launched
 from dsa_jax.engine.handoff.kv_transfer import KVTransfer
 from dsa_jax.engine.handoff.plan import Endpoint, TransferPlan
+from dsa_jax.engine.scheduler import Scheduler
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.engine.step import Step
 from dsa_jax.runtime.runner import Runner
 
 
 class SplitEngine(Engine):
-    """`intake` schedules the prefill mesh, which has the prefix cache. `scheduler` decodes."""
+    """An engine whose `intake` schedules the prefill mesh, and whose `scheduler` decodes."""
 
     @property
     def prefill_runner(self) -> Runner:
@@ -25,9 +24,6 @@ class SplitEngine(Engine):
     @functools.cached_property
     def transfer(self) -> KVTransfer:
         return KVTransfer(self.prefill_runner, self.runner)
-
-    def _duties(self) -> list[tuple[Runner, bool, bool]]:
-        return [(self.prefill_runner, True, False), (self.runner, False, True)]
 
     def _compile_all(self) -> None:
         super()._compile_all()
@@ -41,13 +37,11 @@ class SplitEngine(Engine):
             runner.reset_cache()
         for i, j in itertools.product(range(source.mesh.dp), range(target.mesh.dp)):
             ends = Endpoint.of(source, i, 0, [0], 1), Endpoint.of(target, j, 0, [0], 1)
-            self.transfer.run(TransferPlan(1, *ends), last_token=0)
+            self.transfer.run(TransferPlan(1, *ends))
 
     def _reset_schedulers(self) -> None:
-        limits = dataclasses.replace(self.config.limits, enable_prefix_caching=False)
-        self.scheduler = DataParallelScheduler(limits, prefills=False)
-        self.intake = DataParallelScheduler(self.prefill_runner.config.limits, decodes=False)
-        self._launched = None
+        super()._reset_schedulers()
+        self.intake = Scheduler(self.prefill_runner.config.limits, self._costs[1])
         self._prefilling: Launched | None = None
 
     def _launch_and_read(self) -> None:
@@ -66,7 +60,7 @@ class SplitEngine(Engine):
             replica.waiting.clear()
 
     def _launch_prefill(self, step: Step) -> None:
-        self._prefilling = executor.launch(self.prefill_runner, step, self.intake.upcoming_steps)
+        self._prefilling = executor.launch(self.prefill_runner, step)
 
     def _can_read_prefill(self) -> bool:
         """It is asked once for each decoding step."""
@@ -87,27 +81,20 @@ class SplitEngine(Engine):
     def _hand_over(self, sequence: Sequence, replica: int) -> None:
         """A transfer that fails ends only its own sequence."""
         target, length = self.scheduler.replicas[replica], sequence.cached_len
-        seat, pages = target.take_room(sequence)
+        source = self.prefill_runner.config.limits, sequence.replica, sequence.seat, sequence.pages
+        # Its pages there stay as they are until the next prefill step, which follows the copy.
+        self.intake.remove({sequence})
+        sequence.replica = replica
+        target.take_over(sequence)
         try:
-            prefill_limits = self.prefill_runner.config.limits
-            plan = TransferPlan(
-                length,
-                Endpoint.of(
-                    prefill_limits, sequence.replica, sequence.seat, sequence.pages, length
-                ),
-                Endpoint.of(self.config.limits, replica, seat, pages, length),
-            )
-            self.transfer.run(plan, sequence.token_ids[-1])
+            own = target.limits, replica, sequence.seat, sequence.pages
+            ends = Endpoint.of(*source, length), Endpoint.of(*own, length)
+            self.transfer.run(TransferPlan(length, *ends, start=sequence.cached_len))
         except Exception as error:
             sequence.fail(f"the handoff from prefill to decode failed: {error}")
             self._updated[self._live[sequence]] = None
-            target.release(seat, pages)
             self._remove([sequence])
             if self.transfer.has_consumed_cache():
                 self._restart()
             return
-        self.intake.remove({sequence})
-        sequence.replica = replica
-        target.resume(sequence, seat, pages)
-        if sequence.has_penalties:
-            executor.upload_counts(self.runner, sequence)
+        target.resume(sequence)

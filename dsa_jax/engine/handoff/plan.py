@@ -54,6 +54,7 @@ class TransferPlan:
     length: int
     source: Endpoint
     target: Endpoint
+    start: int = 0  # The target has the positions before it already, in pages that it shares.
 
     def __post_init__(self) -> None:
         for name, end in (("source", self.source), ("target", self.target)):

@@ -11,11 +11,9 @@ import jax
 from dsa_jax.engine.handoff.engine import SplitEngine
 from dsa_jax.engine.step import Step
 from dsa_jax.errors import RefusalError
+from dsa_jax.runtime.buckets import Bucket
 from dsa_jax.sharding import messages
 from dsa_jax.sharding.mesh import processes_of
-
-# On an H100, Qwen3-8B's shape prefills about this many rows in the time of one decoding step.
-ROWS_PER_DECODE_STEP = 200
 
 
 class ProcessSplitEngine(SplitEngine):
@@ -24,9 +22,9 @@ class ProcessSplitEngine(SplitEngine):
 
     def _launch_prefill(self, step: Step) -> None:
         super()._launch_prefill(step)
-        rows = sum(work.end - work.start for work in step.prefill)
-        rows_per_device = rows / self.prefill_runner.config.mesh.size
-        self._steps_to_wait = rows_per_device * self.config.mesh.tp / ROWS_PER_DECODE_STEP
+        decoding = self.scheduler.cost.seconds(Bucket(sequences=1))
+        burst = decoding * self.scheduler.cost.burst_steps(decoding)
+        self._steps_to_wait = self.intake.cost.seconds(step.bucket) / burst
         self._prefill_ended = messages.Signal()
 
     def _can_read_prefill(self) -> bool:

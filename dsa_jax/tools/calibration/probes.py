@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from dsa_jax.models.layers.cache import LayerCache
+from dsa_jax.models.layers.cache import CacheLayer, LayerCache
 from dsa_jax.models.layers.rows import Rows, StateEntries
 from dsa_jax.models.layers.segments import Segment
 from dsa_jax.models.layers.sparse_attention import selection_rules
@@ -21,7 +21,7 @@ from dsa_jax.pallas_kernels import select_source
 from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, PRECISION
 from dsa_jax.pallas_kernels.heads import Queries
 from dsa_jax.runtime.limits import SPAN_ROWS, Limits
-from dsa_jax.runtime.step_types import GraphDef
+from dsa_jax.runtime.weights import GraphDef
 from dsa_jax.sharding.collectives import gather_tp, on_ranks, sum_tp
 from dsa_jax.sharding.mesh import CACHE, TP, WHOLE
 
@@ -61,16 +61,19 @@ def prefill_chunk(
         seats = jnp.zeros_like(starts)
         rows = Rows.of_spans(starts, jnp.full_like(starts, end), table, SPAN_ROWS, limits.page_size)
         rows = rows._replace(states=StateEntries(seats, seats, seats))
-        outputs, caches = model(tokens, [Segment(rows)], caches)
+        segment = Segment(rows).with_states() if limits.has_state else Segment(rows)
+        layers = model.config.attention_layers
+        _, tapped, caches = model(tokens, [segment], caches, taps=[i - 1 for i in layers if i])
 
-        block_inputs = [model.embedding(tokens), *outputs[:-1]]
         in_chunk = jnp.clip(positions - start, 0, len(tokens) - 1)
+        inputs = [model.embedding(tokens[in_chunk]), *tapped[:, in_chunk]][-len(layers) :]
         unwritten = Rows(positions, positions + 1, jnp.full_like(positions, -1), table[:1])
         context, found = model.config.attention.context([Segment(unwritten)]), []
-        for layer in model.config.attention_layers:
-            block = model.blocks[layer]
-            x = block.mixer_connection(block_inputs[layer][in_chunk])
-            queries, _, caches[layer] = block.mixer.queries(x, caches[layer], context)
+        kinds = model.blocks.layers(None)
+        for layer, x in zip(layers, inputs, strict=True):
+            block, cache = model.blocks[layer], kinds[layer][0].cache
+            x = block.mixer_connection(x)
+            queries, _, caches[cache] = block.mixer.queries(x, caches[cache], context)
             found.append(queries.heads)
         return jnp.stack(found), caches
 
@@ -82,7 +85,7 @@ def prefill_chunk(
 )
 def missed_attention(
     q: Float[Array, "R H D"],
-    key_pages: Float[Array, "pages P G D"],
+    key_pages: Float[Array, "pages*L P G D"],
     positions: Int[Array, " R"],
     coverage: Bool[Array, "R L 2 N"],
     layer: Int[Array, ""],
@@ -104,7 +107,8 @@ def missed_attention(
     @on_ranks(mesh, (BY_HEAD, CACHE, WHOLE, WHOLE, WHOLE), WHOLE)
     def rank(q: Array, pages: Array, positions: Array, coverage: Array, layer: Array) -> Any:
         (rows, heads, head_dim), ratio = q.shape, sparse.compress_ratio
-        lengths = positions + 1
+        lengths, layers = positions + 1, coverage.shape[1]
+        pages = pages[CacheLayer(layer, layers).entries(jnp.arange(len(pages) // layers))]
         index_keys = pages.reshape(len(pages), -1, ratio, *pages.shape[2:]).mean(2)
         queries = Queries.unquantized(q)
         queries = queries.on_slow_channels() if only_slow_channels else queries

@@ -17,11 +17,11 @@ from dsa_jax.runtime.device_memory import DeviceMemory
 from dsa_jax.runtime.footprint import footprint
 from dsa_jax.runtime.limits import SPAN_ROWS
 from dsa_jax.runtime.memory import SIZES, fit_memory
+from dsa_jax.runtime.programs import Programs
 from dsa_jax.runtime.runner import Runner
 from dsa_jax.runtime.runner_config import RunnerConfig
-from dsa_jax.runtime.step_types import GraphDef
-from dsa_jax.runtime.steps import PROMPT_LOGPROB_CHUNK_ROWS
-from dsa_jax.runtime.weights import Models
+from dsa_jax.runtime.step import PROMPT_LOGPROB_CHUNK_ROWS
+from dsa_jax.runtime.weights import GraphDef, Models
 from dsa_jax.sharding import hosts
 from dsa_jax.sharding.mesh import CACHE, WHOLE
 from dsa_jax.tools.calibration import probes
@@ -84,7 +84,7 @@ class Trials:
     def _runner(self, plan: SparseConfig | None) -> Runner:
         config = self._config.with_limits(sparse=plan)
         self._require_room(config)
-        return Runner(self._models, config, self._mesh, self._progress)
+        return Runner(self._models, Programs(self._models, config, self._mesh, self._progress))
 
     def _prefill(self, runner: Runner) -> Hidden:
         return last_hidden(runner, self._passage.ids, self._rows, self._passage.prompt_len)
@@ -131,14 +131,15 @@ class Trials:
         shape = _PROBES_AT_ONCE, len(layers), 2, limits.num_pages * limits.page_size
         coverage = jnp.zeros(shape, bool, device=NamedSharding(self._mesh, WHOLE))
 
+        [cache] = (x for x in caches if x.paged is not None)  # All attention layers share one.
         only_slow = self.model.attention.scores_slow_channels(sparse)
         under: list[list[np.ndarray]] = [[] for _ in layers]
         own: list[list[np.ndarray]] = [[] for _ in layers]
         for rows in np.arange(_PROBES).reshape(-1, _PROBES_AT_ONCE):
             positions = self._place(probed[rows])
-            for i, layer in enumerate(layers):
+            for i in range(len(layers)):
                 q = self._place(queries[i, rows], probes.BY_HEAD)
-                operands = q, caches[layer].paged.keys, positions, coverage, np.int32(i)
+                operands = q, cache.paged.keys, positions, coverage, np.int32(i)
                 coverage, by_others, by_own = probes.missed_attention(
                     *operands, sparse=sparse, mesh=self._mesh, only_slow_channels=only_slow
                 )

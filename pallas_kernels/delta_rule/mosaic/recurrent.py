@@ -10,7 +10,6 @@ from jaxtyping import Array, Float, Int
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
 from dsa_jax.pallas_kernels.common.mosaic.launch import (
-    MATRIX,
     PER_COLUMN,
     PER_ROW,
     WGMMA_ROWS,
@@ -20,7 +19,13 @@ from dsa_jax.pallas_kernels.common.mosaic.launch import (
     per_column,
     per_row,
 )
-from dsa_jax.pallas_kernels.delta_rule.contract import Advanced, SpanArgs, Verified, VerifyArgs
+from dsa_jax.pallas_kernels.delta_rule.contract import (
+    FRESH,
+    Advanced,
+    SpanArgs,
+    Verified,
+    VerifyArgs,
+)
 from dsa_jax.pallas_kernels.delta_rule.mosaic.state import (
     State,
     exp_for_each_channel,
@@ -61,26 +66,20 @@ def decode(args: SpanArgs, card: Card) -> Advanced:
 
 
 def verify(args: VerifyArgs, card: Card) -> Verified:
-    (spans, heads, rows, value_dim), key_dim = args.rows.v.shape, args.rows.k.shape[3]
+    spans, heads, rows, value_dim = args.rows.v.shape
     ops = Intrinsics(card.interpreted)
     # These are staged in shared memory, so that no row of the recurrence waits for a load.
     by_seat = {"keys": args.pending.keys, "updates": args.pending.updates}
     by_span = {"q": args.rows.q, "k": args.rows.k, "v": args.rows.v}
+    states = jax.new_ref(args.states)
 
-    def body(
-        refs: dict[str, Ref], out: Ref, updates: Ref, folded: Ref, staged: dict[str, Ref]
-    ) -> None:
+    def body(refs: dict[str, Ref], out: Ref, updates: Ref, staged: dict[str, Ref]) -> None:
         span, head = lax.axis_index("span"), lax.axis_index("head")
         first = lax.axis_index("part") * WGMMA_ROWS
         own = pl.ds(first, WGMMA_ROWS)
-        seat, accepted = refs["seats"][span], refs["accepted"][span]
-        ids = [
-            plgpu.broadcasted_iota(jnp.int32, (WGMMA_ROWS, key_dim), i, layout=MATRIX)
-            for i in (0, 1)
-        ]
-        state = ops.gather(
-            refs["states"].at[seat, head], ids[1] * value_dim + first + ids[0], MATRIX
-        )
+        read, accepted = refs["seats"][span], refs["accepted"][span]
+        seat, own_states = jnp.maximum(read, 0), states.at[:, head, :, own]
+        state = load_state(own_states, read, ops)
         loaded = {name: refs[name][seat if name in by_seat else span, head] for name in staged}
         for name, values in loaded.items():
             staged[name][...] = values
@@ -102,7 +101,7 @@ def verify(args: VerifyArgs, card: Card) -> Verified:
         state = lax.fori_loop(
             0, accepted, fold_row, state * per_row(exp_for_each_channel(total), state)
         )
-        ops.store_transposed(folded.at[span, head, :, own], state)
+        store_state(own_states, jnp.where(read == FRESH, len(args.states), read), state, ops)
 
         def run_row(row: Int[Array, ""], state: State) -> State:
             at, k, v = (span, head, row), key("k", row), value("v", row)
@@ -114,22 +113,20 @@ def verify(args: VerifyArgs, card: Card) -> Verified:
         lax.fori_loop(0, rows, run_row, state)
 
     like_values = jax.ShapeDtypeStruct(args.rows.v.shape, jnp.float32)
-    like_states = jax.ShapeDtypeStruct((spans, heads, key_dim, value_dim), jnp.float32)
     kernel = launch(
         body,
         "dsa_delta_rule",
         card,
         {"span": spans, "head": heads, "part": value_dim // WGMMA_ROWS},
-        out_type=[like_values, like_values, like_states],
+        out_type=[like_values, like_values],
         scratch_types=[
             {name: plgpu.SMEM(x.shape[2:], x.dtype) for name, x in (by_seat | by_span).items()}
         ],
     )
-    out, updates, folded = kernel(
+    out, updates = kernel(
         by_seat
         | by_span
         | {
-            "states": args.states.reshape(len(args.states), heads, -1),
             "decays": args.pending.decays,
             "seats": args.seats,
             "accepted": args.accepted,
@@ -137,7 +134,7 @@ def verify(args: VerifyArgs, card: Card) -> Verified:
             "decay": args.rows.decay,
         }
     )
-    return out, updates, folded
+    return out, updates, jax.freeze(states)
 
 
 def _run_row(

@@ -61,24 +61,24 @@ def dsa_delta_decode(
 def verify(args: VerifyArgs, card: Card) -> Verified:
     (spans, heads, rows, value_dim), key_dim = args.rows.v.shape, args.rows.k.shape[3]
     like_values = jax.ShapeDtypeStruct(args.rows.v.shape, jnp.float32)
-    like_states = jax.ShapeDtypeStruct((spans, heads, key_dim, value_dim), jnp.float32)
-    out, updates, folded = launch(
+    states = jax.new_ref(args.states)
+    out, updates = launch(
         dsa_delta_rule,
         Grid(card, spans * heads * (value_dim // _CHANNELS)),
-        [like_values, like_values, like_states],
-        states=args.states, keys=args.pending.keys, decays=args.pending.decays,
+        [like_values, like_values],
+        states=states, keys=args.pending.keys, decays=args.pending.decays,
         pending=args.pending.updates, seats=args.seats, accepted=args.accepted,
         **args.rows._asdict(), H=heads, P=args.pending.decays.shape[2], T=rows, K=key_dim,
         V=value_dim, PADDED_K=next_power_of_2(key_dim), CHANNELS=_CHANNELS,
     )  # fmt: skip
-    return out, updates, folded
+    return out, updates, jax.freeze(states)
 
 
 @triton.jit
 def dsa_delta_rule(
     states: tl.tensor, keys: tl.tensor, decays: tl.tensor, pending: tl.tensor, seats: tl.tensor,
     accepted: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: tl.tensor,
-    decay: tl.tensor, out: tl.tensor, updates: tl.tensor, folded: tl.tensor,
+    decay: tl.tensor, out: tl.tensor, updates: tl.tensor,
     H: tl.constexpr, P: tl.constexpr, T: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     PADDED_K: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -86,16 +86,18 @@ def dsa_delta_rule(
     own = tl.program_id(0) % (V // CHANNELS) * CHANNELS + tl.arange(0, CHANNELS)
     channel = tl.arange(0, PADDED_K)[:, None]
     real = channel < K
-    stored_head = tl.load(seats + head // H).to(tl.int64) * H + head % H
+    seat = tl.load(seats + head // H).to(tl.int64)
+    stored_head, is_stored = seat * H + head % H, real & (seat != _FRESH)
+    own_state = states + (stored_head * K + channel) * V + own
     count = tl.load(accepted + head // H)
 
     total = tl.load(decays + stored_head * P + count - 1, count > 0, other=0)
-    state = tl.load(states + (stored_head * K + channel) * V + own, real, other=0) * tl.exp(total)
+    state = tl.load(own_state, is_stored, other=0) * tl.exp(total)
     for i in range(count):
         row = stored_head * P + i
         update = tl.load(pending + row * V + own) * tl.exp(total - tl.load(decays + row))
         state += tl.load(keys + row * K + channel, real, other=0) * update
-    tl.store(folded + (head * K + channel) * V + own, state, real)
+    tl.store(own_state, state, is_stored)
 
     for i in range(T):
         row = head * T + i

@@ -33,9 +33,12 @@ class PagePool:
             pages.append(self._page_of[key])
         return pages
 
+    def can_acquire(self, cached: Sequence[int], new: int) -> bool:
+        return new + sum(page in self._free for page in cached) <= self.num_free
+
     def acquire(self, cached: Sequence[int], new: int) -> list[int] | None:
         """Holds the cached pages and `new` more. If too few are free, it returns None."""
-        if new + sum(page in self._free for page in cached) > self.num_free:
+        if not self.can_acquire(cached, new):
             return None
         for page in cached:
             self._free.pop(page, None)

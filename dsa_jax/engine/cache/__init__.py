@@ -1,0 +1,1 @@
+"""Who holds which part of a replica's cache, and the prefix cache that finds parts again."""

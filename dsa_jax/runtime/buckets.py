@@ -1,0 +1,176 @@
+"""The few shapes of step that an engine compiles. The scheduler pads every step to one of them."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dsa_jax.models.sparse_config import TAIL_ROWS
+from dsa_jax.pallas_kernels.common.arrays import cdiv, round_up
+from dsa_jax.pallas_kernels.tiles import TILE_ROWS
+from dsa_jax.runtime.limits import SPAN_ROWS, Limits
+
+# Up to this many sequences on a rank, a step that also prefills verifies a draft's whole block.
+MIXED_ROUNDS = 16
+# From this many sequences on a rank, a round may be short, or a step may leave the draft out.
+LARGE_BATCH = 32
+_SHORT_ROUND_ROWS = 4
+
+_SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512)
+_ROWS = (256, 512, 1024, 2048, 4096, 8192, 16384)
+# Long contexts and drafts each add buckets of their own, and so get fewer sizes.
+_FEW_SEQUENCES = (1, 4, 8, 16, 32, 64, 128, 256, 512)
+_FEWEST_SEQUENCES = (1, 4, 16, 32, 64, 256, 512)
+_FEW_ROWS = (512, 2048, 8192)
+_TILED_SPAN_ROWS = 128  # The scoring rows of 8 tiles then share each read of the index keys.
+_MOST_ROWS_WITH_TAILS = 2048  # Larger steps are a long prompt's, and would pay for tails in vain.
+_SELECTING_SEQUENCES = 16
+
+
+class Bucket(NamedTuple):
+    """How many rows of each kind a step has room for on one rank, which fixes its program.
+
+    Which rows are of which kind is data. It also serves to say what a step needs.
+
+    Attributes:
+        sequences: Those that get a token: the decoding ones, and then those whose prefill ends.
+        round_rows: Of each decoding sequence. Above 1 they are a draft's round. With 0, none
+            decodes.
+        rows: If it prefills, all its rows. The decoding ones lie first, so any split fits.
+        span_rows: Of each span of its prefill.
+        tiles: Prefill rows may select their keys in tiles.
+        selecting_spans: Spans of its prefill in which rows may select keys for themselves.
+        selecting_sequences: Decoding sequences that may select keys.
+        shares: Decoding sequences may read a common prefix together.
+        dense: Decoding sequences may attend densely in a sparse layer.
+    """
+
+    sequences: int
+    round_rows: int = 1
+    rows: int = 0
+    span_rows: int = SPAN_ROWS
+    tiles: bool = False
+    selecting_spans: int = 0
+    selecting_sequences: int = 0
+    shares: bool = False
+    dense: bool = True
+
+    @property
+    def emitted_rows(self) -> int:
+        """The rows that get logits."""
+        return self.sequences * max(self.round_rows, 1)
+
+    @property
+    def total_rows(self) -> int:
+        return self.rows or self.emitted_rows
+
+    @property
+    def extras(self) -> int:
+        """How many ways to attend it has, besides the dense one."""
+        ways = self.tiles, self.selecting_spans, self.selecting_sequences, self.shares
+        return sum(map(bool, ways))
+
+    def holds(self, needed: "Bucket") -> bool:
+        if self.round_rows != needed.round_rows or bool(self.rows) != bool(needed.rows):
+            return False
+        fits = all(own >= wanted for own, wanted in zip(self, needed, strict=True))
+        return fits and self.span_rows == needed.span_rows
+
+
+def round_sizes(block_size: int, sequences: int) -> list[int]:
+    """The rows that each of this many sequences may get in a step that only decodes."""
+    sizes = {block_size} if sequences <= LARGE_BATCH else set()
+    if sequences >= LARGE_BATCH:
+        sizes |= {1, min(_SHORT_ROUND_ROWS, block_size)}
+    return sorted(sizes)
+
+
+@functools.lru_cache(maxsize=64)
+def buckets_of(limits: Limits) -> tuple[Bucket, ...]:
+    """All the buckets of a mesh. Those of short, unrelated requests have no `extras`."""
+    buckets = [*_decoding(limits)] if limits.decodes else []
+    buckets += _prefilling(limits) if limits.prefills else []
+    return tuple(dict.fromkeys(buckets))
+
+
+def _ladder(sizes: tuple[int, ...], most: int, least: int = 1) -> list[int]:
+    return sorted({max(size, least) for size in (*sizes, most) if size <= most})
+
+
+def _decoding(limits: Limits) -> Iterator[Bucket]:
+    most, block = cdiv(limits.max_num_seqs, limits.mesh.cp), limits.round_rows
+
+    def shapes(sizes: tuple[int, ...]) -> Iterator[Bucket]:
+        for sequences in _ladder(sizes, most, limits.min_batch):
+            # A batch of just `LARGE_BATCH` takes the next size's short rounds, if there is one.
+            lends = sequences == LARGE_BATCH < most and block > 1
+            for rows in [block] if lends else round_sizes(block, sequences):
+                yield Bucket(sequences, rows)
+
+    yield from shapes(_SEQUENCES if block == 1 else _FEW_SEQUENCES)
+    for bucket in shapes(_FEW_SEQUENCES if block == 1 else _FEWEST_SEQUENCES):
+        bucket = _with_long_decoding(bucket, limits)
+        if bucket.selecting_sequences and block == 1 and bucket.sequences <= 8:
+            # A few long requests are so quick a step that idle kernels would show.
+            yield bucket._replace(shares=False, dense=bucket.sequences > 1)
+        if bucket.sequences > 1 or block > 1:
+            yield bucket
+
+
+def _prefilling(limits: Limits) -> Iterator[Bucket]:
+    seats, block = max(limits.max_num_seqs, limits.min_batch), limits.round_rows
+    shapes = [Bucket(seats, round_rows=int(limits.decodes))]
+    if block > 1 and limits.decodes:
+        rounds = Bucket(min(seats, MIXED_ROUNDS), block)
+        shapes = [rounds, *shapes] if seats > MIXED_ROUNDS else [rounds]
+    for shape in shapes:
+        yield from _with_rows(shape, _ROWS if block == 1 else _FEW_ROWS, limits)
+        sizes = _FEW_ROWS if block == 1 else _FEW_ROWS[1:]
+        if _has_tiles(limits):
+            span_rows = math.gcd(_TILED_SPAN_ROWS, limits.max_num_batched_tokens)
+            shape = shape._replace(tiles=True, span_rows=span_rows)
+        buckets = list(_with_rows(shape, sizes, limits))
+        for bucket in buckets:
+            long = _with_long_decoding(bucket, limits)
+            long = long._replace(selecting_spans=_selecting_spans(bucket, limits))
+            # A smaller bucket must be left that has tails, and room for every sequence.
+            is_spare = any(shape.emitted_rows + x.span_rows < x.rows < bucket.rows for x in buckets)
+            if bucket.tiles and bucket.rows > _MOST_ROWS_WITH_TAILS and is_spare:
+                long = long._replace(selecting_spans=0, selecting_sequences=0)
+            yield long
+
+
+def _with_rows(shape: Bucket, sizes: tuple[int, ...], limits: Limits) -> Iterator[Bucket]:
+    """The largest has room for all of the shape's sequences, and for a span beside them."""
+    decoding = round_up(shape.sequences * shape.round_rows, shape.span_rows)
+    for rows in _ladder(sizes, max(limits.max_num_batched_tokens, decoding + shape.span_rows)):
+        if shape.round_rows <= 1:
+            yield shape._replace(sequences=min(shape.sequences, rows), rows=rows)
+        elif rows > decoding:
+            yield shape._replace(rows=rows)
+
+
+def _with_long_decoding(bucket: Bucket, limits: Limits) -> Bucket:
+    """Adds room for sequences that select their keys, and for those that share a prefix."""
+    if not bucket.round_rows:
+        return bucket
+    selecting = 0
+    if limits.sparse and limits.selects(limits.cached_positions(limits.max_model_len)):
+        # More than fit in the cache must share their pages. Those then take turns.
+        fitting = limits.num_pages * limits.page_size // limits.sparse.row_dense_length
+        selecting = min(round_up(max(fitting, 1), _SELECTING_SEQUENCES), bucket.sequences)
+    shares = limits.enable_prefix_caching and not limits.has_indexer and bucket.sequences > 1
+    return bucket._replace(selecting_sequences=selecting, shares=shares)
+
+
+def _has_tiles(limits: Limits) -> bool:
+    sparse = limits.sparse
+    return sparse is not None and sparse.tail_start(limits.max_model_len) > sparse.dense_length
+
+
+def _selecting_spans(bucket: Bucket, limits: Limits) -> int:
+    """Enough for a prompt's tail, wherever in a span it starts. Without tiles, all rows select."""
+    if not limits.selects(limits.max_model_len):
+        return 0
+    spans = bucket.rows // bucket.span_rows
+    return min(cdiv(TAIL_ROWS + TILE_ROWS, bucket.span_rows) + 1, spans) if bucket.tiles else spans

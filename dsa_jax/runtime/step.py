@@ -1,0 +1,231 @@
+"""The programs that run the model on the mesh: a step, and prompt logprobs."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from dsa_jax.models.drafts.domino import PoolSpec
+from dsa_jax.models.layers.cache import LayerCache, cache_specs
+from dsa_jax.models.layers.rows import Rows, StateEntries
+from dsa_jax.models.layers.segments import Segment, overlay
+from dsa_jax.models.layers.sparse_attention import Sparsity
+from dsa_jax.models.sparse_config import SparseConfig
+from dsa_jax.runtime import seats
+from dsa_jax.runtime.batch import UNUSED, Batch, EmitRows, Prefill, StepOutput
+from dsa_jax.runtime.buckets import Bucket
+from dsa_jax.runtime.seats import Seats, SeatTable
+from dsa_jax.runtime.weights import GraphDef
+from dsa_jax.sampling.logprobs import TopLogprobs, top_logprobs
+from dsa_jax.sharding.collectives import gather_cp, gather_rows, on_ranks
+from dsa_jax.sharding.mesh import BY_RANK, BY_REPLICA, LOGITS, WHOLE
+
+# Logits over the whole vocabulary exist for this many rows at a time.
+PROMPT_LOGPROB_CHUNK_ROWS = 128
+
+
+class StepSpec(NamedTuple):
+    """All that a step's program depends on, beside the models."""
+
+    bucket: Bucket
+    page_size: int
+    sparse: SparseConfig | None
+    has_state: bool
+    pool: PoolSpec | None  # Set if there is a draft.
+    unroll: bool  # See `Transformer`.
+
+
+class _Part(NamedTuple):
+    """A step's prefill or its decoding."""
+
+    segment: Segment
+    tokens: Int[Array, "S T"]
+
+
+@functools.partial(
+    jax.jit, static_argnames=("graphdef", "spec"), donate_argnames=("caches", "table")
+)
+def step(
+    weights: tuple[Array, ...],
+    caches: list[LayerCache],
+    table: SeatTable,
+    packed: Int[Array, "ranks N"],
+    ngrams: tuple[Float[Array, "R W"], ...],
+    *,
+    graphdef: GraphDef,
+    spec: StepSpec,
+) -> tuple[list[LayerCache], SeatTable, StepOutput]:
+    """One forward pass, with greedy choices. It prefills, decodes or does both.
+
+    `caches` holds the target's and then the draft's. `ngrams` comes from `look_up_ngrams`.
+    """
+    bucket, state_specs = spec.bucket, (cache_specs(len(caches)), BY_REPLICA)
+    output_specs = StepOutput._make([WHOLE, WHOLE, LOGITS, BY_RANK, BY_RANK])
+
+    @on_ranks(
+        graphdef.mesh,
+        (graphdef.specs, *state_specs, BY_RANK, BY_RANK),
+        (*state_specs, output_specs),
+    )
+    def rank(
+        weights: tuple[Array, ...],
+        caches: list[LayerCache],
+        table: SeatTable,
+        packed: Array,
+        ngrams: tuple[Array, ...],
+    ) -> tuple[list[LayerCache], SeatTable, StepOutput]:
+        model, draft = graphdef.merge(weights)
+        count = len(model.config.caches(spec.sparse))
+        caches, draft_caches = caches[:count], caches[count:]
+        batch = Batch.unpack(packed, bucket)
+        parts = _parts(batch, table, spec)
+        if bucket.round_rows > 1:
+            segment, tokens = parts.pop()
+            block = _decoding_rows(batch.decode, table, draft.config.block_size, spec.page_size)
+            proposals, draft_caches = draft.propose(
+                tokens[:, 0], block, draft_caches, model, spec.pool
+            )
+            parts.append(_Part(segment, tokens.at[:, 1:].set(proposals[:, : tokens.shape[1] - 1])))
+
+        segments = [part.segment for part in parts]
+        tokens = overlay(segments, [part.tokens.ravel() for part in parts])
+        taps = draft.config.target_layers if draft else ()
+        hidden, tapped, caches = model(
+            tokens, segments, caches, spec.sparse, taps=taps, ngrams=ngrams, unroll=spec.unroll
+        )
+        if draft:
+            draft_caches = draft.append_context(tapped, segments, draft_caches)
+
+        rows, emitting = _all_rows(segments, tokens, bucket), hidden
+        if batch.prefill is not None:
+            indices = batch.prefill.emit_rows
+            rows = EmitRows._make(jnp.where(indices < 0, 0, x[indices]) for x in rows)
+            emitting = hidden[indices]
+        logits = model.lm_head(emitting)
+        table, chosen = commit(table, rows, model.lm_head.vocabulary.argmax(logits), bool(draft))
+        proposed = jnp.where(rows.offsets > 0, rows.inputs, -1) if bucket.round_rows > 1 else None
+        shown = gather_rows((chosen, proposed))
+        output = StepOutput(*shown, logits, rows.pack(), hidden if bucket.rows else None)
+        return caches + draft_caches, table, output
+
+    return rank(weights, caches, table, packed, ngrams)
+
+
+def _parts(batch: Batch, table: SeatTable, spec: StepSpec) -> list[_Part]:
+    parts = [] if batch.prefill is None else [_prefill(batch.prefill, table, spec)]
+    if batch.decode is not None:
+        parts.append(_decoding(batch, table, spec))
+    if spec.has_state:
+        return [part._replace(segment=part.segment.with_states()) for part in parts]
+    return parts
+
+
+def _prefill(batch: Prefill, table: SeatTable, spec: StepSpec) -> _Part:
+    own, bucket, sparsity = Seats.read(table, batch.seats), spec.bucket, None
+    rows = Rows.of_spans(batch.starts, batch.ends, own.page_table, bucket.span_rows, spec.page_size)
+    rows = rows._replace(states=StateEntries(batch.seats, batch.state_reads, batch.state_writes))
+    if spec.sparse and (bucket.tiles or bucket.selecting_spans):
+        lengths = rows.lengths.reshape(batch.tokens.shape)
+        tail_starts = own.tail_starts if bucket.tiles else None
+        sparsity = Sparsity.of(spec.sparse, lengths, tail_starts, bucket.selecting_spans, True)
+    return _Part(Segment(rows, sparsity=sparsity), batch.tokens)
+
+
+def _decoding(batch: Batch, table: SeatTable, spec: StepSpec) -> _Part:
+    assert batch.decode is not None
+    bucket, sparsity = spec.bucket, None
+    rows = _decoding_rows(batch.decode, table, bucket.round_rows, spec.page_size)
+    if spec.sparse and bucket.selecting_sequences:
+        lengths = rows.lengths.reshape(bucket.sequences, -1)
+        sparsity = Sparsity.of(spec.sparse, lengths, None, bucket.selecting_sequences, bucket.dense)
+    segment = Segment(
+        rows._replace(shared=batch.shared), sparsity=sparsity, verifying=spec.pool is not None
+    )
+    last_tokens = Seats.read(table, batch.decode).last_tokens
+    return _Part(segment, last_tokens[:, None].repeat(bucket.round_rows, axis=1))
+
+
+def _decoding_rows(at: Int[Array, " B"], table: SeatTable, count: int, page_size: int) -> Rows:
+    """`count` rows from where each seat stands. A sequence that has all its tokens is padding."""
+    own = Seats.read(table, at)
+    is_live = (at < len(table)) & (own.lengths + 1 < own.max_lens)
+    ends = jnp.where(is_live, own.lengths + count, 0)
+    rows = Rows.of_spans(own.lengths, ends, own.page_table, count, page_size)
+    at = jnp.minimum(at, len(table) - 1)
+    return rows._replace(states=StateEntries(at, at, at))
+
+
+def _all_rows(segments: list[Segment], tokens: Int[Array, " R"], bucket: Bucket) -> EmitRows:
+    def describe(rows: Rows, is_decoding: bool) -> Int[Array, "rows 3"]:
+        assert rows.states is not None
+        span_rows = len(rows.lengths) // len(rows.page_table)
+        offsets = jnp.arange(len(rows.lengths)) % (span_rows if is_decoding else 1)
+        return jnp.stack([rows.states.seats.repeat(span_rows), rows.lengths, offsets], axis=1)
+
+    first_decoding = int(bucket.rows > 0)
+    described = [describe(x.rows, i >= first_decoding) for i, x in enumerate(segments)]
+    return EmitRows._make([*overlay(segments, described).T, tokens])
+
+
+def commit(
+    table: SeatTable, rows: EmitRows, tokens: Int[Array, " N"], has_rounds: bool
+) -> tuple[SeatTable, Int[Array, " N"]]:
+    """Advances each seat past its accepted tokens, and returns them as `Emitted` has them.
+
+    Rejected rows stay in the pages, unseen beyond the length until they are overwritten.
+    """
+    is_last = accepted = rows.lengths > 0
+    if has_rounds:
+        accepted = rows.accepted(tokens)
+        is_last = accepted & ~jnp.roll(accepted & (rows.offsets > 0), -1)
+    changes = jnp.stack([jnp.where(is_last, rows.seats, len(table)), rows.lengths, tokens], axis=1)
+    return seats.advance(table, *gather_cp(changes).T), jnp.where(accepted, tokens, UNUSED)
+
+
+@functools.partial(jax.jit, static_argnames=("graphdef", "spec"))
+def look_up_ngrams(
+    weights: tuple[Array, ...],
+    caches: list[LayerCache],
+    table: SeatTable,
+    packed: Int[Array, "ranks N"],
+    *,
+    graphdef: GraphDef,
+    spec: StepSpec,
+) -> tuple[Float[Array, "R W"], ...]:
+    """The rows of the host's n-gram tables that a step needs.
+
+    It is a small program of its own because it calls back into Python, which no file can hold.
+    """
+
+    @on_ranks(
+        graphdef.mesh, (graphdef.specs, cache_specs(len(caches)), BY_REPLICA, BY_RANK), BY_RANK
+    )
+    def rank(
+        weights: tuple[Array, ...], caches: list[LayerCache], table: SeatTable, packed: Array
+    ) -> tuple[Array, ...]:
+        parts = _parts(Batch.unpack(packed, spec.bucket), table, spec)
+        segments = [part.segment for part in parts]
+        tokens = overlay(segments, [part.tokens.ravel() for part in parts])
+        return graphdef.merge(weights).target.look_up_ngrams(tokens, segments, caches)
+
+    return rank(weights, caches, table, packed)
+
+
+@functools.partial(jax.jit, static_argnames="graphdef")
+def prompt_logprobs(
+    weights: tuple[Array, ...],
+    hidden: Float[Array, "R E"],
+    next_tokens: Int[Array, " R"],
+    *,
+    graphdef: GraphDef,
+) -> TopLogprobs:
+    """The logprob of the token after each row. `weights` and `graphdef` are the LM head's."""
+
+    @on_ranks(graphdef.mesh, (graphdef.specs, WHOLE, WHOLE), WHOLE)
+    def rank(weights: tuple[Array, ...], hidden: Array, next_tokens: Array) -> TopLogprobs:
+        lm_head = graphdef.merge(weights)
+        return top_logprobs(lm_head.vocabulary.gather(lm_head(hidden)), next_tokens)
+
+    return rank(weights, hidden, next_tokens)
