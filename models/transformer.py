@@ -82,7 +82,7 @@ class Transformer(nnx.Module):
         """The rows' embeddings in each table on the host. A layer with one has its own cache."""
         context = self.config.attention.context(segments)._replace(tokens=tokens)
         return tuple(
-            self.blocks[i].ngrams.look_up(caches[kind.cache].state[1], context)
+            ngrams.look_up(caches[kind.cache].state[1], context)
             for i, (kind, _) in enumerate(self.blocks.layers(None))
-            if self.config.layers[i].ngrams
+            if self.config.layers[i].ngrams and (ngrams := self.blocks[i].ngrams)
         )

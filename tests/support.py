@@ -22,7 +22,6 @@ from dsa_jax.config import EngineConfig
 from dsa_jax.engine import executor
 from dsa_jax.engine.cache.pages import PagePool
 from dsa_jax.engine.cost import CostModel
-from dsa_jax.engine.results import ResultReader
 from dsa_jax.engine.scheduler import Scheduler
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.runtime.programs import Programs
@@ -120,43 +119,35 @@ def assert_reproduces(llm, cases, tokens=48):
 
 def rounds_of(llm, cases):
     """Each request's rounds, as the expected files hold them, and the results."""
-    runner, proposals, outputs = llm._engine.runner, collections.defaultdict(list), []
-    step, append = runner.step, ResultReader._append
+    engine, outputs, rounds = llm._engine, {}, collections.defaultdict(list)
+    step, read = engine.runner.step, engine._read
 
     def spy_on_step(*arguments):
-        outputs.append(step(*arguments))
-        return outputs[-1]
+        output = step(*arguments)
+        outputs[id(output.tokens)] = output
+        return output
 
-    def spy_on_reading(self, sequence, tokens, found, first_row):
-        if len(sequence.accepted) > len(
-            own := proposals[tuple(sequence.token_ids[: sequence.prompt_len])]
-        ):
-            rows = slice(first_row + 1, first_row + runner.config.limits.round_rows)
-            output = next(x for x in outputs if anchored(x, sequence, first_row))
-            proposed = np.asarray(output.proposals)[rows].tolist()
-            own.append({"anchor_position": len(sequence.token_ids) - 1, "proposals": proposed})
-        append(self, sequence, tokens, found, first_row)
-
-    def anchored(output, sequence, row):
-        if output.proposals is None or row >= len(output.rows):
-            return False
-        seat, length, _, token = np.asarray(output.rows)[row]
-        return (seat, length, token) == (
-            sequence.seat,
-            len(sequence.token_ids),
-            sequence.token_ids[-1],
-        )
+    def spy_on_read(launched):
+        for placement, emitted in launched.passes if launched.bucket.round_rows > 1 else ():
+            output, size = outputs[id(emitted.tokens)], launched.bucket.round_rows
+            lengths, proposals = np.asarray(output.rows)[:, 1], np.asarray(output.proposals)
+            for i, s in placement.decoding.items():
+                found = proposals[i * size + 1 : (i + 1) * size].tolist()
+                anchor = {"anchor_position": lengths[i * size] - 1, "proposals": found}
+                rounds[tuple(s.token_ids[: s.prompt_len])].append(anchor)
+        read(launched)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "step", spy_on_step)
-        patch.setattr(ResultReader, "_append", spy_on_reading)
+        patch.setattr(engine.runner, "step", spy_on_step)
+        patch.setattr(engine, "_read", spy_on_read)
         results = llm.generate([case["prompt"] for case in cases], greedy())
     assert token_ids(results) == [case["greedy_ids"] for case in cases]
     assert_idle(llm)
+    # A sequence's last rounds are launched before the host knows that it has ended.
     return results, [
         [
             a | {"accepted": n}
-            for a, n in zip(proposals[tuple(r.prompt_token_ids)], r.metrics.accepted, strict=True)
+            for a, n in zip(rounds[tuple(r.prompt_token_ids)], r.metrics.accepted, strict=False)
         ]
         for r in results
     ]

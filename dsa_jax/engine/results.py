@@ -39,8 +39,8 @@ class ResultReader:
         """Waits for the step, and returns the live sequences that it changed."""
         if launched.hidden is not None:
             hidden = hosts.fetch(launched.hidden)
-            for work, rows in launched.passes[0].placement.prompt_rows:
-                self._read_prompt_logprobs(work, hidden[rows], launched.runner)
+            for work, indices in launched.passes[0].placement.prompt_rows:
+                self._read_prompt_logprobs(work, hidden[indices], launched.runner)
         rows, changed = max(launched.bucket.round_rows, 1), dict[Sequence, None]()
         on_host = launched.runner.to_host([emitted for _, emitted in launched.passes])
         for (placement, _), emitted in zip(launched.passes, on_host, strict=True):

@@ -113,8 +113,8 @@ class Scheduler:
     ) -> Step:
         for replica, work in zip(self.replicas, decode, strict=False):
             replica.start_decoding(work)
-        by_kind = (list(itertools.chain(*work)) for work in (prefill, decode))
-        return Step(bucket, *by_kind, groups if bucket.shares else [])
+        prefilled, decoded = (list(itertools.chain(*work)) for work in (prefill, decode))
+        return Step(bucket, prefilled, decoded, groups if bucket.shares else [])
 
     def _only_decoding(self, decode: _ByReplica) -> Step:
         limits, sequences = self.limits, cdiv(max(map(len, decode)), self.limits.mesh.cp)
@@ -125,7 +125,7 @@ class Scheduler:
             for rows, (needs, _) in options.items()
         }
         rows = self.round_sizes.choose(seconds)
-        steps = min(self.cost.burst_steps(seconds[rows]), self._steps_until_selecting(decode))
+        steps = self._before_selecting(decode, self.cost.burst_steps(seconds[rows]))
         if steps > 1:
             decode = [
                 x.lengthen(work, steps) for x, work in zip(self.replicas, decode, strict=True)
@@ -134,13 +134,13 @@ class Scheduler:
         needs, groups = options[rows]
         return self._start(self._cheapest(needs), [], decode, groups)
 
-    def _steps_until_selecting(self, decode: _ByReplica) -> float:
+    def _before_selecting(self, decode: _ByReplica, steps: int) -> int:
         """A burst keeps its bucket, so it ends before a dense sequence might start to select."""
         if self.limits.sparse is None:
-            return math.inf
+            return steps
         length = self.limits.sparse.row_dense_length
         ends = (piece.end for work in decode for piece in work if piece.end <= length)
-        return (length - max(ends, default=0)) // self.limits.round_rows + 1
+        return min((length - max(ends, default=0)) // self.limits.round_rows + 1, steps)
 
     def _with_prefill(
         self, decode: _ByReplica, heads: list[Sequence | None], interleave: bool

@@ -34,7 +34,7 @@ class Batch(NamedTuple):
     """A decoding sequence takes all but its seat's number from that seat."""
 
     prefill: Prefill | None
-    decode: Int[Array, " B"] | None  # Seats. Padding lies past the last.
+    decode: Int[Array | np.ndarray, " B"] | None  # Seats. Padding lies past the last.
     shared: SharedPrefixes | None
 
     @staticmethod

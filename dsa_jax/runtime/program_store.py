@@ -76,8 +76,9 @@ class ProgramStore:
             digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
             if hashlib.sha256(data).digest() != digest:
                 raise ValueError("its checksum is wrong")
+            program, inputs, outputs = pickle.loads(data)
             return serialize_executable.deserialize_and_load(
-                *pickle.loads(data), self._devices[0].client, self._devices
+                program, inputs, outputs, self._devices[0].client, self._devices
             )
         except Exception as error:  # Unpickling can raise anything.
             warn(f"a program in {self._folder} does not load, so it is compiled again: {error}")

@@ -83,7 +83,7 @@ def step(
         parts = _parts(batch, table, spec)
         if bucket.round_rows > 1:
             segment, tokens = parts.pop()
-            block = _decoding_rows(batch.decode, table, draft.config.block_size, spec.page_size)
+            block = _decoding_rows(batch, table, draft.config.block_size, spec.page_size)
             proposals, draft_caches = draft.propose(
                 tokens[:, 0], block, draft_caches, model, spec.pool
             )
@@ -134,21 +134,21 @@ def _prefill(batch: Prefill, table: SeatTable, spec: StepSpec) -> _Part:
 
 
 def _decoding(batch: Batch, table: SeatTable, spec: StepSpec) -> _Part:
-    assert batch.decode is not None
     bucket, sparsity = spec.bucket, None
-    rows = _decoding_rows(batch.decode, table, bucket.round_rows, spec.page_size)
+    rows = _decoding_rows(batch, table, bucket.round_rows, spec.page_size)
     if spec.sparse and bucket.selecting_sequences:
         lengths = rows.lengths.reshape(bucket.sequences, -1)
         sparsity = Sparsity.of(spec.sparse, lengths, None, bucket.selecting_sequences, bucket.dense)
     segment = Segment(
         rows._replace(shared=batch.shared), sparsity=sparsity, verifying=spec.pool is not None
     )
-    last_tokens = Seats.read(table, batch.decode).last_tokens
+    last_tokens = Seats.read(table, jnp.asarray(batch.decode)).last_tokens
     return _Part(segment, last_tokens[:, None].repeat(bucket.round_rows, axis=1))
 
 
-def _decoding_rows(at: Int[Array, " B"], table: SeatTable, count: int, page_size: int) -> Rows:
+def _decoding_rows(batch: Batch, table: SeatTable, count: int, page_size: int) -> Rows:
     """`count` rows from where each seat stands. A sequence that has all its tokens is padding."""
+    at = jnp.asarray(batch.decode)
     own = Seats.read(table, at)
     is_live = (at < len(table)) & (own.lengths + 1 < own.max_lens)
     ends = jnp.where(is_live, own.lengths + count, 0)

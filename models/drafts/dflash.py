@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.drafts.config import BlockMask, DraftConfig
 from dsa_jax.models.drafts.domino import Domino, PoolSpec, ProjectVocabulary
+from dsa_jax.models.layers.attention import Attention
 from dsa_jax.models.layers.cache import CacheLayer, LayerCache
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.norm import RMSNorm
@@ -56,7 +57,9 @@ class Draft(nnx.Module):
         for i, (kind, place) in enumerate(self.blocks.layers(None)):
             cache = caches[kind.cache]
             own = context.within(CacheLayer(place.cache, kind.cache_layers), cache)
-            caches[kind.cache] = self.blocks[i].mixer.append_context(kv[:, i], cache, own)
+            mixer = self.blocks[i].mixer
+            assert isinstance(mixer, Attention)
+            caches[kind.cache] = mixer.append_context(kv[:, i], cache, own)
         return caches
 
     def propose(

@@ -118,7 +118,7 @@ class Attention(nnx.Module):
         norms = (weights.tensor(f"{name}_norm", spec.head_dim) for name in "qk")
         # As a matrix, it reaches the kernel with all its layers, where a slice would be a launch.
         self.qk_norm_weights = (
-            nnx.data(DenseMatrix(weights.elementwise(*norms))) if spec.qk_norm else None
+            nnx.data(DenseMatrix(weights.elementwise(*norms).get_value())) if spec.qk_norm else None
         )
 
     def __call__(
@@ -189,7 +189,7 @@ class Attention(nnx.Module):
         norm, stack = self.spec.qk_norm, self.qk_norm_weights
         if norm is None or stack is None:
             return None, 0.0, None
-        gains = norm.gain(stack.weights[...])
+        gains = norm.gain(stack.weights)
         by_head = gains.reshape(-1, self.spec.head_dim)
         return self.spec.rope.arrange(by_head).reshape(gains.shape), norm.eps, stack.layer
 

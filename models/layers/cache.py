@@ -2,12 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Int
 
 from dsa_jax.models.sparse_config import SparseConfig
@@ -50,7 +49,7 @@ class CacheLayer(NamedTuple):
     number: Int[Array, ""] | int
     layers: int
 
-    def entries[T: Int[Array | np.ndarray, "..."]](self, pages_or_seats: T) -> T:
+    def entries(self, pages_or_seats: Int[Array, "*B"]) -> Int[Array, "*B"]:
         return pages_or_seats * self.layers + self.number
 
     def slots(self, slots: Int[Array, "*B"], per_entry: int) -> Int[Array, "*B"]:
@@ -60,9 +59,9 @@ class CacheLayer(NamedTuple):
         return entries * self.layers * per_entry + offsets + self.number * per_entry
 
 
-def group_alike(kinds: Iterable[Hashable]) -> tuple[tuple[int, ...], ...]:
+def group_alike(kinds: Iterable[object]) -> tuple[tuple[int, ...], ...]:
     """The indices at which each distinct value stands."""
-    groups: dict[Hashable, list[int]] = {}
+    groups: dict[object, list[int]] = {}
     for i, kind in enumerate(kinds):
         groups.setdefault(kind, []).append(i)
     return tuple(map(tuple, groups.values()))

@@ -97,7 +97,7 @@ def attend(
     if (ends := sparsity.tile_ends) is not None:
         if role != "reuse":
             selected = _select_for_tiles(queries, cache, table, ends, selected, role, sparse)
-        blocks = _blocks(table, selected.tiles, cache)
+        blocks = _blocks(table, selected.tiles, cache, sparse)
         out += tiles.tile_attention(q, *cache.pages, blocks, sparse.compress_ratio)
     if (lengths := sparsity.row_lengths) is not None:
         spans = slice(None) if sparsity.spans is None else sparsity.spans
@@ -124,10 +124,11 @@ def _attend_densely(q: Float[Array, "R H D"], cache: KVCache, rows: Rows) -> Flo
 
 
 def _blocks(
-    table: Int[Array, "S W"], logical: Int[Array, "tiles B"], cache: KVCache
+    table: Int[Array, "S W"], logical: Int[Array, "tiles B"], cache: KVCache, sparse: SparseConfig
 ) -> tiles.Blocks:
-    """Where these blocks of index keys lie in the layer's pages."""
-    return tiles.Blocks(logical, slots_at(table, logical, cache.scored_keys.shape[1] // BLOCK_SIZE))
+    """Where these blocks lie in the layer's pages."""
+    per_page = cache.keys.shape[1] // (BLOCK_SIZE * sparse.compress_ratio)
+    return tiles.Blocks(logical, slots_at(table, logical, per_page))
 
 
 def selection_rules(sparse: SparseConfig) -> dict[str, Any]:
@@ -192,7 +193,7 @@ def _select_for_tiles(
     # With the fast method's few queries, scoring every block costs less than gathering candidates.
     uses_candidates = sparse.method == "standard"
     if role == "consumer" and uses_candidates:
-        blocks = _blocks(table, selected.tile_candidates, cache)
+        blocks = _blocks(table, selected.tile_candidates, cache, sparse)
     else:
         blocks = tiles.Blocks.all_of(table, keys.shape[1] // BLOCK_SIZE)
     mass = sum_tp(tiles.tile_mass(q, keys, cache.index_scales, weights, blocks, ends, ratio))

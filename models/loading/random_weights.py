@@ -4,7 +4,8 @@ import functools
 import itertools
 import zlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -51,14 +52,22 @@ class RandomWeights:
 
     def load(self, parameter: Parameter, mesh: Mesh, dtype: DTypeLike) -> Any:
         """What `load_parameter` gives, from one launch where experts would take thousands."""
-        is_large = self._has_experts and parameter.tensors[0].name == EMBEDDING
-        deviation = _EMBEDDING_DEVIATION_WITH_EXPERTS if is_large else _DEVIATION
+        deviation = self._deviation(parameter.tensors[0])
 
         def shard(rank: int, device: jax.Device) -> Any:
             seeds = np.array([_seed(tensor.name) for tensor in parameter.tensors_of(rank)])
             return _shard(seeds, parameter.unnamed, rank, deviation, dtype)
 
         return parameter.from_shards(mesh, shard)
+
+    def read(self, tensor: Tensor, index: Index, dtype: DTypeLike) -> Float[Array, "..."]:
+        return _read(
+            _seed(tensor.name), self._deviation(tensor), tensor._replace(name=""), index, dtype
+        )
+
+    def _deviation(self, tensor: Tensor) -> float:
+        is_large = self._has_experts and tensor.name == EMBEDDING
+        return _EMBEDDING_DEVIATION_WITH_EXPERTS if is_large else _DEVIATION
 
     def sample(self, name: str, index: Index) -> Float[np.ndarray, "..."]:
         """The seed stands for the values, which would take long to make."""
@@ -74,7 +83,9 @@ def _shard(
     seeds: UInt[Array, " tensors"], parameter: Parameter, rank: int, deviation: float, dtype: Any
 ) -> Any:
     def held(tensor: Tensor, seed: UInt[Array, ""]) -> Any:
-        read = reader_for(_OneTensor(seed, deviation), parameter, dtype)
+        read = reader_for(
+            SimpleNamespace(read=functools.partial(_read, seed, deviation)), parameter, dtype
+        )
         return parameter.read_held(read, tensor, rank)
 
     parts = []
@@ -84,14 +95,11 @@ def _shard(
     return join(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), parts))
 
 
-class _OneTensor(NamedTuple):
-    """Reads slices of a random tensor, as a checkpoint does of its files."""
-
-    seed: UInt[Array, ""]
-    deviation: float
-
-    def read(self, tensor: Tensor, index: Index, dtype: DTypeLike) -> Float[Array, "..."]:
-        if len(tensor.shape) == 1:
-            return jnp.ones(tensor.shape, dtype)[index]
-        values = jax.random.normal(jax.random.key(self.seed), tensor.shape, jnp.float32)
-        return (self.deviation * values).astype(dtype)[index]
+@functools.partial(jax.jit, static_argnames=("deviation", "tensor", "index", "dtype"))
+def _read(
+    seed: UInt[Array, ""], deviation: float, tensor: Tensor, index: Index, dtype: DTypeLike
+) -> Float[Array, "..."]:
+    if len(tensor.shape) == 1:
+        return jnp.ones(tensor.shape, dtype)[index]
+    values = jax.random.normal(jax.random.key(seed), tensor.shape, jnp.float32)
+    return (deviation * values).astype(dtype)[index]

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Num, UInt
 
@@ -55,5 +54,5 @@ def threshold_key(
             threshold = jnp.where(enough, trial, threshold)
         return threshold, None
 
-    steps = np.uint32(1 << 30) >> np.arange(0, 32, 2, dtype=np.uint32)
+    steps = jnp.array([1 << bit for bit in range(30, -1, -2)], jnp.uint32)
     return lax.scan(fix_two_bits, jnp.zeros(len(keys), jnp.uint32), steps, unroll=unroll)[0]
