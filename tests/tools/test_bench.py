@@ -78,10 +78,11 @@ def test_random_weights_get_the_positions_that_a_suite_needs(capsys, simulated):
     assert settings.max_model_len == settings.hf_overrides["max_position_embeddings"] == 131072
 
 
-def test_a_decode_rate_is_positive_however_noisy_the_first_runs_are():
-    driver = SimulatedDriver(noise=[0, 0, 0, 1, 0, 1])
+def test_decoding_is_timed_afresh_when_the_hosts_load_outweighs_it():
+    driver = SimulatedDriver(noise=[0, 0, 0, *[1] * 1000])
     with driver.as_the_clock():
         assert measure.decode_rate(driver, [[1], [2]], 3) == pytest.approx(2 / STEP)
+    assert driver.steps < 100
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The timers of every benchmark that runs an engine."""
 
 import abc
-import math
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -83,10 +82,11 @@ def decode_rate(driver: Driver, prompts: Prompts, tokens: int, **sampling: Any) 
     # The first run fills the prefix cache, and the second compiles what follows a hit.
     for warm_up in (4, 20):
         driver.generate(prompts, min(warm_up, tokens + 1), **sampling)
-    whole = first = math.inf
-    runs = 0
-    while runs < 2 or driver.agree(whole <= first):  # Noise can outweigh a few quick steps.
-        whole = min(whole, seconds(driver, prompts, tokens + 1, **sampling))
-        first = min(first, seconds(driver, prompts, 1, **sampling))
-        runs += 1
-    return len(prompts) * tokens / (whole - first)
+    while True:
+        runs = [
+            [seconds(driver, prompts, n, **sampling) for n in (tokens + 1, 1)] for _ in range(2)
+        ]
+        whole, first = np.min(runs, axis=0).tolist()
+        # Noise can outweigh a few quick steps. All runs are then new, as the load may have changed.
+        if not driver.agree(whole <= first):
+            return len(prompts) * tokens / (whole - first)
