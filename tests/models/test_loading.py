@@ -16,7 +16,7 @@ from dsa_jax.models.registry import load_config
 from dsa_jax.models.transformer import Transformer
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.sharding.parameters import Tensor
-from tests.support import NANO, expected, greedy, small_llm, token_ids
+from tests.support import DATA, NANO, changed_config, expected, greedy, small_llm, token_ids
 
 CASE = expected("nano")[0]
 EMBEDDING, Q = "model.embed_tokens.weight", "model.layers.1.self_attn.q_proj.weight"
@@ -198,6 +198,14 @@ def test_an_override_may_leave_layers_unused():
     with pytest.warns(UserWarning, match="such as model.layers.3"):
         shapes = checked(NANO, num_hidden_layers=3).shapes
     assert shapes == {k: x for k, x in checked(NANO).shapes.items() if ".3." not in k}
+
+
+@pytest.mark.parametrize("name", ["glm", "qwen4_exp"])
+def test_a_config_may_leave_an_indexer_or_a_table_unused(tmp_path, name):
+    variant = expected("variants")[name]
+    changed_config(DATA / variant["checkpoint"], tmp_path, **variant["changes"])
+    with pytest.warns(UserWarning, match="does not use"):
+        assert not [x for x in checked(tmp_path).shapes if variant["unused"] in x]
 
 
 @pytest.mark.parametrize(
