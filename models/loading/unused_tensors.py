@@ -11,6 +11,7 @@ _DERIVED = re.compile(
 )
 # Parts of attention that a config of the wrong family would leave out.
 _OF_ATTENTION = re.compile(r"(.*\.self_attn)\.(q_norm\.weight|k_norm\.weight|sinks)")
+_OF_EXPERTS = re.compile(r"(.*\.experts)\.\d+\..*")
 
 
 def is_derived(name: str) -> bool:
@@ -21,5 +22,7 @@ def changes_a_used_module(name: str, used: Container[str]) -> bool:
     """Whether a tensor belongs to a module whose weight is `used`, as a bias or an adapter does."""
     if attention := _OF_ATTENTION.fullmatch(name):
         return f"{attention[1]}.o_proj.weight" in used
+    if experts := _OF_EXPERTS.fullmatch(name):
+        return f"{experts[1]}.0.down_proj.weight" in used
     parts = name.split(".")
     return any(".".join([*parts[:end], "weight"]) in used for end in range(1, len(parts)))
