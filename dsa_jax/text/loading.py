@@ -60,7 +60,8 @@ def load_tokenizer(folder: Path, settings: dict[str, Any]) -> "PreTrainedTokeniz
     transformers reads only plain UTF-8, and obeys settings that would change a prompt's ids. So it
     loads a copy of the files, whose settings only name tokens.
     """
-    files, keywords = {"tokenizer_config.json": json.dumps(_token_settings(settings))}, {}
+    files = {"tokenizer_config.json": json.dumps(_token_settings(settings))}
+    keywords: dict[str, Any] = {}
     added = settings.get("added_tokens", {})
     if (folder / "vocab.json").exists() and not (folder / "tokenizer.json").exists():
         class_name = _vocab_and_merges_class(folder, settings)

@@ -54,7 +54,7 @@ def draft(driver: OwnDriver) -> Iterator[Figure]:
         rate = decode_rate(driver, prompts, tokens)
         yield Figure(f"{requests(count)} at 1K", rate, "tokens/s")
         driver.generate(prompts, tokens + 1)
-        rounds = list(map(len, driver.accepted))
+        rounds = [len(each) for each in driver.accepted]
         if count < 32:  # A larger batch's rounds shrink or stop, so they are not all alike.
             milliseconds = 1e3 * count * tokens / rate / max(rounds)
             yield Figure(f"a round of {requests(count)}", milliseconds, "ms")
