@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from dsa_jax.pallas_kernels.common.arrays import FP8
+from dsa_jax.pallas_kernels.common.arrays import FP8, take_layer
 from dsa_jax.pallas_kernels.common.dispatch import contract
 
 GROUP_SIZE = 128  # Channels that share a scale, along N or along K.
@@ -77,6 +77,17 @@ class MatmulArgs:
     @property
     def out_dtype(self) -> DTypeLike:
         return jnp.bfloat16 if self.x.dtype == FP8 else self.x.dtype
+
+    def own_layer(self) -> "MatmulArgs":
+        """The same product, with a copy of the layer that `layer` names in place of the stack."""
+        if (layer := self.layer) is None:
+            return self
+        names = "weights", "weight_group_scales", "weight_channel_scales"
+        copies = jax.tree.map(
+            lambda x: take_layer(x.reshape(self.layers, -1, *x.shape[1:]), layer[0]),
+            {name: getattr(self, name) for name in names},
+        )
+        return dataclasses.replace(self, **copies, layer=None, layers=1)
 
     def gathered(self) -> "MatmulArgs":
         """The same product, with a copy of the rows that `x_rows` names in place of it."""

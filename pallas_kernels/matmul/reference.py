@@ -1,18 +1,16 @@
 """The matmuls in `jax.numpy`: they dequantize both operands to float32."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.common.arrays import PRECISION, take_layer
+from dsa_jax.pallas_kernels.common.arrays import PRECISION
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
 
 
 def matmul(args: MatmulArgs) -> Float[Array, "M N"]:
-    plain = _own_layer(args).gathered().ungated()
+    plain = args.own_layer().gathered().ungated()
     out = _scaled(plain) if args.tile_experts is None else _grouped(plain, args.tile_experts)
     return swiglu(out) if args.gated else out
 
@@ -21,15 +19,6 @@ def swiglu(gate_up: Float[Array, "R 2*I"]) -> Float[Array, "R I"]:
     """`silu(gate) * value` of each row's two halves."""
     gate, up = jnp.split(gate_up, 2, axis=1)
     return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(gate_up.dtype)
-
-
-def _own_layer(args: MatmulArgs) -> MatmulArgs:
-    if (layer := args.layer) is None:
-        return args
-    names = "weights", "weight_group_scales", "weight_channel_scales"
-    by_layer = _cut({name: getattr(args, name) for name in names}, args.layers)
-    own = jax.tree.map(lambda x: take_layer(x, layer[0]), by_layer)
-    return dataclasses.replace(args, **own, layer=None, layers=1)
 
 
 def _grouped(args: MatmulArgs, tile_experts: Int[Array, " tiles"]) -> Float[Array, "M N"]:

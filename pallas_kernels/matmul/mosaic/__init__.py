@@ -4,7 +4,7 @@ from jaxtyping import Array, Float
 
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.pallas_kernels.common.dispatch import Card
-from dsa_jax.pallas_kernels.matmul.contract import MatmulArgs
+from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
 from dsa_jax.pallas_kernels.matmul.mosaic.gemm import gemm
 from dsa_jax.pallas_kernels.matmul.mosaic.plan import GemmPlan, plan_grouped, plan_matmul
 from dsa_jax.pallas_kernels.matmul.mosaic.streaming import streaming_matmul
@@ -14,6 +14,9 @@ _MAX_GATHERED_ROWS = 16
 
 
 def matmul(args: MatmulArgs, card: Card) -> Float[Array, "M N"]:
+    _, channels, width = args.sizes
+    if channels % 8 or width % GROUP_SIZE:  # TMA needs a padded copy, but not of every layer.
+        args = args.own_layer()
     # A CTA takes as many rows of the weights whether or not they are gated.
     if args.tile_rows is None:
         plan = plan_matmul(card, *args.ungated().sizes, args.weight_only)
