@@ -59,7 +59,7 @@ def _store_halves(
     base: tl.tensor, index: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor
 ) -> None:
     """Stores vectors bit for bit, so that FP8 can go to a uint8 pool."""
-    pointers = vector_pointers(base, 2 * index, low.shape[1])
+    pointers = vector_pointers(base, 2 * index.to(tl.int64), low.shape[1])
     tl.store(pointers, low.to(base.dtype.element_ty, bitcast=True), mask[:, None])
     tl.store(pointers + low.shape[1], high.to(base.dtype.element_ty, bitcast=True), mask[:, None])
 
