@@ -8,7 +8,7 @@ import pytest
 from dsa_jax.pallas_kernels import grouped_matmul
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from tests.cards import on_gpu
-from tests.pallas_kernels.test_matmul import assert_gated, assert_product, operands
+from tests.pallas_kernels.test_matmul import assert_gated, assert_product, check_layers, operands
 
 FORMATS = [("bf16", None), ("bf16", "square"), ("group", "square"), ("row", "channel")]
 
@@ -64,17 +64,18 @@ def test_each_tile_meets_its_expert(
     check(implementation, tile_rows, tile_experts, channels, 200, activations, weight_scales)
 
 
+def three_experts(rows, channels, width, activations, weight_scales):
+    x, weights, scales, x_scales = operands(rows, 3 * channels, width, activations, weight_scales)
+    weights = weights.reshape(3, channels, width)
+    if weight_scales is None:
+        return x, (weights.astype(np.float32) / 512).astype(x.dtype), None, x_scales
+    return x, weights, scales.reshape(3, -1, scales.shape[1]), x_scales
+
+
 def check_gathered(implementation, tile_rows, tiles, channels, width, activations, weight_scales):
     """An expert's first matmul, which gathers its rows and gates. Some rows are out of range."""
     rng, experts = np.random.default_rng(tiles), 3
-    x, weights, scales, x_scales = operands(
-        21, experts * channels, width, activations, weight_scales
-    )
-    weights = weights.reshape(experts, channels, width)
-    if weight_scales is None:
-        weights, scales = (weights.astype(np.float32) / 512).astype(x.dtype), None
-    else:
-        scales = scales.reshape(experts, -1, scales.shape[1])
+    x, weights, scales, x_scales = three_experts(21, channels, width, activations, weight_scales)
     rows = rng.integers(-2, 23, (tiles + 1) * tile_rows, np.int32)
     tile_experts = np.append(rng.integers(experts, size=tiles), experts).astype(np.int32)
 
@@ -115,6 +116,49 @@ def test_rows_are_gathered_and_gated(
 )
 def test_gathering_at_full_sizes(kernels, tile_rows, tiles, width, activations, weight_scales):
     check_gathered(kernels, tile_rows, tiles, 1536, width, activations, weight_scales)
+
+
+def check_stacked(implementation, layers, gated, tile_rows, channels, width, *formats):
+    """The last tile is skipped: its expert's number would be the next layer's first."""
+    tile_experts = np.array([2, 0, 3], np.int32)
+    x, weights, scales, x_scales = three_experts(3 * tile_rows, channels, width, *formats)
+
+    def multiply(weights, scales, layer=None):
+        return grouped_matmul(
+            x, weights, tile_experts, scales=scales, x_scales=x_scales, gated=gated, layer=layer,
+            implementation=implementation,
+        )[:-tile_rows]  # fmt: skip
+
+    check_layers(multiply, weights, scales, layers)
+
+
+@pytest.mark.parametrize(
+    ("layers", "gated", "tile_rows", "channels", "activations", "weight_scales"),
+    [
+        ([1, 5], True, 8, 48, "bf16", None),
+        ([1, -1], False, 16, 40, "bf16", "channel"),
+        ([1], True, 64, 256, "group", "square"),
+    ],
+)
+def test_one_layer_of_a_stack_is_read_and_its_number_is_clipped(
+    implementation, layers, gated, tile_rows, channels, activations, weight_scales
+):
+    formats = activations, weight_scales
+    check_stacked(implementation, layers, gated, tile_rows, channels, 128, *formats)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("gated", "tile_rows", "activations", "weight_scales"),
+    [
+        (True, 8, "bf16", "square"),
+        (False, 32, "row", "channel"),
+        (False, 64, "bf16", None),
+        (True, 128, "group", "square"),
+    ],
+)
+def test_stacks_at_full_sizes(kernels, gated, tile_rows, activations, weight_scales):
+    check_stacked(kernels, [-1, 1, 7], gated, tile_rows, 1536, 2048, activations, weight_scales)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, FP8])
@@ -162,6 +206,7 @@ def test_full_sizes(kernels, tile_rows, tiles, channels, width, activations, wei
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("memory")
 @pytest.mark.parametrize("tile_rows", [64, 128])
 def test_offsets_past_32_bits(kernels, tile_rows):
     """65,536 rows with 10 experts each, of 4,096 channels."""
@@ -212,10 +257,11 @@ def test_the_mosaic_kernels_lower(assume_h100, tile_rows, x_dtype, weight_dtype,
     shaped, rows = jax.ShapeDtypeStruct, 100 * tile_rows
     traced = jax.jit(functools.partial(grouped_matmul, gated=True)).trace(
         shaped((rows, 2048), x_dtype),
-        shaped((128, 1536, 2048), weight_dtype),
+        shaped((48, 128, 1536, 2048), weight_dtype),
         shaped((100,), np.int32),
         rows=shaped((rows,), np.int32),
-        scales=shaped((128, 12, 16), np.float32) if weight_dtype == FP8 else None,
+        layer=np.int32(0),
+        scales=shaped((48, 128, 12, 16), np.float32) if weight_dtype == FP8 else None,
         x_scales=shaped((rows, 16), np.float32) if x_dtype == FP8 else None,
     )
     assert kernel in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -9,6 +9,7 @@ from dsa_jax import RefusalError
 from dsa_jax.pallas_kernels import candidate_scores, paged_scores, select_consumer, select_source
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.pallas_kernels.common.dispatch import IMPLEMENTATIONS, has_fp8
+from dsa_jax.pallas_kernels.indexer import chunked
 from tests.cards import native
 from tests.pallas_kernels import oracle
 
@@ -80,16 +81,36 @@ def test_source_then_consumer(implementation, ratio, keep):
     problem.check(problem.consumer(source.blocks, implementation=implementation), 1, source.blocks)
 
 
+@pytest.mark.parametrize(("ratio", "keep"), [(1, (0, 0)), (2, (0, 1)), (2, (5, 7)), (1, (9, 400))])
+def test_a_source_reads_no_score_past_a_rows_end(ratio, keep, monkeypatch):
+    """Mosaic leaves those columns unwritten. Only the kept keys are raised among them."""
+
+    def with_rubbish(q, pages, weights, table, lengths, *, fill, **options):
+        scores = paged_scores(q, pages, weights, table, lengths, **options)
+        columns = jnp.arange(scores.shape[1])
+        rubbish = jnp.where(columns % 3, jnp.inf, jnp.nan)
+        return scores if fill else jnp.where(columns < lengths[:, None], scores, rubbish)
+
+    monkeypatch.setattr(chunked, "paged_scores", with_rubbish)
+    problem = Problem(3, ratio, keep)
+    # No other test has this budget, so none shares the patched trace.
+    source = problem.source(memory_budget=12345678)
+    problem.check(source, 0)
+    for r, blocks in enumerate(np.asarray(source.blocks)):
+        expected = oracle.candidate_blocks_row(problem.scores(0, r), BLOCKS)
+        np.testing.assert_array_equal(blocks, expected)
+
+
 @pytest.mark.parametrize("rows_at_a_time", [4, 15])
 def test_chunks_and_tails_change_nothing(implementation, rows_at_a_time):
     problem, tail = Problem(0, 1), np.array([20, 19, 6, 13, 12], np.int32)
     options = {"implementation": implementation}
     whole = problem.source(**options)
-    chunked = problem.source(
+    in_chunks = problem.source(
         memory_budget=rows_at_a_time * 4 * PAGE * WIDTH, publish_rows=tail, **options
     )
-    problem.check(chunked, 0)
-    np.testing.assert_array_equal(chunked.blocks, whole.blocks[tail])
+    problem.check(in_chunks, 0)
+    np.testing.assert_array_equal(in_chunks.blocks, whole.blocks[tail])
     budget = rows_at_a_time * 4 * 8 * BLOCKS
     problem.check(problem.consumer(whole.blocks, memory_budget=budget, **options), 1, whole.blocks)
 

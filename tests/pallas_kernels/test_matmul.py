@@ -130,6 +130,64 @@ def test_gates_at_full_sizes(kernels, rows, channels, width, activations, weight
     check_gated(kernels, rows, channels, width, activations, weight_scales)
 
 
+def among_nan(layer, x):
+    return np.stack([x if i == layer else np.full_like(x, np.nan) for i in range(3)])
+
+
+def check_layers(multiply, weights, scales, layers):
+    """`multiply(weights, scales, layer=)` on a stack of three, whose other layers hold NaN."""
+    multiply = jax.jit(multiply)
+    wanted = np.asarray(multiply(weights, scales))
+    assert np.isfinite(f64(wanted)).all() and wanted.any()
+    for layer in layers:
+        stack = functools.partial(among_nan, np.clip(layer, 0, 2))
+        found = multiply(*jax.tree.map(stack, (weights, scales)), layer=np.int32(layer))
+        np.testing.assert_array_equal(f64(found), f64(wanted))
+
+
+def check_stacked(implementation, layers, gated, rows, channels, width, *formats):
+    x, weights, scales, x_scales = operands(rows, channels, width, *formats)
+    options = {"x_scales": x_scales, "gated": gated, "implementation": implementation}
+    check_layers(functools.partial(scaled_matmul, x, **options), weights, scales, layers)
+
+
+@pytest.mark.parametrize(
+    ("layers", "gated", "rows", "channels", "width", "activations", "weight_scales"),
+    [
+        ([1, -4], False, 3, 136, 128, "bf16", "square"),
+        ([1, 3], True, 3, 80, 128, "bf16", "channel"),
+        ([1, 3], False, 3, 70, 200, "row", "channel"),
+        ([1], True, 70, 256, 128, "group", "square"),
+    ],
+)
+def test_one_layer_of_a_stack_is_read_and_its_number_is_clipped(
+    implementation, layers, gated, rows, channels, width, activations, weight_scales
+):
+    check_stacked(implementation, layers, gated, rows, channels, width, activations, weight_scales)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("gated", "rows", "channels", "width", "activations", "weight_scales"),
+    [
+        (False, 1, 4096, 4096, "bf16", "square"),
+        (True, 20, 1008, 2048, "bf16", "channel"),
+        (True, 1500, 4096, 1024, "group", "square"),
+        (False, 300, 4104, 1024, "row", "channel"),
+    ],
+)
+def test_stacks_at_full_sizes(kernels, gated, rows, channels, width, activations, weight_scales):
+    check_stacked(kernels, [-1, 1, 7], gated, rows, channels, width, activations, weight_scales)
+
+
+def test_mosaic_pads_one_layer_and_not_the_stack(assume_h100):
+    shaped = jax.ShapeDtypeStruct
+    x, weights = shaped((8, 576), jnp.bfloat16), shaped((30, 1536, 576), FP8)
+    scales, layer = shaped((30, 12, 5), np.float32), shaped((), np.int32)
+    traced = str(jax.jit(scaled_matmul).trace(x, weights, scales, layer=layer).jaxpr)
+    assert "[1536,640]" in traced and f"[{30 * 1536},640]" not in traced
+
+
 @pytest.mark.parametrize("weight_scales", ["square", "channel"])
 def test_float32_stays_float32(weight_scales):
     check(None, 7, 192, 320, "f32", weight_scales)
@@ -185,6 +243,8 @@ def test_the_kinds_of_scale_mix(kernels, rows, activations, weight_scales):
         ("weights", {"weights": np.zeros((130, 200), jnp.bfloat16)}),
         ("weights", {"weights": np.zeros((200, 130), FP8)}),
         ("weights", {"gated": True}),
+        ("weights", {"layer": np.int32(0)}),
+        ("scales", {"weights": np.zeros((3, 130, 200), FP8), "layer": np.int32(0)}),
         ("scales", {"scales": np.zeros((1, 2), np.float32)}),
         ("scales", {"scales": np.zeros(130, np.float32)}),
         ("scales", {"scales": np.zeros((2, 2), jnp.bfloat16)}),
@@ -211,11 +271,11 @@ def test_the_full_sizes_reach_each_kind_of_gemm():
 
 def test_both_mosaic_kernels_lower(assume_h100):
     shaped = jax.ShapeDtypeStruct
-    weights, scales = shaped((4096, 4096), FP8), shaped((32, 32), np.float32)
+    weights, scales = shaped((36, 4096, 4096), FP8), shaped((36, 32, 32), np.float32)
     for x, x_scales, kernel in (
         (shaped((1, 4096), jnp.bfloat16), None, "dsa_streaming_matmul"),
         (shaped((8192, 4096), FP8), shaped((8192, 32), np.float32), "dsa_persistent_gemm"),
     ):
         gated = jax.jit(functools.partial(scaled_matmul, gated=True))
-        traced = gated.trace(x, weights, scales, x_scales=x_scales)
+        traced = gated.trace(x, weights, scales, x_scales=x_scales, layer=np.int32(0))
         assert kernel in traced.lower(lowering_platforms=("cuda",)).as_text()

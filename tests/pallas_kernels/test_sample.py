@@ -7,7 +7,7 @@ import pytest
 from dsa_jax.pallas_kernels.attention import attend_to_slots
 from dsa_jax.pallas_kernels.attention.contract import Sample
 from dsa_jax.pallas_kernels.attention.sample import sample_unselected
-from dsa_jax.pallas_kernels.common.arrays import FP8
+from dsa_jax.pallas_kernels.common.arrays import FP8, slots_at
 from tests.pallas_kernels import oracle
 from tests.pallas_kernels.test_attention import assert_row, operands
 
@@ -21,9 +21,8 @@ def test_the_sample_is_spread_evenly_over_the_unselected_tokens():
     ]
     selected = jnp.array([oracle.padded(own, 32) for own in chosen])
     table = np.stack([rng.permutation(lengths[0] // page_size) for _ in range(2)])
-    slots, sample = sample_unselected(
-        selected, jnp.array(counts), jnp.array(lengths), table, page_size, size
-    )
+    positions, sample = sample_unselected(selected, jnp.array(counts), jnp.array(lengths), size)
+    slots = slots_at(table, positions, page_size)
     assert (sample.weights * size).tolist() == (lengths - counts).tolist()
     for row, (length, own) in enumerate(zip(lengths, chosen, strict=True)):
         left_out = np.delete(np.arange(length), own)

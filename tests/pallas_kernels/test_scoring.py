@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 from dsa_jax.pallas_kernels import candidate_scores, index_scores, paged_scores, quantize_fp8
+from dsa_jax.pallas_kernels.common.arrays import FP8
 from tests.cards import need_fp8
 from tests.pallas_kernels import oracle
 
@@ -108,6 +110,22 @@ def check_pages(case, implementation, span_rows, page_size, width):
     case.check_paged(found, positions, lengths, table, q, pages, weights, scales)
 
 
+def check_ragged(case, implementation, span_rows, ends, width, fill):
+    """Spans that end anywhere in a wide table. Without `fill`, only live columns are defined."""
+    rng = np.random.default_rng(span_rows)
+    q, pages, weights, scales = case.operands(rng, len(ends) * span_rows, width, 64)
+    table = np.stack([rng.permutation(width) for _ in ends], dtype=np.int32)
+    lengths = np.concatenate([n - np.arange(span_rows)[::-1] for n in ends], dtype="i4")
+    found = paged_scores(
+        q, pages, weights, table, lengths, key_scales=scales, score=case.score, fill=fill,
+        implementation=implementation,
+    )  # fmt: skip
+    positions = np.tile(np.arange(width * 64), (len(q), 1))
+    if not fill:
+        found = np.where(positions < lengths[:, None], found, -np.inf)
+    case.check_paged(found, positions, lengths, table, q, pages, weights, scales)
+
+
 def check_candidates(case, implementation, rows, spans, width, num_blocks):
     rng = np.random.default_rng(rows)
     q, pages, weights, scales = case.operands(rng, rows, spans * width, 16)
@@ -139,6 +157,46 @@ def test_shuffled_pages(implementation, case, span_rows, page_size):
 @each_case
 def test_candidate_blocks(implementation, case):
     check_candidates(case, implementation, rows=3, spans=3, width=20, num_blocks=13)
+
+
+@pytest.mark.parametrize(
+    ("case", "span_rows", "fill"),
+    [
+        (Case("fp8", 4, 1, 64, "relu"), 1, False),
+        (Case("fp8", 3, 1, 64, "mass"), 1, False),
+        (Case("fp8", 3, 1, 64, "mass"), 1, True),
+        (Case("bf16", 3, 1, 64, "mass"), 4, False),
+    ],
+    ids=str,
+)
+def test_padded_and_short_rows_in_a_wide_table(implementation, case, span_rows, fill):
+    check_ragged(case, implementation, span_rows, [129, 0, 1, 128], 5, fill)
+
+
+def test_a_cta_of_the_mass_kernels_takes_several_turns(implementation):
+    """The simulated card has few SMs, so that 9 pieces of 64 heads are more than its CTAs."""
+    case = Case("bf16", 64, 1, 64, "mass", "positive")
+    check_ragged(case, implementation, 1, [0, 1030, 0, 0], 18, fill=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("span_rows", "fill"), [(1, False), (1, True), (4, False)])
+@pytest.mark.parametrize("case", [Case("fp8", *rest) for rest in FULL_SIZES], ids=str)
+def test_ragged_rows_at_full_sizes(kernels, case, span_rows, fill):
+    """With 8 rows, the first has more pieces than the mass kernels have CTAs for it."""
+    longest = 36001 if (case.score, span_rows) == ("mass", 1) else 3001
+    check_ragged(case, kernels, span_rows, [longest, 0, 1, 128, 0, 1025, 0, 0], 600, fill)
+
+
+@pytest.mark.parametrize(("rows", "fill"), [(1, True), (64, False)])
+def test_the_mosaic_mass_kernels_lower(assume_h100, rows, fill):
+    shaped = jax.ShapeDtypeStruct
+    traced = jax.jit(functools.partial(paged_scores, score="mass", fill=fill)).trace(
+        shaped((rows, 32, 128), FP8), shaped((4096, 64, 8, 128), FP8), shaped((rows, 32), "f4"),
+        shaped((rows, 2048), "i4"), shaped((rows,), "i4"),
+    )  # fmt: skip
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "dsa_row_normaliser" in text and "dsa_row_mass" in text
 
 
 def test_wild_ids_and_lengths_stay_in_bounds(implementation):

@@ -85,8 +85,11 @@ def calls(dim, skip_as_on_sm86=False):
         yield latent, bf16(32, 16, 576), shaped(narrow, 2048, 64, 1, 576), None, i32(32, 2048)
         if not skip_as_on_sm86:
             yield lambda x, ends: ops.top_k(x, 2048, ends=ends), f32(64, 131072), i32(64)
-        weights = shaped(FP8, 4096, 4096), f32(32, 32)
-        yield matmul.scaled_matmul, bf16(64, 4096), *weights
+        weights, stack = (shaped(FP8, 4096, 4096), f32(32, 32)), shaped(FP8, 36, 4096, 4096)
+        yield (
+            lambda layer, *rest: matmul.scaled_matmul(*rest, layer=layer),
+            i32(), bf16(64, 4096), stack, f32(36, 32, 32),
+        )  # fmt: skip
         if narrow == FP8:
             yield ops.quantize_activations, bf16(8192, 4096)
             yield (

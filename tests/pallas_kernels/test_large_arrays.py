@@ -1,0 +1,170 @@
+"""Stacked weights and caches outgrow 32-bit offsets.
+
+Each case runs a kernel on a small array, and then on the same entries at the far end of a huge one.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dsa_jax import pallas_kernels as ops
+from dsa_jax.pallas_kernels import delta_rule, tiles
+from dsa_jax.pallas_kernels.common import dispatch
+from dsa_jax.pallas_kernels.common.arrays import FP8
+from dsa_jax.pallas_kernels.heads import KVCache, prepare_heads
+from tests.cards import need_fp8
+
+BYTES, ELEMENTS = 1 << 32, 1 << 31  # At least this many of both come before the entries.
+ENTRIES, PAGE, HEADS, KV_HEADS, DIM = 4, 64, 8, 2, 128
+TABLE = np.int32([[3, 1, 0, 2]])
+
+
+def normal(rng, dtype, *shape):
+    if dtype == FP8:
+        need_fp8()
+    return rng.standard_normal(shape, np.float32).astype(dtype)
+
+
+def pages(rng, dtype):
+    return normal(rng, dtype, ENTRIES, PAGE, KV_HEADS, DIM)
+
+
+def lengths(rows):
+    return np.arange(200, 200 + rows, dtype=np.int32)
+
+
+# Each case returns the arrays to move, the other operands, and a function of both and of the first
+# entry's number. That function returns its results, and any moved arrays that it has written to.
+
+
+def matmul(rng, dtype, rows):
+    weights = normal(rng, np.float32, ENTRIES, 4096, 512).astype(FP8)  # Any card takes these.
+    stack = weights, rng.random((ENTRIES, 32, 4), np.float32)
+    x_scales = rng.random((rows, 4), np.float32) if dtype == FP8 else None
+
+    def run(first, stack, x, x_scales):
+        return ops.scaled_matmul(x, *stack, x_scales=x_scales, gated=True, layer=first + 3), ()
+
+    return stack, (normal(rng, dtype, rows, 512), x_scales), run
+
+
+def experts(rng, dtype, tile_rows):
+    def run(first, stack, x):
+        return ops.grouped_matmul(x, stack, jnp.int32([2, 0]), layer=first + 3), ()
+
+    stack = normal(rng, dtype, ENTRIES, 3, 512, 512)
+    return stack, (normal(rng, dtype, 2 * tile_rows, 512),), run
+
+
+def heads(rng, dtype, rows):
+    pools = pages(rng, dtype), pages(rng, dtype)
+    cache = KVCache(*(x.view(np.uint8) if dtype == FP8 else x for x in pools))
+    slots = rng.permutation(ENTRIES * PAGE)[:rows].astype(np.int32)
+    angles = tuple(normal(rng, np.float32, 2, rows, 1, DIM // 2))
+
+    def run(first, cache, qkv, angles, slots):
+        queries, cache = prepare_heads(qkv, None, 0.0, angles, cache, first * PAGE + slots)
+        return queries.heads, cache
+
+    return cache, (normal(rng, jnp.bfloat16, rows, HEADS + 2 * KV_HEADS, DIM), angles, slots), run
+
+
+def attention(rng, dtype, rows):
+    def run(first, pools, q, lengths):
+        return ops.paged_attention(q, *pools, first + TABLE, lengths), ()
+
+    q = normal(rng, jnp.bfloat16, rows, HEADS, DIM)
+    return (pages(rng, dtype), pages(rng, dtype)), (q, lengths(rows)), run
+
+
+def scoring(rng, dtype, rows):
+    index = pages(rng, dtype), rng.random((ENTRIES, PAGE, KV_HEADS), np.float32)
+
+    def run(first, index, q, weights, lengths):
+        options = {"key_scales": index[1], "score": "mass"}
+        return ops.paged_scores(q, index[0], weights, first + TABLE, lengths, **options), ()
+
+    weights = rng.random((rows, HEADS), np.float32) / 8
+    return index, (normal(rng, dtype, rows, HEADS, DIM), weights, lengths(rows)), run
+
+
+def tile_scoring(rng, dtype, count):
+    index = pages(rng, dtype), rng.random((ENTRIES, PAGE, KV_HEADS), np.float32)
+
+    def run(first, index, q, weights, ends):
+        blocks = tiles.Blocks.all_of(jnp.asarray(first + TABLE), PAGE // 8)
+        return tiles.tile_mass(q, *index, weights, blocks, ends), ()
+
+    weights, ends = rng.random((count, 4, HEADS), np.float32) / 8, np.full(count, 256, np.int32)
+    return index, (normal(rng, dtype, count, 4, HEADS, DIM), weights, ends), run
+
+
+def delta_net(rng, dtype, rows):
+    """One row decodes, 16 verify a round, and 32 prefill."""
+    q, k, v = normal(rng, dtype, 3, 2, HEADS, rows, DIM) / 12
+    beta, decay = rng.random((2, 2, HEADS, rows), np.float32)
+    pending = None
+    if rows == 16:
+        keys, updates = normal(rng, dtype, 2, ENTRIES, HEADS, rows, DIM) / 12
+        pending = delta_rule.Pending(keys, -rng.random(keys.shape[:3], np.float32), updates)
+
+    def run(first, stored, inputs):
+        (states, pending), seats = stored, first + jnp.int32([3, 0])
+        if rows == 1:
+            return delta_rule.decode(states, inputs, seats, seats)
+        if rows == 16:
+            return delta_rule.verify(states, pending, seats, jnp.int32([5, 16]), inputs, True)[:2]
+        return delta_rule.prefill(states, inputs, seats, seats, jnp.bfloat16)
+
+    states = normal(rng, dtype, ENTRIES, HEADS, DIM, DIM)
+    return (states, pending), (delta_rule.Inputs(q, k, v, beta, -decay),), run
+
+
+CASES = [
+    (matmul, jnp.bfloat16, 8),
+    (matmul, FP8, 512),
+    (experts, jnp.bfloat16, 16),
+    (experts, jnp.bfloat16, 128),
+    (heads, jnp.bfloat16, 7),
+    (heads, FP8, 7),
+    (attention, FP8, 1),
+    (attention, jnp.bfloat16, 32),
+    (scoring, FP8, 1),
+    (scoring, jnp.bfloat16, 32),
+    (tile_scoring, FP8, 1),
+    (tile_scoring, FP8, 8),
+    (delta_net, np.float32, 1),
+    (delta_net, np.float32, 16),
+    (delta_net, np.float32, 32),
+]
+
+
+def moved(run, first):
+    """`run`, with `first` entries of zeros before each moved array's own."""
+
+    def run_moved(arrays, *operands):
+        huge = jax.tree.map(lambda x: jnp.pad(x, [(first, 0)] + [(0, 0)] * (x.ndim - 1)), arrays)
+        results, written = run(first, huge, *operands)
+        return results, jax.tree.map(lambda x: x[first:], written)
+
+    return jax.jit(run_moved)
+
+
+def entries_to_skip(arrays):
+    largest = jax.tree.leaves(arrays)[0][0]
+    return math.ceil(max(BYTES / largest.nbytes, ELEMENTS / largest.size))
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("memory")
+@pytest.mark.parametrize(("case", "dtype", "rows"), CASES)
+def test_kernels_reach_the_far_end_of_huge_arrays(kernels, case, dtype, rows):
+    arrays, operands, run = case(np.random.default_rng(0), dtype, rows)
+    with dispatch.requested(kernels):
+        near, far = (moved(run, first)(arrays, *operands) for first in (0, entries_to_skip(arrays)))
+    for wanted, found in zip(jax.tree.leaves(near), jax.tree.leaves(far), strict=True):
+        assert (np.asarray(wanted, np.float32) > 0).any()
+        np.testing.assert_array_equal(np.asarray(found, np.float32), np.asarray(wanted, np.float32))
