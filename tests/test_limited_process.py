@@ -7,6 +7,7 @@ import contextvars
 import ctypes
 import os
 import selectors
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,7 +21,7 @@ from dsa_jax.common.limited_process import (
     serve,
 )
 
-LIMITS = Limits(cpu_seconds=0.1, memory_mib=16)
+LIMITS = Limits(cpu_seconds=0.25, memory_mib=16)
 
 
 def act(what, path=None):
@@ -32,6 +33,8 @@ def act(what, path=None):
                 pass
         case "allocate":
             bytearray(64 << 20)
+        case "deadlock":
+            threading.Event().wait()
         case "abort":
             os.abort()
         case "fault":
@@ -51,8 +54,9 @@ def child():
 @pytest.mark.parametrize(
     ("what", "error", "cause"),
     [
-        ("loop", LimitError, "more than 0.1 seconds"),
+        ("loop", LimitError, "more than 0.25 seconds"),
         ("allocate", LimitError, "more than 16 MiB"),
+        ("deadlock", LimitError, "stopped making progress"),
         ("abort", LimitError, "more than 16 MiB"),
         ("fault", LimitError, "nests too deeply"),
         ("exit", RuntimeError, "ended with status 3"),  # A bug, and not the input's fault.

@@ -79,6 +79,8 @@ class LimitedProcess:
     The child also ends by itself when this process does, as its input closes.
     """
 
+    _process: subprocess.Popen[bytes] | None
+
     def __init__(self, module: str) -> None:
         self._module = module
         self._reset()
@@ -93,7 +95,7 @@ class LimitedProcess:
             try:
                 if self._process is None or self._process.poll() is not None:
                     self._start()
-                line = self._exchange(request)
+                line = self._exchange(request, limits)
                 if not line.endswith(b"\n"):
                     raise self._cause_of_death(limits)
             except BaseException:
@@ -112,7 +114,7 @@ class LimitedProcess:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process = None
 
     def _start(self) -> None:
         self.stop()
@@ -137,7 +139,7 @@ class LimitedProcess:
         assert self._process and self._process.stdin and self._process.stdout
         return self._process.stdin, self._process.stdout
 
-    def _exchange(self, request: bytes) -> bytes:
+    def _exchange(self, request: bytes, limits: Limits) -> bytes:
         """The reply's line, which is cut short if the child has died."""
         requests, replies = self._pipes()
         with contextlib.suppress(BrokenPipeError):
@@ -145,9 +147,19 @@ class LimitedProcess:
             requests.flush()
         with selectors.DefaultSelector() as selector:
             selector.register(replies, selectors.EVENT_READ)
+            used, idle_seconds = None, 0.0
             while not selector.select(_POLL_SECONDS):
                 check_abandoned()
+                # Rust can deadlock if memory runs out in a panic, and then no timer ends it.
+                before, used = used, self._cpu_times()
+                idle_seconds = idle_seconds + _POLL_SECONDS if used == before else 0
+                if idle_seconds > 2 * limits.cpu_seconds:
+                    raise LimitError("it stopped making progress")
         return replies.readline()
+
+    def _cpu_times(self) -> object:
+        assert self._process
+        return psutil.Process(self._process.pid).cpu_times()
 
     def _cause_of_death(self, limits: Limits) -> Exception:
         assert self._process
@@ -221,11 +233,19 @@ _stack_size_lock = threading.Lock()
 
 def with_stack[T](mib: int, function: Callable[[], T]) -> T:
     """Calls `function` on a stack of this size, whatever the calling thread has."""
-    with concurrent.futures.ThreadPoolExecutor(1, "dsa-jax deep stack") as pool:
-        with _stack_size_lock:  # The size is a setting of the whole process.
-            usual = threading.stack_size(mib << 20)
-            try:
-                result = pool.submit(function)
-            finally:
-                threading.stack_size(usual)
-        return result.result()
+    result = concurrent.futures.Future[T]()
+
+    def run() -> None:
+        try:
+            result.set_result(function())
+        except BaseException as error:
+            result.set_exception(error)
+
+    with _stack_size_lock:  # The size is a setting of the whole process.
+        usual = threading.stack_size(mib << 20)
+        try:
+            # Not an executor's thread, which cannot start once the main thread has ended.
+            threading.Thread(target=run, name="dsa-jax deep stack").start()
+        finally:
+            threading.stack_size(usual)
+    return result.result()

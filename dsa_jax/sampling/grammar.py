@@ -253,7 +253,7 @@ class GrammarCompiler:
 
 def explain(error: str) -> str:
     """An error of llguidance, in words for a user."""
-    error = error.removesuffix("<non-verbose/>").strip()
+    error = error.partition("<backtrace>")[0].removesuffix("<non-verbose/>").strip()
     if error == "NoExtensionBias":
         return "no token can continue the match"
     if any(x in error for x in (*_PARSER_LIMITS, "lexer error: too many")):

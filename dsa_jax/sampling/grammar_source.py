@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from llguidance import LLMatcher, grammar_from
+from llguidance import grammar_from
 
 from dsa_jax.errors import RefusalError
 from dsa_jax.sampling import json_schema, lark_shape
@@ -48,7 +48,7 @@ def budget_for(shape: Shape) -> dict[str, Any]:
     fuel_for_texts = 16 * shape.literal_characters if shape.regex_branches <= MANY_BRANCHES else 0
     return {
         # Where rows can grow, the time for one grows with the cube of its items.
-        "max_items_in_row": 400 if shape.can_grow else 6000,
+        "max_items_in_row": min(250 + 2 * shape.alternatives, 400) if shape.can_grow else 6000,
         "step_max_items": 50_000 if shape.can_grow else 750_000,
         "step_lexer_fuel": min(200_000 + fuel_for_texts, 4_000_000),
         "max_lexer_states": 250_000 + 4 * shape.literal_characters,
@@ -79,7 +79,7 @@ def _adapt_lark(lark: str) -> tuple[dict[str, Any], Shape]:
 def _adapt_schema(schema: Any, shape: Shape) -> Any:
     """The schema as llguidance should get it. Its texts and patterns are added to `shape`."""
     if isinstance(schema, dict) and schema.pop(LOOSE, False):
-        schema = _enforceable_part(schema)
+        schema = json_schema.enforceable_part(schema)
     json_schema.adapt(schema)
     for part in json_schema.subschemas(schema):
         texts = [*json_schema.constants(part), *_keys(part.get("properties"))]
@@ -91,16 +91,3 @@ def _adapt_schema(schema: Any, shape: Shape) -> Any:
 
 def _keys(table: Any) -> list[str]:
     return list(table) if isinstance(table, dict) else []
-
-
-def _enforceable_part(schema: dict[str, Any]) -> dict[str, Any]:
-    """The schema without the keywords that llguidance lacks, or else only its type."""
-    json_schema.loosen(schema)
-    try:
-        json_schema.adapt(schema)
-        if not LLMatcher.validate_grammar(serialize({"json_schema": schema})):
-            return schema
-    except RefusalError:
-        pass
-    kept = {"x-guidance": schema.get("x-guidance", {})}
-    return kept | ({"type": schema["type"]} if schema.get("type") in ("object", "array") else {})

@@ -4,6 +4,7 @@ llguidance refuses keywords that it lacks even where they constrain nothing, and
 number as a float64, whose text it can misread in the last bit.
 """
 
+import contextlib
 import functools
 import itertools
 import json
@@ -96,13 +97,19 @@ def _revealed(option: Any, root: Schema) -> Any:
     return {"type": "object", **option} if is_object else option
 
 
-def loosen(root: Schema) -> None:
-    """Takes the keywords that llguidance lacks out of the schema, which may then allow more."""
+def enforceable_part(root: Schema) -> Schema:
+    """The schema without the keywords that llguidance lacks, or if that fails only its type."""
     for schema in subschemas(root):
         for keyword in _LACKING & schema.keys():
             del schema[keyword]
         if "oneOf" in schema and "anyOf" not in schema:
             schema["anyOf"] = schema.pop("oneOf")
+    with contextlib.suppress(RefusalError):
+        adapt(root)
+        if not _matcher(root).is_error():
+            return root
+    kept = ["x-guidance", "type"] if root.get("type") in ("object", "array") else ["x-guidance"]
+    return {keyword: root[keyword] for keyword in kept if keyword in root}
 
 
 def _constrains_nothing(keyword: str, schema: Schema) -> bool:
@@ -166,7 +173,7 @@ def _round_bounds_inward(schema: Schema) -> None:
     """Moves each bound that would be rounded to the nearest number that allows no more."""
     moved = {}
     for keyword, inward in _INWARD.items():
-        if not _may_be_rounded(bound := schema.get(keyword)):
+        if not _may_be_rounded(bound := schema.get(keyword, 0)):
             continue
         if inward * bound >= _LARGEST:
             raise RefusalError(f"{keyword} is {bound}, and numbers end at ±{_LARGEST}")
@@ -192,11 +199,14 @@ def _exact(number: float) -> Fraction:
 
 def _readings(number: float) -> set[Fraction]:
     """The values that llguidance may take this number for."""
-    grammar = json.dumps({"grammars": [{"json_schema": {"const": number}}]})
-    text = LLMatcher(_bytes(), grammar, log_level=0).compute_ff_bytes().decode()
+    text = _matcher({"const": number}).compute_ff_bytes().decode()
     # A large float is written with its shortest digits, or with all of them as an integer.
     as_integer = {Fraction(float(text))} if abs(number) >= _EXACT_INTEGERS else set()
     return {Fraction(text)} | as_integer
+
+
+def _matcher(schema: Schema) -> LLMatcher:
+    return LLMatcher(_bytes(), json.dumps({"grammars": [{"json_schema": schema}]}), log_level=0)
 
 
 @functools.cache

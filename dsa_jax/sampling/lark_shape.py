@@ -47,11 +47,13 @@ class Shape:
 
     Attributes:
         can_grow: Its parser's work can grow with the output, as in an ambiguous grammar.
+        alternatives: How many its rules have.
         literal_characters: The length of its fixed texts.
         regex_branches: The groups and optional parts of its regular expressions.
     """
 
     can_grow: bool = False
+    alternatives: int = 0
     literal_characters: int = 0
     regex_branches: int = 0
 
@@ -88,6 +90,7 @@ def shape_of(tokens: list[Token]) -> Shape:
     repeats = operators["*"] + operators["+"] + 2 * (operators["{"] + operators["~"])
     return Shape(
         can_grow=not is_understood or repeats > 1 or _is_recursive(rules),
+        alternatives=len(rules) + operators["|"],
         literal_characters=sum(len(x.value) for x in tokens if x.kind in ("string", "regex")),
         regex_branches=_most_branches(terminals)
         + sum(count_branches(x.value) for x in in_rules if x.kind == "regex"),

@@ -79,7 +79,7 @@ def run_until_dead_end(grammars, state, text):
     "form",
     [
         {"grammar": AMBIGUOUS},
-        {"grammar": f'{AMBIGUOUS} | "#" w\nw: ' + " | ".join(f'"w{i}"' for i in range(500))},
+        {"grammar": f'{AMBIGUOUS} | "#" w\nw: ' + " | ".join(f'"w{i}"' for i in range(200))},
         {"grammar": 'start: a\nT: "t"\n%import common.WS a: a a a | a a | /[a-z]/'},
         {"grammar": "start: (((/[a-z]/+)+)+)+"},
         {"grammar": "root ::= s\ns ::= s s s | s s | [a-z ]"},
@@ -111,6 +111,13 @@ def test_long_lists_work(grammars):
     assert grammars.accepts(f"[{last}, {last}]", json={"items": {"enum": many}})
     assert grammars.accepts(last, json={"anyOf": [{"const": x} for x in few]})
     assert grammars.accepts(few[-1], grammar="start: " + " | ".join(map(json.dumps, few)))
+
+
+def test_a_recursive_grammar_of_a_usual_size_works(grammars):
+    levels = [f'e{i}: e{i + 1} | e{i} "+{i} " e{i + 1} | e{i} "-{i} " e{i + 1}' for i in range(20)]
+    calls = " | ".join(f'"f{i}(" e0 ("," e0)* ")"' for i in range(100))
+    lark = "\n".join(["start: e0", *levels, f"e20: /[0-9]/ | {calls}"])
+    assert grammars.accepts("f7(1+3 2,f99(" * 10 + "3" + "))" * 10, grammar=lark)
 
 
 def test_the_most_optional_properties_work(grammars):

@@ -123,6 +123,7 @@ def test_a_loose_tool_is_enforced_as_far_as_it_can_be(tmp_path, choice):
         tool("strict", {"type": "integer"}, strict=True),
         tool("unique", {"type": "array", "uniqueItems": True}),
         tool("ahead", {"type": "string", "pattern": "(?=a)"}),
+        tool("junk", {"minimum": "é" * 99}),  # llguidance panics as it shortens this.
         tool("id", {"const": ID}),
     )
     for name, value, is_accepted in [
