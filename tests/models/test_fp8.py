@@ -15,21 +15,20 @@ from dsa_jax import LLM, RefusalError
 from dsa_jax.config import EngineConfig
 from dsa_jax.entrypoints import cli
 from dsa_jax.models.layers.linear import Linear
-from dsa_jax.models.layers.weights import Weights, declared_parameters
+from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.loading.checkpoint import Checkpoint
 from dsa_jax.models.loading.quantize import load_parameter
 from dsa_jax.models.registry import load_config
-from dsa_jax.models.transformer import Transformer
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.runtime.device_memory import format_bytes
 from dsa_jax.runtime.footprint import footprint
 from dsa_jax.runtime.runner_config import resolve
-from dsa_jax.runtime.step_types import GraphDef
-from dsa_jax.runtime.weights import fp8_parameters
+from dsa_jax.runtime.weights import GraphDef, fp8_parameters
 from dsa_jax.sharding.collectives import on_ranks
 from dsa_jax.sharding.mesh import TP, WHOLE, MeshShape, build_mesh
 from dsa_jax.sharding.parameters import Tensor
 from tests.fp8 import QWEN, compressed_tensors, quantized, quantized_checkpoint
+from tests.models.test_loading import parameters_of
 from tests.support import DATA, NANO, ROOT, assert_same, changed_config, greedy, small_llm
 
 FLOAT8 = {"type": "float", "num_bits": 8}
@@ -167,7 +166,7 @@ def loaded(folder):
     """Every tensor that the model reads, in float32."""
     config = load_config(folder)
     stored = Checkpoint(folder, config)
-    parameters = declared_parameters(lambda weights: Transformer(weights, config))
+    parameters = parameters_of(config)
     stored.check(parameters)
     tensors = {x.name: x for parameter in parameters for x in parameter.tensors}
     whole = {name: tuple(slice(0, n) for n in x.shape) for name, x in tensors.items()}

@@ -15,6 +15,7 @@ from dsa_jax.models.loading.fingerprint import fingerprint, legacy_fingerprint
 from dsa_jax.models.registry import load_config
 from dsa_jax.models.transformer import Transformer
 from dsa_jax.pallas_kernels.common.arrays import FP8
+from dsa_jax.runtime.weights import layers_of
 from dsa_jax.sharding.parameters import Tensor
 from tests.support import DATA, NANO, changed_config, expected, greedy, small_llm, token_ids
 
@@ -24,9 +25,13 @@ SECOND = "model-00002-of-00002.safetensors"
 YARN = {"factor": 4.0, "original_max_position_embeddings": 4096}
 
 
+def parameters_of(config):
+    declared = declared_parameters(lambda weights: Transformer(weights, config))
+    return [parameter for whole in declared for parameter in layers_of(whole)]
+
+
 def shapes_of(config):
-    parameters = declared_parameters(lambda weights: Transformer(weights, config))
-    return {tensor.name: tensor.shape for x in parameters for tensor in x.tensors}
+    return {tensor.name: tensor.shape for x in parameters_of(config) for tensor in x.tensors}
 
 
 class Folder:
@@ -161,7 +166,7 @@ def test_a_model_saved_without_its_head_or_with_an_extra_one(folder):
 def checked(path, **overrides):
     config = load_config(path, overrides=overrides)
     stored = Checkpoint(path, config)
-    stored.check(declared_parameters(lambda weights: Transformer(weights, config)))
+    stored.check(parameters_of(config))
     return stored
 
 

@@ -56,26 +56,27 @@ def assert_matches_generate(found, prompt):
     [answer] = exact.generate(prompt, greedy(4))[0].outputs
 
     def logprobs(llm):
-        runner, hidden, steps = llm._engine.runner, [], []
-        forward = runner.forward
+        runner, outputs, steps = llm._engine.runner, [], []
+        step = runner.step
 
         def spy(bucket, batch):
-            output = forward(bucket, batch)
-            hidden.append(np.asarray(output.hidden))
-            return output
+            outputs.append(step(bucket, batch))
+            return outputs[-1]
 
         llm.reset_prefix_cache()
-        runner.forward = spy
+        runner.step = spy
         with watching_launches(lambda _, step: steps.append(step)):
-            [result] = llm.generate(prompt, greedy(4))
+            [result] = llm.generate(prompt, greedy(4, logprobs=0))
         assert result.outputs[0].token_ids == answer.token_ids
-        counts = [sum(x.end - x.start for x in step.prefill) or 1 for step in steps]
-        rows = np.concatenate([x[:n] for x, n in zip(hidden, counts, strict=True)])[
+        counts = [sum(x.end - x.start for x in step.prefill) for step in steps if step.prefill]
+        rows = np.concatenate([np.asarray(outputs[i].hidden)[:n] for i, n in enumerate(counts)])[
             len(prompt) // 2 :
         ]
         tensors = safetensors.numpy.load_file(NANO / "model.safetensors")
         gain, head = (tensors[f"model.{x}.weight"].astype(float) for x in ("norm", "embed_tokens"))
-        logits = rows / np.sqrt(np.mean(rows**2, 1, keepdims=True) + 1e-6) * gain @ head.T
+        prefilled = rows / np.sqrt(np.mean(rows**2, 1, keepdims=True) + 1e-6) * gain @ head.T
+        decoded = [np.asarray(x.logits)[0, : len(head)] for x in outputs[len(counts) :]]
+        logits = np.vstack([prefilled, *decoded])
         return logits - np.logaddexp.reduce(logits, 1, keepdims=True), result.metrics.sparse_rows
 
     (p, _), (q, sparse_rows) = logprobs(exact), logprobs(sparse)

@@ -1,5 +1,6 @@
 """Workloads of features that only dsa-jax's driver has."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -58,8 +59,8 @@ def draft(driver: OwnDriver) -> Iterator[Figure]:
         if count < 32:  # A larger batch's rounds shrink or stop, so they are not all alike.
             milliseconds = 1e3 * count * tokens / rate / max(rounds)
             yield Figure(f"a round of {requests(count)}", milliseconds, "ms")
-        if is_trained and sum(rounds):
-            accepted = sum(n for each in driver.accepted for n in each) / sum(rounds)
+        if is_trained and any(rounds):
+            accepted = statistics.mean(n for each in driver.accepted for n in each)
             yield Figure(f"a round of {requests(count)} yields", 1 + accepted, "tokens")
 
 
