@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, Shaped
 BLOCK_SIZE = 8  # Positions in a block, the unit in which candidates are selected.
 FP8 = jnp.float8_e4m3fn
 FP8_MAX = 448.0  # It has no infinity, so a cast of a larger number gives NaN.
+MIN_ABSMAX = 1e-12  # A vector of zeros needs a scale too, and two scales' product must be normal.
 # Without it, a GPU rounds float32 operands to TF32. Narrower types are not affected.
 PRECISION = lax.Precision.HIGHEST
 MEMORY_BUDGET = 512 << 20  # The default limit on the bytes of scores that exist at a time.
@@ -134,9 +135,9 @@ def quantize_fp8(x: Float[Array, "*B D"]) -> tuple[Float[Array, "*B D"], Float[A
 
 
 def fp8_scale(absmax: Float[Array, "*B"]) -> Float[Array, "*B"]:
-    """The smallest power of two that divides `max(absmax, 1e-4)` down to 448 or less."""
+    """The smallest power of two that divides `max(absmax, MIN_ABSMAX)` down to 448 or less."""
     # 448 is 1.75 * 2^8, so the addition carries into the exponent just when the mantissa exceeds
     # 1.75. That is exact, which log2 and a division are not.
-    bits = lax.bitcast_convert_type(jnp.maximum(absmax, 1e-4), jnp.int32)
+    bits = lax.bitcast_convert_type(jnp.maximum(absmax, MIN_ABSMAX), jnp.int32)
     exponent = ((bits + 0x1FFFFF) >> 23) - 8
     return lax.bitcast_convert_type(exponent << 23, jnp.float32)

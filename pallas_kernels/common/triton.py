@@ -20,6 +20,7 @@ MMA_ROWS = 16  # The smallest dimension that `tl.dot` takes.
 MIN_LOGIT = tl.constexpr(arrays.MIN_LOGIT)
 MINUS_INF = tl.constexpr(float("-inf"))
 LOG2_E = tl.constexpr(arrays.LOG2_E)
+_MIN_ABSMAX = tl.constexpr(arrays.MIN_ABSMAX)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,14 @@ def next_power_of_2(size: int, minimum: int = 1, maximum: int = 1 << 30) -> int:
 @triton.jit
 def clip(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(x, low), high)
+
+
+@triton.jit
+def fp8_scale(absmax: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`arrays.fp8_scale`, and its inverse, which negating the exponent gives exactly."""
+    bits = tl.maximum(absmax, _MIN_ABSMAX).to(tl.int32, bitcast=True)
+    bits = (((bits + 0x1FFFFF) >> 23) - 8) << 23
+    return bits.to(tl.float32, bitcast=True), (0x7F000000 - bits).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -224,9 +224,9 @@ def test_full_sized_heads(kernels, case):
 
 
 def test_fp8_scales_are_the_least_power_of_two_that_fits():
-    peaks = np.array([0, 1e-4, 1, 448, 448.0001, 896, 3e30], np.float32)
+    peaks = np.array([0, 1e-9, 1, 448, 448.0001, 896, 3e30], np.float32)
     values, scales = quantize_fp8(peaks[:, None] * np.array([-1, 0.3], np.float32))
-    expected = 2 ** np.ceil(np.log2(np.maximum(oracle.f64(peaks), 1e-4) / 448))
+    expected = 2 ** np.ceil(np.log2(np.maximum(oracle.f64(peaks), 1e-12) / 448))
     np.testing.assert_array_equal(scales, expected)
     np.testing.assert_allclose(oracle.f64(values)[:, 0] * expected, -peaks, rtol=2**-4)
 
