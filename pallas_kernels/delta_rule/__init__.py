@@ -9,7 +9,9 @@ triangular solve, and any prefix of them can be folded into M later. A row whose
 are 0 changes nothing.
 
 A prefill's kernels multiply in float16. It has the precision of TF32, and unlike bfloat16 it keeps
-the state within 1% when a chunk repeats one key. Values must therefore stay well below 65,504.
+the state within 1% when a chunk repeats one key. Its range is narrow, but the rule is linear in
+each value channel. So for each chunk, a power of two brings a channel's state and its `beta * v` to
+at most 448. With keys of unit length, every sum then stays far below 65,504.
 """
 
 import jax.numpy as jnp
@@ -63,7 +65,7 @@ def prefill(
     writes = jnp.where(chunk == per_span - 1, writes[:, None], entries)
     rows = Inputs._make(map(by_chunk, rows))
     if backend:
-        q, k, v = (x.astype(jnp.float16) for x in (rows.q, rows.k, rows.v))
+        q, k, v = rows.q.astype(jnp.float16), rows.k.astype(jnp.float16), rows.v.astype(dtype)
         states, rows = _pad_channels(states, rows._replace(q=q, k=k, v=v))
     args = SpanArgs(states, rows, reads.ravel(), writes.ravel(), dtype == jnp.float32)
     out, states = dispatch.run(__name__, "prefill", args, backend)

@@ -55,7 +55,7 @@ class VerifyArgs:
 class Coupling(NamedTuple):
     """How a chunk's rows act on its later ones. Both matrices are lower triangular."""
 
-    solver: Float[Array, "S H T T"]  # Maps the values, less the old state's guesses, to updates.
+    solver: Float[Array, "S H T T"]  # Maps `beta * (v - the old state's guess)` to the updates.
     attention: Float[Array, "S H T T"]  # Maps the updates to the outputs.
 
 
@@ -69,7 +69,7 @@ class SpanArgs:
 
     states: Float[Array, "entries H K V"]
     # By span and head. Adjacent value heads may share a head of `q` and `k`. For a prefill's
-    # kernels, `q`, `k` and `v` are float16.
+    # kernels, `q` and `k` are float16, and `v` is bfloat16.
     rows: Inputs
     reads: Int[Array, " S"]  # An entry, `FRESH` or `CONTINUED`.
     writes: Int[Array, " S"]  # An entry, or `entries` for none.

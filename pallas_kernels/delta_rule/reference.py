@@ -120,7 +120,9 @@ def fold(
     rows = jnp.arange(decays.shape[-1])
     count = jnp.asarray(count)[..., None]
     total_decay = jnp.where(rows == count - 1, decays, 0).sum(-1, keepdims=True)
-    decayed_k = k * jnp.exp(jnp.where(rows < count, total_decay - decays, -jnp.inf))[..., None]
+    # The other rows may be NaN that a seat's last holder left, which 0 would not cancel.
+    decayed_k = k * jnp.exp(total_decay - decays)[..., None]
+    decayed_k, updates = (jnp.where((rows < count)[..., None], x, 0) for x in (decayed_k, updates))
     added = jnp.matmul(decayed_k.swapaxes(-1, -2), updates, precision=precision)
     return state * jnp.exp(total_decay)[..., None] + added
 

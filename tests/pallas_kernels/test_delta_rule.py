@@ -46,8 +46,11 @@ def test_a_chunk_and_each_of_its_beginnings_equal_the_recurrence(rows, repeated)
 
 
 def check_two_rounds(implementation, heads, key_dim, value_dim, block, accepted):
-    """The second round has fewer rows, and takes the seats in another order."""
-    rng, spans = np.random.default_rng(0), len(accepted)
+    """The second round has fewer rows, and takes the seats in another order.
+
+    Each round's last span is padding. The last seat has no span, and all seats' old rows are NaN.
+    """
+    rng, spans = np.random.default_rng(0), len(accepted) + 1
 
     def draw(rows):
         q, k = rng.standard_normal((2, spans, heads, rows, key_dim), np.float32)
@@ -57,18 +60,20 @@ def check_two_rounds(implementation, heads, key_dim, value_dim, block, accepted)
 
     verify = jax.jit(lambda *args: delta_rule.verify(*args, True, implementation))
     states = rng.standard_normal((spans, heads, key_dim, value_dim), np.float32)
-    first, second, seats = draw(block), draw(block - 1), np.arange(spans, dtype=np.int32)
-    stale = delta_rule.Pending(first.q, first.decay, first.v)
+    first, second, seats = draw(block), draw(block - 1), np.int32([*range(spans - 1), spans])
+    stale = delta_rule.Pending(*(np.nan * x for x in (first.k, first.decay, first.v)))
     _, unchanged, pending = verify(states, stale, seats, 0 * seats, first)
     np.testing.assert_array_equal(unchanged, states)
-    out, folded, _ = map(
-        jax.device_get, verify(states, pending, seats[::-1], np.int32(accepted), second)
+    seats[:-1] = seats[-2::-1]
+    out, folded, _ = jax.device_get(
+        verify(states, pending, seats, np.int32([*accepted, 1]), second)
     )
-    for span, head in np.ndindex(spans, heads):
-        seat = spans - 1 - span
+    np.testing.assert_array_equal(folded[-1], states[-1])
+    for span, head in np.ndindex(spans - 1, heads):
+        seat = seats[span]
         memories, _ = recurrence(states[seat, head], *(x[seat, head] for x in first))
         _, outputs = recurrence(memories[accepted[span]], *(x[span, head] for x in second))
-        np.testing.assert_allclose(folded[span, head], memories[accepted[span]], atol=1e-4)
+        np.testing.assert_allclose(folded[seat, head], memories[accepted[span]], atol=1e-4)
         np.testing.assert_allclose(out[span, head], outputs, atol=1e-4)
 
 
@@ -145,6 +150,44 @@ def test_a_span_of_nan_leaves_its_neighbours_as_they_are(implementation):
     for clean, found in zip(prefill(k), prefill(with_nan), strict=True):
         assert np.isnan(found[1]).all()
         np.testing.assert_array_equal(found[::2], clean[::2])
+
+
+def check_sizes(implementation, heads, rows, size):
+    """Powers of two only move exponents, so a result's other bits must stay as they are."""
+    rng = np.random.default_rng(0)
+    q, k = rng.standard_normal((2, 2, 1, rows, size), np.float32)
+    q, k = (x / np.linalg.norm(x, axis=3, keepdims=True) for x in (q, k))
+    v = 4 * rng.standard_normal((2, heads, rows, size), np.float32)
+    beta, decay = rng.random((2, 2, heads, rows), np.float32)
+    states = rng.standard_normal((2, heads, size, size), np.float32)
+
+    @jax.jit
+    def prefill(states, v, beta):
+        inputs, entries = (
+            delta_rule.Inputs(q, k, v, beta, -decay / 8),
+            np.int32([[0, FRESH], [0, 1]]),
+        )
+        return delta_rule.prefill(states, inputs, *entries, jnp.bfloat16, implementation)
+
+    factors = np.float32(2) ** np.resize(np.float32([14, -14, 30, -30]), size)
+    found = prefill(states * factors, v * factors, beta)
+    for ours, plain in zip(found, prefill(states, v, beta), strict=True):
+        np.testing.assert_array_equal(ours, plain * factors)
+
+    # Tiny betas make tiny updates, which the layer's norm magnifies too.
+    beta *= 1e-8
+    out, _ = prefill(states, v, beta)
+    _, wanted = recurrence(0 * states[0, 0], *(x[1, 0] for x in (q, k, v, beta, -decay / 8)))
+    assert np.linalg.norm(out[1, 0] - np.array(wanted)) < 2**-7 * np.linalg.norm(wanted)
+
+
+def test_a_prefill_is_as_precise_for_values_of_any_size(implementation):
+    check_sizes(implementation, heads=1, rows=32, size=8)
+
+
+@pytest.mark.gpu
+def test_a_full_sized_prefill_is_as_precise_for_values_of_any_size(kernels):
+    check_sizes(kernels, heads=4, rows=256, size=128)
 
 
 def test_a_float32_prefill_is_exact_over_spans_of_several_chunks():

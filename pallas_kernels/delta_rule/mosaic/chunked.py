@@ -5,11 +5,13 @@ The state is transposed, so every product here is the transpose of the reference
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from dsa_jax.pallas_kernels.common.arrays import fp8_scale
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
 from dsa_jax.pallas_kernels.common.mosaic.launch import (
@@ -45,7 +47,10 @@ def prefill(args: SpanArgs, card: Card) -> Advanced:
     ops, decays = Intrinsics(card.interpreted), cumulative(args.rows.decay)
     states = jax.new_ref(args.states)  # As a ref, they are updated in place.
 
-    def body(refs: dict[str, Ref], out: Ref, staged: dict[str, Ref], loaded: Ref) -> None:
+    def body(
+        refs: dict[str, Ref], out: Ref, staged: dict[str, Ref], loaded: Ref, identity: Ref,
+        has_identity: Ref,
+    ) -> None:  # fmt: skip
         head = lax.axis_index("head")
         own = pl.ds(lax.axis_index("part") * WGMMA_ROWS, WGMMA_ROWS)
         own_states = states.at[:, head, :, own]
@@ -72,43 +77,56 @@ def prefill(args: SpanArgs, card: Card) -> Advanced:
             )
             stage = lax.rem(chunk, _STAGES)
             plgpu.barrier_wait(loaded.at[stage])
-            outputs, state = _advance(state, ops, **{x: ref.at[stage] for x, ref in staged.items()})
+            operands = {name: ref.at[stage] for name, ref in staged.items()}
+            # wgmma is the cheapest way to bring the values into registers, transposed.
+            values = matmul_nt(operands.pop("v").transpose((1, 0)), identity)
+            outputs, state = _advance(state, values, ops, **operands)
             plgpu.commit_smem()  # Every warp has read this stage, so it can be filled again.
             start_copy(chunk + _STAGES)
             ops.store_transposed(out.at[chunk, head, :, own], outputs)
             store_state(own_states, write, state, ops)
             return state, next_entries
 
+        plgpu.copy_gmem_to_smem(refs["identity"], identity, has_identity)
         for chunk in range(min(_STAGES, chunks)):
             start_copy(chunk)
+        plgpu.barrier_wait(has_identity)
         zeros = full((WGMMA_ROWS, key_dim), 0, MATRIX)
         lax.fori_loop(0, chunks, run_chunk, (zeros, load_entries(0)))
 
     # wgmma's contraction must be a multiple of the swizzle, and most here are over a chunk's rows.
     transforms = operand_transforms(rows, jnp.float16)
-    widths = {"q": key_dim, "k": key_dim, "v": WGMMA_ROWS, "solver": rows, "attention": rows}
+    widths = {"q": key_dim, "k": key_dim, "solver": rows, "attention": rows}
     staged = {
         name: plgpu.SMEM((_STAGES, rows, width), jnp.float16, transforms=transforms)
         for name, width in widths.items()
     }
-    staged["decays"] = plgpu.SMEM((_STAGES, rows), jnp.float32)
+    staged["v"] = plgpu.SMEM((_STAGES, rows, WGMMA_ROWS), jnp.bfloat16, transforms=transforms)
+    staged |= {name: plgpu.SMEM((_STAGES, rows), jnp.float32) for name in ("beta", "decays")}
     kernel = launch(
         body,
         "dsa_delta_chunks",
         card,
         {"head": heads, "part": value_dim // WGMMA_ROWS},
         out_type=jax.ShapeDtypeStruct(args.rows.v.shape, jnp.float32),
-        scratch_types=[staged, plgpu.Barrier(num_arrivals=len(staged), num_barriers=_STAGES)],
+        scratch_types=[
+            staged,
+            plgpu.Barrier(num_arrivals=len(staged), num_barriers=_STAGES),
+            plgpu.SMEM((rows, rows), jnp.bfloat16, transforms=transforms),
+            plgpu.Barrier(),
+        ],
     )
     operands = {"q": args.rows.q, "k": args.rows.k, "v": args.rows.v, "decays": decays}
+    operands |= {"beta": args.rows.beta, "identity": np.eye(rows, dtype=jnp.bfloat16)}
     operands |= couple(args.rows, decays, card)._asdict()
     out = kernel(operands | {"reads": args.reads, "writes": args.writes})
     return out, jax.freeze(states)
 
 
 def _advance(
-    state: State, ops: Intrinsics, q: Ref, k: Ref, v: Ref, solver: Ref, attention: Ref, decays: Ref
-) -> tuple[Float[Array, "64 T"], State]:
+    state: State, values: Float[Array, "64 T"], ops: Intrinsics,
+    q: Ref, k: Ref, solver: Ref, attention: Ref, beta: Ref, decays: Ref,
+) -> tuple[Float[Array, "64 T"], State]:  # fmt: skip
     """Computes one chunk's outputs, and the state after it."""
 
     def scale_rows(x: Float[Array, "64 T"], log: Float[Array, " T"]) -> Float[Array, "64 T"]:
@@ -118,12 +136,17 @@ def _advance(
         """`sums + left @ right.T`."""
         return ops.wgmma_accumulate(sums, left.astype(jnp.float16), right.transpose((1, 0)))
 
-    so_far = plgpu.load(decays, layout=PER_COLUMN, optimized=False)
+    so_far, betas = (plgpu.load(x, layout=PER_COLUMN, optimized=False) for x in (decays, beta))
+    values *= per_column(betas, values)
+    scales = fp8_scale(jnp.maximum(jnp.abs(state).max(axis=1), jnp.abs(values).max(axis=1)))
+    state, values = (x * per_row(1 / scales, x) for x in (state, values))
+
     total, zeros = decays[decays.shape[0] - 1], full((WGMMA_ROWS, len(so_far)), 0, MATRIX)
     predicted, recalled = (scale_rows(add_product(zeros, state, x), so_far) for x in (k, q))
-    updates = add_product(matmul_nt(v.transpose((1, 0)), solver), -predicted, solver)
+    updates = add_product(zeros, values - predicted * per_column(betas, values), solver)
     outputs = add_product(recalled, updates, attention)
 
     state *= per_row(exp_for_each_channel(total), state)
     updates = scale_rows(updates, total - so_far).astype(jnp.float16)
-    return outputs, ops.wgmma_accumulate(state, updates, k)
+    state = ops.wgmma_accumulate(state, updates, k)
+    return outputs * per_row(scales, outputs), state * per_row(scales, state)

@@ -73,7 +73,7 @@ def couple(rows: Inputs, decays: Float[Array, "S H T"], card: Card) -> Coupling:
         ops.wait_group(0)
         store(attention, jnp.where(causal, matmul_nt(q, k) * pair_decay, 0))
         below = jnp.where(causal, matmul_nt(k, k) * pair_decay * of_row("beta"), 0)
-        store(solver, _invert_unit_lower(below, ops, *rest) * of_column("beta"))
+        store(solver, _invert_unit_lower(below, ops, *rest))
 
     out_type = jax.ShapeDtypeStruct((decays.size, CHUNK_ROWS), jnp.float16)
     kernel = launch(

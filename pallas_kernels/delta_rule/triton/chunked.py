@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from dsa_jax.pallas_kernels.common.dispatch import Card
-from dsa_jax.pallas_kernels.common.triton import Grid, launch, next_power_of_2
+from dsa_jax.pallas_kernels.common.triton import Grid, fp8_scale, launch, next_power_of_2
 from dsa_jax.pallas_kernels.delta_rule.contract import CONTINUED, FRESH, Advanced, SpanArgs
 from dsa_jax.pallas_kernels.delta_rule.reference import cumulative
 from dsa_jax.pallas_kernels.delta_rule.triton.coupling import couple
@@ -26,9 +26,9 @@ def prefill(args: SpanArgs, card: Card) -> Advanced:
         Grid(card, heads * (value_dim // _CHANNELS), stages=_STAGES),
         jax.ShapeDtypeStruct(args.rows.v.shape, jnp.float32),
         states=states, reads=args.reads, writes=args.writes, q=args.rows.q, k=args.rows.k,
-        v=args.rows.v, **couple(args.rows, decays, card)._asdict(), decays=decays,
-        chunks=chunks, entries=len(args.states), H=heads, G=key_heads, T=rows, K=key_dim,
-        V=value_dim, PADDED_K=next_power_of_2(key_dim), CHANNELS=_CHANNELS,
+        v=args.rows.v, **couple(args.rows, decays, card)._asdict(), betas=args.rows.beta,
+        decays=decays, chunks=chunks, entries=len(args.states), H=heads, G=key_heads, T=rows,
+        K=key_dim, V=value_dim, PADDED_K=next_power_of_2(key_dim), CHANNELS=_CHANNELS,
     )  # fmt: skip
     return out, jax.freeze(states)
 
@@ -36,8 +36,8 @@ def prefill(args: SpanArgs, card: Card) -> Advanced:
 @triton.jit
 def dsa_delta_chunks(
     states: tl.tensor, reads: tl.tensor, writes: tl.tensor, q: tl.tensor, k: tl.tensor,
-    v: tl.tensor, solver: tl.tensor, attention: tl.tensor, decays: tl.tensor, chunks: tl.tensor,
-    entries: tl.tensor, out: tl.tensor,
+    v: tl.tensor, solver: tl.tensor, attention: tl.tensor, betas: tl.tensor, decays: tl.tensor,
+    chunks: tl.tensor, entries: tl.tensor, out: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, T: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     PADDED_K: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -61,14 +61,19 @@ def dsa_delta_chunks(
         at_values, at_pairs = (first + row[:, None]) * V + own, (first + row[:, None]) * T + row
         so_far, total = tl.load(decays + first + row)[:, None], tl.load(decays + first + T - 1)
 
+        beta = tl.load(betas + first + row)[:, None]
+        values = tl.load(v + at_values).to(tl.float32) * beta
+        scale, inverse = fp8_scale(tl.maximum(tl.max(tl.abs(state), 0), tl.max(tl.abs(values), 0)))
+        state *= inverse
+
         rounded = state.to(tl.float16)
-        errors = tl.load(v + at_values) - tl.dot(key, rounded) * tl.exp(so_far)
+        errors = values * inverse - tl.dot(key, rounded) * (beta * tl.exp(so_far))
         updates = tl.dot(tl.load(solver + at_pairs), errors.to(tl.float16))
         outputs = tl.dot(query, rounded) * tl.exp(so_far)
         outputs += tl.dot(tl.load(attention + at_pairs), updates.to(tl.float16))
-        tl.store(out + at_values, outputs)
+        tl.store(out + at_values, outputs * scale)
 
         updates = (updates * tl.exp(total - so_far)).to(tl.float16)
-        state = state * tl.exp(total) + tl.dot(tl.trans(key), updates)
+        state = (state * tl.exp(total) + tl.dot(tl.trans(key), updates)) * scale
         if write < entries:
             tl.store(own_states + write * H * K * V, state, real[:, None])

@@ -49,7 +49,7 @@ def dsa_delta_coupling(
         rounded = inverse.to(tl.float16)
         step = _lower_left(tl.dot(rounded, a.to(tl.float16)), row, column, level)
         inverse -= tl.dot(step.to(tl.float16), rounded)
-    tl.store(solver + at_pairs, (inverse * tl.load(beta + first + column)).to(tl.float16))
+    tl.store(solver + at_pairs, inverse.to(tl.float16))
 
 
 @triton.jit

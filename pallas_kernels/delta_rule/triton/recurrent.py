@@ -87,7 +87,7 @@ def dsa_delta_rule(
     channel = tl.arange(0, PADDED_K)[:, None]
     real = channel < K
     seat = tl.load(seats + head // H).to(tl.int64)
-    stored_head, is_stored = seat * H + head % H, real & (seat != _FRESH)
+    stored_head, is_stored = seat * H + head % H, channel < tl.where(seat == _FRESH, 0, K)
     own_state = states + (stored_head * K + channel) * V + own
     count = tl.load(accepted + head // H)
 
