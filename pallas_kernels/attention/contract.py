@@ -8,6 +8,9 @@ from jaxtyping import Array, Float, Int
 from dsa_jax.pallas_kernels.common.dispatch import contract
 
 SAMPLE_STEP = 64  # The most keys that a kernel takes in a step, and weighs alike.
+# Over FP8 values, the kernels' probabilities are float16, which loses bits below 2^-14. So the
+# largest is 2 to this power in place of 1, and the softmax's sum divides that out again.
+FLOAT16_HEADROOM = 14
 
 
 @contract

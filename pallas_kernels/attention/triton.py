@@ -11,7 +11,7 @@ import triton.language as tl
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from dsa_jax.pallas_kernels.attention.contract import AttentionArgs, Partials
+from dsa_jax.pallas_kernels.attention.contract import FLOAT16_HEADROOM, AttentionArgs, Partials
 from dsa_jax.pallas_kernels.common.arrays import cdiv
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.triton import (
@@ -28,6 +28,7 @@ from dsa_jax.pallas_kernels.common.triton import (
 )
 
 _MAX_SPLITS = 64
+_HEADROOM = tl.constexpr(FLOAT16_HEADROOM)
 _STAGES = 5  # Triton divides these between the loads of page ids and the loads that depend on them.
 
 
@@ -156,7 +157,10 @@ def dsa_paged_attention(
                 qk = tl.where(visible, qk, MINUS_INF)
             if log2_weights is not None:
                 qk += tl.where(offset < SAMPLE, tl.load(log2_weights + row) / scale, 0.0)[:, None]
-            new_max = tl.maximum(row_max, tl.max(qk, 1) * scale)
+            largest = tl.max(qk, 1) * scale
+            if values.dtype.element_ty == tl.float8e4nv:
+                largest -= _HEADROOM
+            new_max = tl.maximum(row_max, largest)
             rescale = tl.exp2(row_max - new_max)
             probs = tl.exp2(qk * scale - new_max[:, None])
             row_max = new_max

@@ -86,6 +86,26 @@ def test_fp8_pages_leave_queries_of_any_size_their_precision(implementation):
         assert_row(found[r], q[r], oracle.f64(keys[r]), oracle.f64(values[r]))
 
 
+def check_faint_keys(implementation, rows, heads, length):
+    """The first key is a sink: it has nearly all of the weight, and a value of zero."""
+    q, keys, values = operands(np.random.default_rng(0), rows, heads, 1, 64, 1, length, FP8)
+    q, keys[..., 0], values[0, 0] = q / 8, 0, 0
+    q[..., 0], keys[0, 0, 0, 0] = 8, 18
+    table, lengths = np.zeros((max(rows // 32, 1), 1), np.int32), np.full(rows, length, np.int32)
+    found = paged_attention(q, keys, values, table, lengths, implementation=implementation)
+    wanted = oracle.attention_row(q[0], oracle.f64(keys[0]), oracle.f64(values[0]), 1)
+    assert np.linalg.norm(oracle.f64(found)[0] - wanted) < 2**-7 * np.linalg.norm(wanted)
+
+
+def test_fp8_values_count_at_weights_too_small_for_float16(implementation):
+    check_faint_keys(implementation, rows=1, heads=2, length=64)
+
+
+@pytest.mark.gpu
+def test_a_prefills_fp8_values_count_at_weights_too_small_for_float16(kernels):
+    check_faint_keys(kernels, rows=2048, heads=4, length=1024)
+
+
 @pytest.mark.gpu
 def test_fp8_values_are_summed_in_float32_over_128k_keys(kernels):
     """Equal weights on equal values. Tensor cores' own FP8 sums would stop growing."""

@@ -19,8 +19,7 @@ def check(implementation, heads, counts, dtype=jnp.bfloat16):
     slots = np.stack(
         [oracle.padded(1 + rng.permutation(len(by_slot) - 1)[:n], width) for n in counts]
     )
-    if all(counts):  # Padding must not read it. A row with no keys is itself padding, and may.
-        keys = jnp.asarray(keys).at[0, 0].set(jnp.nan)
+    keys = jnp.asarray(keys).at[0, 0].set(jnp.nan)  # Another request's, where -1 is clipped to.
 
     def attend():
         options = {"scale": SCALE, "value_dim": 512, "implementation": implementation}
@@ -40,6 +39,10 @@ def check(implementation, heads, counts, dtype=jnp.bfloat16):
 
 def test_rows_of_any_length(implementation):
     check(implementation, 3, [130, 0, 1])
+
+
+def test_padding_over_fp8_keys_takes_nothing_from_other_slots(implementation):
+    check(implementation, 3, [0, 1], FP8)
 
 
 @pytest.mark.slow

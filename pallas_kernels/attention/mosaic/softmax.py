@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from dsa_jax.pallas_kernels.attention.contract import FLOAT16_HEADROOM
 from dsa_jax.pallas_kernels.common.arrays import LOG2_E, MIN_LOGIT, cdiv
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
@@ -60,6 +61,8 @@ class OnlineSoftmax(NamedTuple):
             row_scale = q_scales * scale
             scale = per_row(row_scale, qk)
         largest = qk.max(axis=1) * row_scale
+        if dtype == jnp.float16:
+            largest -= FLOAT16_HEADROOM
         row_max = jnp.maximum(self.row_max, largest if bias is None else largest + bias)
         rescale = jnp.exp2(self.row_max - row_max)
         probs = jnp.exp2(qk * scale - per_row(row_max if bias is None else row_max - bias, qk))

@@ -75,6 +75,8 @@ def attend_in_splits(
             return acc
 
         def store_output(acc: _Half, row_sum: _PerHead, half: int) -> None:
+            if keys.dtype == FP8:  # A row without keys has summed some slot's values, times 0.
+                acc = jnp.where(per_row(row_sum, acc) == 0, 0, acc)
             result = (acc * per_row(1 / jnp.maximum(row_sum, 1e-30), acc)).astype(out.dtype)
             channels = pl.ds(half * _HALF, _HALF)
             if splits > 1:
