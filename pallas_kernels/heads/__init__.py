@@ -32,6 +32,7 @@ def prepare_heads(
     slots: Int[Array, " R"],
     *,
     selects: bool = False,
+    factors: Float[Array, "*layers 3"] | None = None,
     layer: Int[Array, ""] | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[Queries, KVCache]:
@@ -41,8 +42,10 @@ def prepare_heads(
     `len(slots)` are ignored, and a row with a negative slot writes nothing. `gains` holds the
     queries' RMSNorm weights and then the keys', in float32 whatever the dtype of `qkv`, or is None
     for no norm. `selects` says that the queries will score keys, as they do wherever the cache has
-    index keys. If what they score is FP8, they get an FP8 form too. With `layer`, `gains` has
-    a first axis of layers.
+    index keys. If what they score is FP8, they get an FP8 form too.
+
+    `factors` are powers of two that multiply the queries, the keys and the values last, to bring
+    them into an FP8 cache's range. With `layer`, they and `gains` have a first axis of layers.
     """
     obstacle = dispatch.head_obstacle(qkv.dtype, cache.keys.shape[3])
     backend = dispatch.choose_backend(implementation, obstacle)
@@ -51,8 +54,9 @@ def prepare_heads(
     fuse_index = quantize and cache.scored_keys.shape[1] == cache.keys.shape[1]
     pools = cache if fuse_index else KVCache(cache.keys, cache.values)
     gains = None if gains is None else gains.reshape(-1, gains.shape[-1])
+    factors = None if factors is None else factors.reshape(-1, 3)
     index_dim, at = cache.scored_keys.shape[3], None if layer is None else layer[None]
-    args = HeadsArgs(qkv, gains, angles, pools, slots, eps, quantize, index_dim, at)
+    args = HeadsArgs(qkv, gains, angles, pools, slots, eps, quantize, index_dim, at, factors)
     queries, pools = dispatch.run(__name__, "prepare_heads", args, backend)
     if fuse_index:
         return queries, pools

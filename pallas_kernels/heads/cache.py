@@ -16,8 +16,8 @@ class KVCache(NamedTuple):
     beside wider keys, or at `compress_ratio=2` as the mean of each pair of adjacent keys. FP8
     ones of half the width hold only the `slow_channels`.
 
-    FP8 is stored as uint8, or a CPU would convert the whole pool at each write. FP8 keys and values
-    have no scales, and are clipped to e4m3's range.
+    FP8 is stored as uint8, or a CPU would convert the whole pool at each write. The layer scales
+    FP8 keys and values into e4m3's range, and what rounding takes past its end is clipped.
     """
 
     keys: Shaped[Array, "pages P G D"]

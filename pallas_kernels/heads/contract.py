@@ -46,4 +46,5 @@ class HeadsArgs:
     eps: float
     quantize: bool  # Whether `Queries.for_index` is FP8.
     index_dim: int  # Its width in that case. See `fit_index`.
-    layer: Int[Array, " 1"] | None = None  # Which gains to use. None is the first.
+    layer: Int[Array, " 1"] | None = None  # Which gains and factors to use. None is the first.
+    factors: Float[Array, "layers 3"] | None = None

@@ -56,16 +56,19 @@ def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
         inputs = load_halves(refs["qkv"], vector)
         low, high = inputs
         cos, sin = (ops.gather_rows(refs[name], row) for name in ("cos", "sin"))
+        layer = refs["layer"][0] if "layer" in refs else 0
         if "gains" in refs:
-            first = 2 * refs["layer"][0] if "layer" in refs else 0
-            gains = load_halves(refs["gains"], first + jnp.where(is_query, 0, 1))
+            gains = load_halves(refs["gains"], 2 * layer + jnp.where(is_query, 0, 1))
             inv_rms = lax.rsqrt((low * low + high * high).sum(axis=1) * (1 / head_dim) + args.eps)
             low, high = (x * per_row(inv_rms, x) * g for x, g in zip(inputs, gains, strict=True))
         keep_input = per_row(head, low) >= heads + kv_heads  # Values get no norm and no RoPE.
         rotated = low * cos - high * sin, high * cos + low * sin
-        halves = [
-            jnp.where(keep_input, x, y).astype(dtype) for x, y in zip(inputs, rotated, strict=True)
-        ]
+        halves = [jnp.where(keep_input, x, y) for x, y in zip(inputs, rotated, strict=True)]
+        if "factors" in refs:
+            part = jnp.where(is_query, 0, 1) + jnp.where(is_value, 1, 0)
+            factor = ops.gather(refs["factors"], 3 * layer + part, PER_ROW)
+            halves = [x * per_row(factor, x) for x in halves]
+        halves = [x.astype(dtype) for x in halves]
 
         # Each vector has an index in at most one destination, and -1 in the others.
         q_index = jnp.where(is_query & (row < rows), row * heads + head, -1)
@@ -108,7 +111,8 @@ def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
     cos, sin = args.angles
     operands = drop_none({"qkv": args.qkv, "gains": args.gains, "cos": cos, "sin": sin})
     operands = {name: x.reshape(-1, half) for name, x in operands.items()}
-    q, *fp8_outs = kernel(operands | drop_none({"slots": args.slots, "layer": args.layer}))
+    flat = drop_none({"slots": args.slots, "layer": args.layer, "factors": args.factors})
+    q, *fp8_outs = kernel(operands | {name: x.ravel() for name, x in flat.items()})
 
     def as_heads(x: Shaped[Array, "2*vectors D/2"]) -> Shaped[Array, "R H D"]:
         return x[: 2 * rows * heads].reshape(rows, heads, 2 * x.shape[1])

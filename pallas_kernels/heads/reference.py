@@ -12,11 +12,14 @@ from dsa_jax.pallas_kernels.heads.contract import Angles, HeadsArgs, Queries
 def prepare_heads(args: HeadsArgs) -> tuple[Queries, KVCache]:
     kv_heads = args.cache.keys.shape[2]
     q, k, v = jnp.split(args.qkv[: len(args.slots)], [-2 * kv_heads, -kv_heads], axis=1)
-    q_gain = k_gain = None
+    layer, q_gain, k_gain = 0 if args.layer is None else args.layer[0], None, None
     if args.gains is not None:
-        q_gain, k_gain = jnp.split(args.gains[0 if args.layer is None else args.layer[0]], 2)
+        q_gain, k_gain = jnp.split(args.gains[layer], 2)
     q = norm_and_rope(q, q_gain, args.eps, args.angles)
     k = norm_and_rope(k, k_gain, args.eps, args.angles)
+    if args.factors is not None:
+        pairs = zip((q, k, v), args.factors[layer], strict=True)
+        q, k, v = ((x * factor).astype(x.dtype) for x, factor in pairs)
     return make_queries(q, args.quantize, args.index_dim), args.cache.write(args.slots, k, v)
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from dsa_jax.pallas_kernels.common.arrays import FP8, FP8_MAX, cdiv
 from dsa_jax.pallas_kernels.common.dispatch import Card
-from dsa_jax.pallas_kernels.common.triton import Grid, clip, launch, vector_pointers
+from dsa_jax.pallas_kernels.common.triton import Grid, clip, fp8_scale, launch, vector_pointers
 from dsa_jax.pallas_kernels.heads.cache import KVCache
 from dsa_jax.pallas_kernels.heads.contract import HeadsArgs, Queries
 
@@ -36,7 +36,7 @@ def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
         dsa_prepare_heads,
         Grid(card, cdiv(rows * all_heads, _VECTORS_PER_PROGRAM)),
         out_type,
-        qkv=args.qkv, gains=args.gains, layer=args.layer,
+        qkv=args.qkv, gains=args.gains, factors=args.factors, layer=args.layer,
         cosines=cos, sines=sin, slots=args.slots,
         **pools._asdict(), **unused_outputs, rows=rows, capacity=pages * page_size,
         H=heads, G=kv_heads, D=head_dim, INDEX_DIM=args.index_dim, EPS=args.eps,
@@ -73,7 +73,7 @@ def _last_half(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dsa_prepare_heads(
-    qkv: tl.tensor, gains: tl.tensor, layer: tl.tensor,
+    qkv: tl.tensor, gains: tl.tensor, factors: tl.tensor, layer: tl.tensor,
     cosines: tl.tensor, sines: tl.tensor, slots: tl.tensor,
     keys: tl.tensor, values: tl.tensor, index_keys: tl.tensor, index_scales: tl.tensor,
     rows: tl.tensor, capacity: tl.tensor, q: tl.tensor, q_fp8: tl.tensor, weights: tl.tensor,
@@ -97,8 +97,14 @@ def dsa_prepare_heads(
     sin = tl.load(vector_pointers(sines, row, D // 2))
     low, high = low * cos - high * sin, high * cos + low * sin
     # Values get no norm and no RoPE.
-    low = tl.where((head >= H + G)[:, None], input_low, low).to(tl.bfloat16)
-    high = tl.where((head >= H + G)[:, None], input_high, high).to(tl.bfloat16)
+    low = tl.where((head >= H + G)[:, None], input_low, low)
+    high = tl.where((head >= H + G)[:, None], input_high, high)
+    if factors is not None:
+        if layer is not None:
+            factors += tl.load(layer) * 3
+        factor = tl.load(factors + (head >= H).to(tl.int32) + (head >= H + G).to(tl.int32))
+        low, high = low * factor[:, None], high * factor[:, None]
+    low, high = low.to(tl.bfloat16), high.to(tl.bfloat16)
 
     slot = tl.load(slots + row)
     cached = valid & (head >= H) & (slot >= 0) & (slot < capacity)
@@ -113,11 +119,8 @@ def dsa_prepare_heads(
     _store_halves(values, key_index - G, stored_low, stored_high, cached & (head >= H + G))
     if q_fp8 is not None:
         low, high = low.to(tl.float32), high.to(tl.float32)
-        absmax = tl.maximum(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1), 1e-4)
-        # This is `arrays.fp8_scale`. Negating a power of two's exponent gives its exact inverse.
-        scale_bits = (((absmax.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8) << 23
-        scale = scale_bits.to(tl.float32, bitcast=True)
-        inverse = (0x7F000000 - scale_bits).to(tl.float32, bitcast=True)[:, None]
+        scale, inverse = fp8_scale(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1))
+        inverse = inverse[:, None]
         if INDEX_DIM < D:
             low, high = _last_half(low), _last_half(high)
         low, high = (low * inverse).to(tl.float8e4nv), (high * inverse).to(tl.float8e4nv)

@@ -91,6 +91,31 @@ def test_an_fp8_cache_is_clipped_and_rounded_and_is_its_own_index(implementation
         np.testing.assert_array_equal(f64(found).reshape(32, 64), wanted)
 
 
+@pytest.mark.parametrize("norm", [False, True])
+def test_a_layer_takes_its_own_gains_and_factors(implementation, norm):
+    """Without the factors, these keys would be clipped and these values lost."""
+    need_fp8()
+    rng, slots = np.random.default_rng(0), np.array([5, -1, 30], np.int32)
+    qkv = (rng.standard_normal((3, 4, 64)) * [[1], [1], [2**12], [2**-14]]).astype(jnp.bfloat16)
+    gains = (rng.uniform(0.5, 2, (3, 128)) * np.repeat([1, 2**12], 64)).astype("f4")
+    factors = np.float32([[1, 1, 1], [2, 0.5, 4], [2**7, 2**-7, 2**20]])
+    unturned = np.ones((3, 1, 32), "f4"), np.zeros((3, 1, 32), "f4")
+    cache = KVCache(*np.zeros((2, 2, 16, 1, 64), "u1"))
+    run = jax.jit(prepare_heads, static_argnames=("eps", "implementation"))
+    options = {"factors": factors, "layer": np.int32(2), "implementation": implementation}
+    queries, cache = run(qkv, gains if norm else None, 0.0, unturned, cache, slots, **options)
+
+    wanted = f64(qkv)
+    if norm:
+        wanted[:, :3] /= np.sqrt(np.square(wanted[:, :3]).mean(2, keepdims=True))
+        wanted[:, :3] *= gains[2].reshape(2, 64)[[0, 0, 1]]
+    wanted *= factors[2, [0, 0, 1, 2], None]
+    np.testing.assert_allclose(f64(queries.heads), wanted[:, :2], rtol=2**-8)
+    for head, found in enumerate(cache.pages, start=2):
+        stored = f64(found).reshape(32, 64)[[5, 30]]
+        np.testing.assert_allclose(stored, wanted[::2, head], rtol=2**-4 + 2**-8, atol=2**-10)
+
+
 def test_narrow_index_keys_hold_the_channels_that_wide_ones_score_with():
     channels = np.arange(128)
     narrow = fit_index(channels, 64)
