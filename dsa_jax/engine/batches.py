@@ -55,7 +55,7 @@ def build_batch(step: Step, limits: Limits) -> tuple[Int[np.ndarray, "ranks N"],
 def _prefill(
     work: list[Work], bucket: Bucket, decoding: int, placement: Placement, limits: Limits
 ) -> Prefill:
-    """Follows the `decoding` sequences of each rank, and adds its own results to `placement`."""
+    """Follows the rows of `decoding` sequences, and adds its own results to `placement`."""
     span_rows, spans = bucket.span_rows, bucket.rows // bucket.span_rows
     starts, ends, seats = np.array([(x.start, x.end, x.sequence.seat) for x in work], np.int32).T
     counts = cdiv(ends - starts, span_rows)
@@ -87,7 +87,8 @@ def _prefill(
     emit_rows[at] = first_decoding_rows[:, None] + np.arange(emit_rows.shape[1])
     emits = np.flatnonzero([piece.emits for piece in work])
     emitters = assignment.subset(last_spans[emits])
-    at = emitters._replace(local_index=emitters.local_index + decoding).indices(bucket.sequences)
+    taken = np.bincount(at // bucket.sequences, minlength=assignment.ranks)
+    at = emitters.indices(bucket.sequences) + taken[emitters.rank]
     offsets = (ends - starts - 1)[emits] % span_rows
     emit_rows[at, 0] = local_index[last_spans[emits]] * span_rows + offsets
     placement.prefilled.update(zip(at.tolist(), (work[i].sequence for i in emits), strict=True))

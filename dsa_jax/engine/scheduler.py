@@ -146,18 +146,20 @@ class Scheduler:
         self, decode: _ByReplica, heads: list[Sequence | None], interleave: bool
     ) -> Step:
         limits, cp = self.limits, self.limits.mesh.cp
-        has_rounds = min(max(x.load for x in self.replicas), limits.max_num_seqs) <= MIXED_ROUNDS
+        has_rounds = self._most_seated() <= MIXED_ROUNDS
         round_rows = (limits.round_rows if has_rounds else 1) if limits.decodes else 0
         needs, groups = self._needs(decode, round_rows)
         room = self._best_room(needs, heads, interleave)
         taken = round_up(needs.sequences * round_rows, room.span_rows)
-        rows, emitters = self._free_rows(room, needs), room.sequences - needs.sequences
+        rows = self._free_rows(room, needs) * cp
+        decoding = [cdiv(len(work), cp) for work in decode] or [0] * limits.mesh.dp
+        pairs = zip(self.replicas, decoding, strict=True)
         prefill, used = zip(
-            *(x.fill(room, rows * cp, emitters) for x in self.replicas), strict=True
+            *(x.fill(room, rows, room.sequences - n) for x, n in pairs), strict=True
         )
         spans = cdiv(max(x.rows for x in used) // room.span_rows, cp)
         needs = needs._replace(
-            sequences=needs.sequences + max(x.sequences for x in used),
+            sequences=max(n + x.sequences for n, x in zip(decoding, used, strict=True)),
             rows=taken + spans * room.span_rows,
             span_rows=room.span_rows,
             tiles=any(x.tiles for x in used),
@@ -165,11 +167,14 @@ class Scheduler:
         )
         return self._start(self._cheapest(needs), list(prefill), decode, groups)
 
+    def _most_seated(self) -> int:
+        """No replica has more sequences than this in the next step."""
+        return min(max(x.load for x in self.replicas), self.limits.max_num_seqs)
+
     def _free_rows(self, bucket: Bucket, decoding: Bucket) -> int:
         """The rows that a rank could prefill in this bucket, beside that decoding."""
-        needs = decoding._replace(
-            sequences=decoding.sequences + 1, rows=1, span_rows=bucket.span_rows
-        )
+        sequences = min(decoding.sequences + 1, self._most_seated())
+        needs = decoding._replace(sequences=sequences, rows=1, span_rows=bucket.span_rows)
         if not bucket.holds(needs):
             return 0
         taken = round_up(decoding.sequences * decoding.round_rows, bucket.span_rows)

@@ -112,7 +112,8 @@ def _decoding(limits: Limits) -> Iterator[Bucket]:
         bucket = _with_long_decoding(bucket, limits)
         if bucket.selecting_sequences and block == 1 and bucket.sequences <= 8:
             # A few long requests are so quick a step that idle kernels would show.
-            yield bucket._replace(shares=False, dense=bucket.sequences > 1)
+            sequences = bucket.sequences * limits.mesh.dp * limits.mesh.cp
+            yield bucket._replace(shares=False, dense=sequences > 1)
         if bucket.sequences > 1 or block > 1:
             yield bucket
 
