@@ -111,6 +111,8 @@ def attend(
         positions, counts, sample = selected.rows
         slots = slots_at(table[spans], positions, cache.keys.shape[1])
         found = attend_to_slots(own.heads, *cache.pages, slots, counts, sample=sample)
+        if sparsity.spans is None:  # XLA's compiler can crash on a scatter with no indices.
+            return out + found, selected
         out = by_span(out)
         out = out.at[spans].add(found.reshape(-1, *out.shape[1:])).reshape(q.shape)
     return out, selected
