@@ -50,7 +50,7 @@ def test_the_compile_cache_is_on_by_default(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     run_python("-m", "dsa_jax", "generate", "--model", NANO, "--num-pages=4", "--max-tokens=1", "a")
-    assert list((tmp_path / "dsa-jax").glob("jit_forward-*"))
+    assert list((tmp_path / "dsa-jax").glob("jit_step-*"))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs bash")

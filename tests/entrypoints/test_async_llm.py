@@ -98,7 +98,8 @@ def test_abort_ends_a_request_and_cancelling_frees_it(llm, steps):
         await llm.abort("a")
         await llm.abort("unknown")
         [output] = (await collect(results))[-1].outputs
-        assert output.finish_reason == "abort" and 0 < len(output.token_ids) < 4
+        # Of three steps two have been read: the prefill, and a burst of up to 8.
+        assert output.finish_reason == "abort" and 0 < len(output.token_ids) <= 9
         assert output.text and CASES[0]["greedy_text"].startswith(output.text)
         assert llm._thread.load == (0, 0, 0)
 

@@ -11,17 +11,17 @@ import time
 import jax
 import jax.numpy as jnp
 
-from dsa_jax.runtime.runner import Runner
+from dsa_jax.engine import executor
 from tests.support import greedy, small_llm, token_ids
 
 @jax.jit
 def delay(seats):
     spun = jax.lax.fori_loop(0, 10**7, lambda _, x: jnp.cos(x), jnp.float32(seats[0].sum()))
-    return jax.tree.map(lambda x: x + (spun > 2), seats)
+    return seats + (spun > 2)
 
-def slow_forward(runner, *arguments, forward=Runner.forward):
+def slow_launch(runner, step, launch=executor.launch):
     runner.seats = delay(runner.seats)
-    return forward(runner, *arguments)
+    return launch(runner, step)
 
 class Linger:
     # Holds Python in its shutdown until the step has ended.
@@ -30,7 +30,7 @@ class Linger:
 
 llm = small_llm()
 [tokens] = token_ids(llm.generate("def ", greedy(3)))
-Runner.forward, time.linger = slow_forward, Linger()
+executor.launch, time.linger = slow_launch, Linger()
 {ending}
 print("done")
 """

@@ -209,7 +209,7 @@ result = lambda *values: print("RESULT", json.dumps(values), flush=True)
 
 
 TWO_SIDES = """
-from dsa_jax.engine.handoff import processes
+from dsa_jax.engine.cost import CostModel
 from dsa_jax.sharding import hosts
 from dsa_jax.sharding.links import open_link
 cases, llm = expected("nano"), small_llm(prefill_mesh={}, prefill_page_size=64)
@@ -243,9 +243,12 @@ def tokens_during_a_prefill(engine=llm._engine):
     engine.abort(first, second)
     return count
 
-processes.ROWS_PER_DECODE_STEP = 0.5
+# A decoding step gives one token, and a prefill is thought to last for 29.5 of them.
+CostModel.burst_steps = lambda *_: 1
+llm._engine.scheduler.cost.seconds = lambda *_: 1
+llm._engine.intake.cost.seconds = lambda *_: 29.5
 offline, llm._engine.interleaves = tokens_during_a_prefill(), True
-processes.ROWS_PER_DECODE_STEP = 200  # A server does not count steps.
+llm._engine.intake.cost.seconds = lambda *_: 0.1  # A server does not count steps.
 result(offline, tokens_during_a_prefill())
 """
 
@@ -253,7 +256,7 @@ result(offline, tokens_during_a_prefill())
 @pytest.mark.slow
 def test_two_processes_hand_over_without_holding_up_decoding_and_survive_a_failure(start):
     (stores, tokens), (error, next_tokens, logprobs), waits = results_of(start, 2, TWO_SIDES)
-    # Offline: the step that launches the prefill, and then two for each of its 15 rows.
+    # Offline: the step that launches the prefill, and then the 30 that it is thought to last.
     assert waits[0] == 31 and waits[1] >= 20
     assert stores == 1 and tokens == [case["greedy_ids"][:8] for case in expected("nano")]
     assert "handoff" in error and "in process 1: the link is down" in error

@@ -219,7 +219,7 @@ def test_running_out_of_memory_in_a_step_is_explained(llm, monkeypatch):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
     with monkeypatch.context() as patch, pytest.raises(RefusalError, match="lower num_pages"):
-        patch.setattr(llm._engine.runner, "forward", fail)
+        patch.setattr(llm._engine.runner, "step", fail)
         llm.generate(PROMPT)
 
 

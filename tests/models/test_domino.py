@@ -1,4 +1,4 @@
-"""The rollout over a sharded vocabulary, against one in NumPy."""
+"""Domino's proposals over a sharded vocabulary, against those of NumPy."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from dsa_jax import RefusalError
 from dsa_jax.models.drafts.config import DominoConfig
-from dsa_jax.models.drafts.domino import Domino, Rollout
+from dsa_jax.models.drafts.domino import Domino, PoolSpec
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.models.registry import load_config
 from dsa_jax.sharding.collectives import on_ranks
@@ -24,16 +24,16 @@ HIDDEN, STATE, RANK = 8, 4, 4
 BASE = PartitionSpec(None, None, TP)
 
 
-@functools.partial(jax.jit, static_argnames=("mesh", "vocabulary", "rollout"))
-def roll_out(head, hidden, base, anchors, mesh, vocabulary, rollout):
+@functools.partial(jax.jit, static_argnames=("mesh", "vocabulary", "spec"))
+def propose(head, hidden, base, anchors, mesh, vocabulary, spec):
     @on_ranks(mesh, (PartitionSpec(), PartitionSpec(), BASE, PartitionSpec()), PartitionSpec(TP))
     def rank(head, hidden, base, anchors):
-        return head(hidden, base, anchors, vocabulary, rollout)[None]
+        return head(hidden, base, anchors, vocabulary, spec)[None]
 
     return rank(head, hidden, base, anchors)
 
 
-def numpy_rollout(tensors, embedding, hidden, base, anchor, pool_size):
+def numpy_proposals(tensors, embedding, hidden, base, anchor, pool_size):
     w_token, w_state, down, up = (x.astype(np.float64) for x in tensors)
     pool = np.sort(np.argsort(-base[1:].max(0), kind="stable")[:pool_size])
 
@@ -85,10 +85,10 @@ def test_every_rank_gives_the_single_device_proposals(devices, tp, vocab, pool_s
     base[3:12] += rng.integers(-9, 1, (9, 1, vocab))
     hidden, anchors = rng.standard_normal((24, 5, HIDDEN), np.float32), rng.integers(vocab, size=24)
     padded = np.pad(base, ((0, 0), (0, 0), (0, tp * vocabulary.width - vocab)))
-    mesh, rollout = build_mesh(MeshShape(tp=tp)), Rollout(pool_size, compact)
-    found = roll_out(head, hidden, padded, anchors, mesh, vocabulary, rollout)
+    mesh, spec = build_mesh(MeshShape(tp=tp)), PoolSpec(pool_size, compact)
+    found = propose(head, hidden, padded, anchors, mesh, vocabulary, spec)
     wanted = [
-        numpy_rollout(tensors, embedding, *row, pool_size)
+        numpy_proposals(tensors, embedding, *row, pool_size)
         for row in zip(hidden, base, anchors, strict=True)
     ]
     np.testing.assert_array_equal(found, [wanted] * tp)
@@ -97,7 +97,7 @@ def test_every_rank_gives_the_single_device_proposals(devices, tp, vocab, pool_s
 
 def test_the_compact_path_moves_a_tenth_of_the_bytes_and_none_in_the_loop():
     vocab, hidden, batch, tp = 151936, 4096, 32, 2
-    with jax.default_device(jax.devices("cpu")[0]):  # Where the rollout stays a loop.
+    with jax.default_device(jax.devices("cpu")[0]):  # Where its steps stay a loop.
         mesh = build_mesh(MeshShape(tp=tp))
 
         def array(shape, dtype=jnp.bfloat16, spec=()):
@@ -111,7 +111,7 @@ def test_the_compact_path_moves_a_tenth_of_the_bytes_and_none_in_the_loop():
         inputs = array((batch, 15, hidden)), array((batch, 15, vocab), jnp.float32, BASE)
         arguments = head, *inputs, array((batch,), jnp.int32), mesh, Vocabulary.over(vocab, tp)
         programs = [
-            roll_out.lower(*arguments, Rollout(2048, compact)).compile()
+            propose.lower(*arguments, PoolSpec(2048, compact)).compile()
             for compact in (False, True)
         ]
     full, compact = (sum(x.bytes * x.times for x in hlo.collectives(p)) for p in programs)

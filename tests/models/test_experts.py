@@ -19,7 +19,7 @@ from dsa_jax.models.registry import load_config
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.pallas_kernels.routing.reference import choose
 from dsa_jax.pallas_kernels.routing.reference import route as reference_route
-from dsa_jax.runtime.step_types import GraphDef
+from dsa_jax.runtime.weights import GraphDef
 from dsa_jax.sharding.collectives import on_ranks
 from dsa_jax.sharding.mesh import BY_RANK, MeshShape, build_mesh
 from tests.cards import need_fp8
@@ -202,7 +202,10 @@ def test_a_stack_with_one_wide_tensor_is_widened_exactly(tmp_path):
     model = quantized_checkpoint(NANO_MOE, tmp_path, QWEN, "_scale_inv", (128, 128), wide)
     layer = small_llm(model)._engine.runner.models.target.blocks[0].feed_forward
     assert layer.down.get_value().weights.values.dtype == FP8
-    stack, stored = np.asarray(layer.gate_up[...]).reshape(8, 2, 128, 128), tensors_of(NANO_MOE)
+    stack, stored = (
+        np.asarray(layer.gate_up.get_value().array).reshape(8, 2, 128, 128),
+        tensors_of(NANO_MOE),
+    )
     np.testing.assert_array_equal(stack[5, 1], stored[wide].astype(np.float32))
     rounded = quantized(stored[wide.replace("up_", "gate_")], (128, 128))[2]
     np.testing.assert_array_equal(stack[5, 0], rounded)

@@ -1,17 +1,34 @@
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
 
 from dsa_jax import RefusalError, SamplingParams
 from dsa_jax.sampling import sampler
-from dsa_jax.sampling.settings import SHORTLIST, Settings, Stream, needs_search
+from dsa_jax.sampling.masks import Masks
+from dsa_jax.sampling.penalties import History
+from dsa_jax.sampling.settings import SHORTLIST, Needs, Settings, Stream
 from tests.support import expected, greedy, preemptions, prompt_logprobs, small_llm, token_ids
 
 PROMPTS = [case["prompt"] for case in expected("nano")]
 DRAWS = 8000
-sample = jax.jit(sampler.sample, static_argnums=4)
+run_sampler = jax.jit(sampler.sample)
+
+
+def needs_search(params):
+    return Needs.SEARCH in Needs.of(params, has_masks=False)
+
+
+def sample(logits, counts, params, search):
+    """A token for each row. `params` are each row's, or one for all. Each row has its position."""
+    rows, vocab = logits.shape
+    words = []
+    for i, own in enumerate(params):
+        needs = Needs.of(own, has_masks=False) & ~Needs.SEARCH | Needs.SEARCH * search
+        words.append(Settings.pack(own, needs, Stream(i, 0), vocab))
+    settings = Settings.unpack(np.resize(np.int32(words), (rows, len(words[0]))), True)
+    history = History(np.arange(rows), np.zeros((rows, 0), np.int32))
+    masks = Masks.build({}, {}, rows, 1, vocab)
+    return np.asarray(run_sampler(logits, counts, np.arange(rows), settings, history, masks)[0])
 
 
 @pytest.fixture(scope="module")
@@ -39,13 +56,10 @@ def llm():
 )
 @pytest.mark.parametrize("search", [False, True])
 def test_distribution(settings, odds, search):
-    values = dataclasses.asdict(SamplingParams(top_k=5)) | settings
-    floats = (np.full(DRAWS, values[name], np.float32) for name in Settings._fields[:6])
-    arrays = Settings(*floats, np.full(DRAWS, values["top_k"]), np.zeros((DRAWS, 3), "u4"))
-    logits, counts = np.log([0.5, 4, 1, 2, 0.5]), [1, 4, 0, 2, 0]
-    tokens = sample(
-        np.tile(logits, (DRAWS, 1)), np.tile(counts, (DRAWS, 1)), np.arange(DRAWS), arrays, search
+    logits, counts = (
+        np.tile(x, (DRAWS, 1)) for x in (np.log([0.5, 4, 1, 2, 0.5]), [1, 4, 0, 2, 0])
     )
+    tokens = sample(logits, counts, [SamplingParams(**{"top_k": 5} | settings)], search)
     shares, wanted = np.bincount(tokens, minlength=5) / DRAWS, np.array(odds) / sum(odds)
     np.testing.assert_array_less(
         abs(shares - wanted), 4 * (wanted * (1 - wanted) / DRAWS) ** 0.5 + 1e-9
@@ -66,10 +80,8 @@ def test_the_quick_sampler_gives_the_searchs_tokens_whenever_it_is_used(levels):
         )
         for _ in logits
     ]  # fmt: skip
-    emitters = {i: (p, Stream(i, 0)) for i, p in enumerate(params)}
-    settings = Settings.unpack(Settings.pack(emitters, len(params), vocab))
-    operands = logits, rng.choice([0, 2], logits.shape), np.arange(len(logits)), settings
-    short, searched = (np.asarray(sample(*operands, search)) for search in (False, True))
+    counts = rng.choice([0, 2], logits.shape)
+    short, searched = (sample(logits, counts, params, search) for search in (False, True))
     needed = np.array(list(map(needs_search, params)))
     np.testing.assert_array_equal(short[~needed], searched[~needed])
     assert (short != searched).any() and needed.mean() < 0.5
@@ -79,9 +91,7 @@ def test_top_p_alone_rejects_draws_outside_a_nucleus_that_is_wider_than_the_shor
     logits = np.random.default_rng(0).standard_normal((400, 3000), np.float32)
 
     def tokens(top_p, search):
-        emitters = {i: (SamplingParams(top_p=top_p), Stream(i, 0)) for i in range(len(logits))}
-        settings = Settings.unpack(Settings.pack(emitters, *logits.shape))
-        return np.asarray(sample(logits, None, np.arange(len(logits)), settings, search))
+        return sample(logits, np.zeros(logits.shape, int), [SamplingParams(top_p=top_p)], search)
 
     assert not needs_search(SamplingParams(top_p=0.7))
     np.testing.assert_array_equal(tokens(0.7, False), tokens(0.7, True))

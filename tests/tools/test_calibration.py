@@ -119,7 +119,9 @@ def test_the_probes_find_a_hybrids_keys_and_queries(stacked_hybrid):
     positions = np.array([5, 127, 128, 300, 300, 309], np.int32)
     (queries, caches), runner = trials._probe(positions), trials._runner(None)
     trials._prefill(runner)
-    found, wanted = (np.concatenate(x[5].paged.keys)[:310] for x in (caches, runner.caches))
+    # The four attention layers' pages alternate.
+    found, wanted = (np.concatenate(x[1].paged.keys[3::4])[:310] for x in (caches, runner.caches))
+    assert np.abs(wanted).sum((1, 2)).all()
     np.testing.assert_allclose(found, wanted, atol=1e-4)
     assert queries.shape == (4, 6, 2, 64) and np.abs(queries).sum((2, 3)).all()
 
