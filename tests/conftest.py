@@ -39,6 +39,9 @@ if jax.default_backend() == "cpu":
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 
+pytest_plugins = ["tests.gpu_suite"]
+
+
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the slow tests, even without a GPU")
     parser.addoption(
@@ -117,11 +120,13 @@ def assume_h100(assume_card):
 
 
 @pytest.fixture
-def devices():
+def devices(request):
     """`devices(n)` runs the rest of a test on n GPUs if the host has them, and else on CPUs."""
     with contextlib.ExitStack() as stack:
 
         def choose(count):
+            if jax.device_count() < count and request.config.getoption("--gpu-suite"):
+                pytest.skip("this host has too few GPUs")
             found = jax.devices() if jax.device_count() >= count else jax.devices("cpu")
             stack.enter_context(jax.default_device(found[0]))
             return found[:count]

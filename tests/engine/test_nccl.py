@@ -148,6 +148,7 @@ def test_each_collective_is_a_launch_unless_it_is_captured(pair):
     assert 1 <= captured <= 4 and apart > 2 * 4  # Two all-reduces in each layer.
 
 
+@pytest.mark.memory_hungry(in_subprocess=True)
 def test_a_captured_step_of_the_qwen3_8b_shape_is_at_most_4_launches():
     """With XLA's defaults, under which the processes share out the autotuning."""
     with contextlib.closing(Ranks(2, 9.25 * GIB)) as ranks:

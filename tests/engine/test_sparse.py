@@ -212,6 +212,7 @@ def test_mini_retrieves_planted_codes(tokens, blocks, ratio, tmp_path, capsys):
 
 
 @pytest.mark.gpu
+@pytest.mark.memory_hungry
 def test_the_qwen3_8b_shape_prefills_32k_tokens_and_decodes():
     roles = ["dense"] * 2 + ["source", "consumer", "consumer", "reuse"] * 8 + ["consumer"] * 2
     plan = SparseConfig(roles=roles, method="standard")  # The fast method would decode densely.

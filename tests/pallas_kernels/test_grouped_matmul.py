@@ -206,7 +206,7 @@ def test_full_sizes(kernels, tile_rows, tiles, channels, width, activations, wei
 
 
 @pytest.mark.gpu
-@pytest.mark.xdist_group("memory")
+@pytest.mark.memory_hungry
 @pytest.mark.parametrize("tile_rows", [64, 128])
 def test_offsets_past_32_bits(kernels, tile_rows):
     """65,536 rows with 10 experts each, of 4,096 channels."""

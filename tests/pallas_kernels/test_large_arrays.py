@@ -159,7 +159,7 @@ def entries_to_skip(arrays):
 
 
 @pytest.mark.gpu
-@pytest.mark.xdist_group("memory")
+@pytest.mark.memory_hungry
 @pytest.mark.parametrize(("case", "dtype", "rows"), CASES)
 def test_kernels_reach_the_far_end_of_huge_arrays(kernels, case, dtype, rows):
     arrays, operands, run = case(np.random.default_rng(0), dtype, rows)

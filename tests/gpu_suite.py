@@ -1,0 +1,63 @@
+"""`--gpu-suite`: only the tests that gain from a GPU, in an order that keeps many workers busy."""
+
+import collections
+from pathlib import Path
+
+import pytest
+
+# These test the host's code, or run on CPUs in processes of their own. Their `gpu` tests stay.
+HOST_ONLY = """
+protocol released sharding text test_install.py test_limited_process.py
+engine/test_scheduler.py
+entrypoints/batch entrypoints/server entrypoints/test_chat_template.py entrypoints/test_cli.py
+entrypoints/test_convert.py entrypoints/test_exit.py entrypoints/test_hosts.py
+entrypoints/test_vllm_names.py
+models/test_hub.py models/test_loading.py models/test_sparse_config.py
+pallas_kernels/test_arguments.py
+sampling/test_grammar.py sampling/test_grammar_limits.py sampling/test_json_schema.py
+sampling/test_random_schemas.py
+tools/test_bench_mesh.py tools/test_calibration.py
+"""
+_HOST_ONLY = [Path(__file__).parent / name for name in HOST_ONLY.split()]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu-suite", action="store_true", help="only the tests that gain from a GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu-suite") and config.getoption("dist") not in ("no", "loadgroup"):
+        raise pytest.UsageError("--gpu-suite needs --dist=loadgroup, or workers run out of memory")
+
+
+def gains_from_a_gpu(item):
+    if item.get_closest_marker("gpu"):
+        return True
+    only_lowers = "assume_card" in item.fixturenames
+    return not only_lowers and not any(map(item.path.is_relative_to, _HOST_ONLY))
+
+
+def shares_a_fixture(item):
+    definitions = item._fixtureinfo.name2fixturedefs.values()
+    return any(own[-1].scope == "module" for own in definitions)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--gpu-suite"):
+        return
+    config.hook.pytest_deselected(items=[item for item in items if not gains_from_a_gpu(item)])
+    turns, order = collections.Counter(), {}
+    for item in filter(gains_from_a_gpu, items):
+        if hungry := item.get_closest_marker("memory_hungry"):
+            # A worker never gives memory back, so its subprocesses must have their turn first.
+            item.add_marker(pytest.mark.xdist_group("memory"))
+            order[item] = -2 if hungry.kwargs.get("in_subprocess") else -1
+        elif shares_a_fixture(item):
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+            order[item] = 0
+        else:
+            # Files take turns. A file's tests would all compile its programs at the same time.
+            turns[item.path] += 1
+            order[item] = turns[item.path]
+    items[:] = sorted(order, key=order.get)
