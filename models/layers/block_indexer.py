@@ -139,7 +139,10 @@ def as_slots(best: Selection, rows: Rows, size: int, page_size: int, tile_rows: 
     # Each row's open block comes first, for that row alone.
     is_open = by_tile(offsets < open_tokens[:, None])
     open_masks = (is_open << jnp.arange(tile_rows)[:, None]).reshape(len(is_open), -1)
-    open_slots = (first_open[:, None] + offsets).reshape(open_masks.shape)
+    # The rest is padded with the tile's own first slot, since another request's might hold NaN.
+    open_slots = by_tile(first_open[:, None] + offsets)
+    open_slots = jnp.where(is_open, open_slots, rows.slots[::tile_rows, None, None])
+    open_slots = open_slots.reshape(open_masks.shape)
     counts = size * (tile_rows + joined.counts).repeat(tile_rows)
     return Slots(
         jnp.concatenate([open_slots, tokens_of(joined.entries)], axis=1),
