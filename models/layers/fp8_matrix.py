@@ -41,6 +41,12 @@ class Fp8Matrix:
         outputs = tuple(parameter.window(tensor, 0) for tensor in tensors)
         return Fp8Matrix(weights, parameter.window(tensors[0], 1), outputs, weight_only)
 
+    @property
+    def array(self) -> Float[Array, "O I"]:
+        """The scaled weights in float32, for a matrix whose inputs `tp` does not cut."""
+        own = Scaled._make(take_layer(array, self.layer) for array in self.weights)
+        return self._own_outputs(_widen(own).T[: self.inputs.size], gated=False).T
+
     def project(self, x: Float[Array, "R I"], dtype: None = None) -> Float[Array, "R O"]:
         return self._multiply(x, gated=False)
 

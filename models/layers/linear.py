@@ -11,7 +11,7 @@ from dsa_jax.models.layers.fp8_matrix import Fp8Matrix
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.pallas_kernels.matmul.reference import swiglu
 from dsa_jax.sharding.collectives import sum_tp
-from dsa_jax.sharding.parameters import MESH_AXES, LogicalAxis, Tensor
+from dsa_jax.sharding.parameters import MESH_AXES, LogicalAxis, Tensor, join
 
 Matrix = DenseMatrix | Fp8Matrix  # One class for each format of weights.
 
@@ -23,7 +23,7 @@ class Linear(nnx.Module):
     cuts the inputs, the ranks' partial results are summed.
 
     In an FP8 model, tensors stay in FP8 unless they are declared as not `quantizable`. Only a layer
-    without FP8 has a `matrix`, and takes a result's `dtype` or several batch axes.
+    without FP8 takes a result's `dtype` or several batch axes.
     """
 
     def __init__(
@@ -35,8 +35,7 @@ class Linear(nnx.Module):
     @property
     def matrix(self) -> Float[Array, "O I"]:
         """The weight as a plain array, for a caller that looks rows up or rearranges it."""
-        [matrix] = self.matrices.get_value()
-        return matrix.array
+        return join([matrix.array for matrix in self.matrices.get_value()])
 
     def __call__(self, x: Float[Array, "*B I"], dtype: Any = None) -> Float[Array, "*B O"]:
         out = self.partial(x, dtype)

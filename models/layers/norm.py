@@ -28,6 +28,11 @@ class RMSNorm(nnx.Module):
         self.spec, self.groups = spec, groups
         self.weight = weights.elementwise(weights.tensor(name, width))
 
+    @property
+    def largest_gains(self) -> Float[Array, " D/groups"]:
+        """For each channel of a group, the largest magnitude that any group's gain has."""
+        return jnp.abs(self.spec.gain(self.weight[...])).reshape(self.groups, -1).max(0)
+
     def __call__(self, x: Float[Array, "*B D"]) -> Float[Array, "*B D"]:
         shape = x.shape if self.groups == 1 else (*x.shape[:-1], self.groups, -1)
         wide = x.astype(jnp.float32).reshape(shape)

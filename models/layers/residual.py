@@ -15,6 +15,10 @@ from dsa_jax.models.layers.weights import Weights
 
 
 class Connection(Protocol):
+    @property
+    def largest_gains(self) -> Float[Array, " E"]:
+        """What it returns is no larger than an RMSNorm with these gains could make it."""
+
     def __call__(self, residual: Float[Array, "R streams*E"], /) -> Float[Array, "R E"]:
         """The input of a mixer or a feed-forward."""
 
@@ -88,6 +92,10 @@ class _StreamReader(nnx.Module):
         self.norm = RMSNorm(weights, "hc_norm", width, spec.norm, groups=spec.streams)
         self.down = _whole(weights, "input_mix_weight_down", spec.rank, width)
         self.up = _whole(weights, "input_mix_weight_up", width, spec.rank)
+
+    @property
+    def largest_gains(self) -> Float[Array, " E"]:
+        return self.norm.largest_gains
 
     def __call__(self, residual: Float[Array, "R streams*E"]) -> Float[Array, "R E"]:
         normed = self.norm(residual)
