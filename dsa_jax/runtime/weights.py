@@ -15,6 +15,7 @@ from dsa_jax.errors import RefusalError
 from dsa_jax.models.config import ModelConfig
 from dsa_jax.models.drafts.config import DraftConfig
 from dsa_jax.models.drafts.dflash import Draft
+from dsa_jax.models.layers.cache_scales import add_cache_scales
 from dsa_jax.models.layers.dense_matrix import project
 from dsa_jax.models.layers.fp8_format import Fp8Format
 from dsa_jax.models.layers.ngram_table import NgramTable, NgramTableSpec
@@ -149,7 +150,7 @@ def build_models(config: RunnerConfig, arrays: Arrays, mesh: Mesh) -> Models:
     """Models that share these arrays."""
     getters = [own.__getitem__ for own in arrays]
     tables = {spec: arrays[0][spec] for spec in config.model.tables}
-    return _build(config, getters, tables, functools.partial(_project_embedding, mesh=mesh))
+    return _build(config, mesh, getters, tables, functools.partial(_project_embedding, mesh=mesh))
 
 
 def abstract_models(
@@ -167,11 +168,12 @@ def abstract_models(
         shape = embedding.shape[0], matrix.shape[0]
         return jax.ShapeDtypeStruct(shape, config.dtype, sharding=NamedSharding(mesh, WHOLE))
 
-    return _build(config, [get, get], sources[0].tables if sources else {}, project_embedding)
+    return _build(config, mesh, [get, get], sources[0].tables if sources else {}, project_embedding)
 
 
 def _build(
     config: RunnerConfig,
+    mesh: Mesh,
     getters: list[Any],
     tables: dict[NgramTableSpec, NgramTable],
     project_embedding: Callable[[Array, Array], Array],
@@ -179,11 +181,16 @@ def _build(
     dtype, tp, fp8_formats = config.dtype, config.mesh.tp, config.fp8_formats
     weights = Weights(getters[0], dtype, tp, fp8_formats[0], tables=tables)
     target = Transformer(weights, config.model)
+    if config.fp8_cache:
+        add_cache_scales(target.blocks.stacks, mesh)
     if config.draft is None:
         return Models(target, None)
     project_vocabulary = functools.partial(project_embedding, target.embedding.table.matrix)
     weights = Weights(getters[1], dtype, tp, fp8_formats[1])
-    return Models(target, Draft(weights, config.draft.config, project_vocabulary))
+    draft = Draft(weights, config.draft.config, project_vocabulary)
+    if config.fp8_cache:
+        add_cache_scales(draft.blocks.stacks, mesh, draft.context_norm)
+    return Models(target, draft)
 
 
 @functools.partial(jax.jit, static_argnames="mesh")

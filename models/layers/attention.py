@@ -1,6 +1,7 @@
 """Grouped-query attention over a paged KV cache."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
@@ -12,6 +13,13 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.layers.block import Mixer
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
+from dsa_jax.models.layers.cache_scales import (
+    Bounds,
+    CacheScales,
+    norm_bound,
+    projection_bound,
+    rescale,
+)
 from dsa_jax.models.layers.dense_matrix import DenseMatrix
 from dsa_jax.models.layers.indexer import IndexerSpec
 from dsa_jax.models.layers.linear import Linear
@@ -120,6 +128,7 @@ class Attention(nnx.Module):
         self.qk_norm_weights = (
             nnx.data(DenseMatrix(weights.elementwise(*norms).get_value())) if spec.qk_norm else None
         )
+        self.cache_scales: CacheScales | None = nnx.data(None)
 
     def __call__(
         self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
@@ -134,12 +143,18 @@ class Attention(nnx.Module):
         out = pad_axis(overlay(segments, outputs), 0, len(x))
         if gates is not None:
             out = (out * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(out.dtype)
-        return self.output(out.reshape(len(out), -1)), cache, context
+        out = self.output(out.reshape(len(out), -1))
+        if scales := self._scales(cache):
+            out = rescale(out, scales.values)
+        return out, cache, context
 
     def queries(
         self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role = "dense"
     ) -> tuple[Queries, Float[Array, "R H D"] | None, LayerCache]:
-        """The rows' queries, any output gates, and the cache with their keys and values."""
+        """The rows' queries, any output gates, and the cache with their keys and values.
+
+        Over an FP8 cache, the queries carry the keys' scale.
+        """
         spec, slots, kv_heads = self.spec, context.slots, cache.paged.keys.shape[2]
         qkv, gates = self.qkv(x).reshape(len(x), -1, spec.head_dim), None
         if spec.output_gate or spec.rope.is_partial:
@@ -147,35 +162,51 @@ class Attention(nnx.Module):
             if spec.output_gate:
                 q, gates = q[:, ::2], q[:, 1::2]
             qkv = jnp.concatenate([spec.rope.arrange(q), spec.rope.arrange(k), v], axis=1)
-        gains, eps, layer = self._qk_norm()
         cp = lax.axis_size(CP)
         if cp == 1:
-            queries, written = prepare_heads(
-                qkv,
-                gains,
-                eps,
-                context.angles,
-                cache.paged,
-                slots,
-                selects=role in SELECTING_ROLES,
-                layer=layer,
-            )
-            return queries, gates, LayerCache(written)
+            queries, cache = self._prepare_heads(qkv, cache, context, role in SELECTING_ROLES)
+            return queries, gates, cache
         # A `cp` rank keeps its own queries, but caches the keys and values of all ranks.
         q, kv = jnp.split(qkv[: len(slots) // cp], [-2 * kv_heads], axis=1)
+        gains, eps, layer = self._qk_norm()
         q_gain = None if gains is None else take_layer(gains, layer)[: spec.head_dim]
         q = norm_and_rope(q, q_gain, eps, own_rows(context.angles))
+        if scales := self._scales(cache):
+            q = rescale(q, scales.keys)
         return as_queries(q, cache.paged), gates, self.append_context(kv, cache, context)
 
     def append_context(
         self, kv: Float[Array, "R 2*G D"], cache: LayerCache, context: Context
     ) -> LayerCache:
         """Caches the rows' keys and values, as projected, together with other `cp` ranks'."""
-        gains, eps, layer = self._qk_norm()
-        _, written = prepare_heads(
-            gather_cp(kv), gains, eps, context.angles, cache.paged, context.slots, layer=layer
-        )
-        return LayerCache(written)
+        _, cache = self._prepare_heads(gather_cp(kv), cache, context)
+        return cache
+
+    def cache_bounds(self, input_gains: Float[Array, " E"]) -> Bounds:
+        spec, (gains, _, _) = self.spec, self._qk_norm()
+        rows = max(spec.num_kv_heads // lax.axis_size(TP), 1) * spec.head_dim
+        _, to_keys, to_values = jnp.split(self.qkv.matrix, [-2 * rows, -rows])
+        if gains is None:  # RoPE can turn two channels into one.
+            keys = math.sqrt(2) * projection_bound(to_keys, input_gains)
+        else:
+            keys = norm_bound(gains[spec.head_dim :])
+        return keys * max(spec.rope.attention_factor, 1), projection_bound(to_values, input_gains)
+
+    def _prepare_heads(
+        self, qkv: Float[Array, "R N D"], cache: LayerCache, context: Context, selects: bool = False
+    ) -> tuple[Queries, LayerCache]:
+        (gains, eps, layer), factors = self._qk_norm(), None
+        if scales := self._scales(cache):
+            factors, layer = scales.factors.weights, scales.factors.layer
+        queries, written = prepare_heads(
+            qkv, gains, eps, context.angles, cache.paged, context.slots,
+            selects=selects, factors=factors, layer=layer,
+        )  # fmt: skip
+        return queries, LayerCache(written)
+
+    def _scales(self, cache: LayerCache) -> CacheScales | None:
+        """Calibration runs the same model over a cache that is not FP8."""
+        return self.cache_scales if cache.paged.is_fp8 else None
 
     def _attend(
         self, queries: Queries, cache: KVCache, segment: Segment, role: Role

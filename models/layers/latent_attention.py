@@ -6,6 +6,7 @@ value's to the output. What is left is attention with one KV head, whose value i
 """
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,13 @@ from jaxtyping import Array, Float
 from dsa_jax.models.layers.attention import AttentionSpec
 from dsa_jax.models.layers.block import Mixer
 from dsa_jax.models.layers.cache import CacheSizes, LayerCache
+from dsa_jax.models.layers.cache_scales import (
+    Bounds,
+    CacheScales,
+    norm_bound,
+    projection_bound,
+    rescale,
+)
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.norm import NormSpec, RMSNorm
 from dsa_jax.models.layers.segments import Context, Segment, overlay
@@ -92,6 +100,8 @@ class LatentAttention(nnx.Module):
         output = weights.tensor("o_proj", spec.hidden_size, heads * spec.value_dim)
         self.output = Linear(weights, output, axes=("embed", "heads"))
         self.indexer = spec.indexer.build(weights / "indexer") if spec.indexer else None
+        # Of the rotated keys, and of the latents, which are the values.
+        self.cache_scales: CacheScales | None = nnx.data(None)
 
     def __call__(
         self, x: Float[Array, "R E"], cache: LayerCache, context: Context, role: Role
@@ -108,7 +118,10 @@ class LatentAttention(nnx.Module):
             index, context = self.indexer(x, low_q, index, context)
         latent, key = jnp.split(kv[: len(positions), None], [spec.latent_dim], axis=2)
         entries = jnp.concatenate([self.latent_norm(latent), rotate(key).astype(x.dtype)], axis=2)
-        entries = as_fp8_bytes(entries) if pages.dtype == jnp.uint8 else entries
+        if scales := self.cache_scales:
+            is_latent = jnp.arange(spec.head_dim) < spec.latent_dim
+            by_channel = jnp.where(is_latent, scales.values, scales.keys)
+            entries = as_fp8_bytes(rescale(entries, 1 / by_channel))
         pages = put_slots(pages, context.slots, gather_cp(entries))
 
         by_head = self.kv.matrix.reshape(-1, spec.key_dim + spec.value_dim, spec.latent_dim)
@@ -117,6 +130,7 @@ class LatentAttention(nnx.Module):
         q, q_rope = jnp.split(q, [spec.key_dim], axis=2)
         q = jnp.einsum("rhn,hnc->rhc", q, to_keys, precision=precision)
         q = jnp.concatenate([q, rotate(q_rope).astype(x.dtype)], axis=2)
+        q = rescale(q, by_channel) if scales else q
 
         def attend(segment: Segment) -> Float[Array, "rows H C"]:
             positions, counts = segment.selected.rows
@@ -128,4 +142,12 @@ class LatentAttention(nnx.Module):
 
         out = overlay(context.segments, list(map(attend, context.segments)))
         out = jnp.einsum("rhc,hvc->rhv", pad_axis(out, 0, len(x)), to_values, precision=precision)
-        return self.output(out.reshape(len(x), -1)), LayerCache((pages, index)), context
+        out = self.output(out.reshape(len(x), -1))
+        return rescale(out, scales.values) if scales else out, LayerCache((pages, index)), context
+
+    def cache_bounds(self, input_gains: Float[Array, " E"]) -> Bounds:
+        keys = projection_bound(self.down.matrix[-self.spec.rope_width :], input_gains)
+        keys *= (
+            math.sqrt(2) * self.spec.rope.attention_factor
+        )  # RoPE can turn two channels into one.
+        return keys, norm_bound(self.latent_norm.largest_gains)

@@ -29,10 +29,10 @@ def select_tile(q, index_keys, end, candidates, plan):
     )
 
 
-def rounded_to_fp8(x, scaled=False):
-    """If `scaled`, each vector has a power of two that brings it into range."""
-    scale = 2 ** np.ceil(np.log2(np.abs(x).max(-1, keepdims=True) / 448)) if scaled else 1
-    return oracle.f64((x / scale).clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)) * scale
+def rounded_to_fp8(x):
+    """Each vector has a power of two that brings it into range."""
+    scale = 2 ** np.ceil(np.log2(np.abs(x).max(-1, keepdims=True) / 448))
+    return oracle.f64((x / scale).astype(ml_dtypes.float8_e4m3fn)) * scale
 
 
 def next_token_logprobs(folder, ids, prompt_len, plan, fp8_cache=False):
@@ -68,7 +68,7 @@ def next_token_logprobs(folder, ids, prompt_len, plan, fp8_cache=False):
             k[: len(k) // ratio * ratio].reshape(-1, ratio, *k.shape[1:]).mean(1),
         )
         if fp8_cache:
-            index_q, index_keys = (rounded_to_fp8(x, scaled=True) for x in (q, index_keys))
+            index_q, index_keys = (rounded_to_fp8(x) for x in (q, index_keys))
         if fast:
             index_q = index_q * np.tile(np.arange(dim // 2) >= dim // 4, 2)
         mixed = np.empty_like(q)

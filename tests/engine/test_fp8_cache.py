@@ -4,15 +4,18 @@ Float32 sums in another order can round a key the other way, so runs that should
 by their typical error, against the error that FP8 itself makes.
 """
 
+import json
 from unittest import mock
 
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from dsa_jax import LLM, SparseConfig
 from dsa_jax.entrypoints import cli
 from dsa_jax.errors import RefusalError
+from dsa_jax.models.layers.cache_scales import projection_bound
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.pallas_kernels.common.dispatch import choose_backend
 from dsa_jax.pallas_kernels.heads import KVCache
@@ -30,6 +33,7 @@ from tests.support import (
     PLANS,
     QWEN3_8B,
     abstract_programs,
+    changed_weights,
     checkpoint,
     greedy,
     long_prompt,
@@ -75,12 +79,12 @@ def test_dense_attention_matches_a_numpy_model_that_rounds_its_cache():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("plan", PLANS, ids=["ratio 1", "ratio 2"])
-def test_sparse_attention_does_too(plan):
+def test_sparse_attention_matches_a_numpy_model_that_rounds_its_cache(plan):
     assert_matches_numpy(small_llm(sparse=plan, num_pages=32, **FP8_CACHE), plan, 451)
 
 
 @pytest.mark.slow
-def test_so_does_a_draft_after_a_handoff_between_meshes(devices):
+def test_a_draft_after_a_handoff_between_meshes_matches_the_numpy_model(devices):
     devices(4)
     meshes = {"mesh": {"tp": 2}, "prefill_mesh": {"cp": 2}, "prefill_page_size": 32}
     llm = small_llm(draft=DATA / "nano-domino", **meshes, **FP8_CACHE)
@@ -105,6 +109,75 @@ def test_other_families_match_a_float32_cache_of_rounded_values(name):
     finally:
         jax.clear_caches()
     assert_close(found, wanted, unrounded)
+
+
+def rescaled(model, powers):
+    """The tensors whose names end in a key of `powers`, times 2 to that power."""
+    tensors = safetensors.numpy.load_file(model / "model.safetensors")
+    return {
+        name: (x.astype("f4") * np.float32(2) ** np.asarray(power, "f4")).astype(x.dtype)
+        for name, x in tensors.items()
+        for module, power in powers.items()
+        if name.endswith(f"{module}.weight")
+    }
+
+
+def moved_magnitudes(name, n):
+    """Powers that change only the sizes of what a model caches, each in its own direction."""
+    if name != "dsa":
+        return {"k_norm": n, "q_norm": -n, "1.self_attn.v_proj": -n, "1.self_attn.o_proj": n}
+    config = json.loads((DATA / name / "config.json").read_text())
+    latent, rotated, still = (
+        config[x] for x in ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim")
+    )
+    queries = np.tile(np.repeat([0, n], [still, rotated]), config["num_attention_heads"])
+    keys = np.repeat([0, -n], [latent, rotated])
+    return {
+        "kv_a_layernorm": n, "kv_b_proj": -n,
+        "kv_a_proj_with_mqa": keys[:, None], "q_b_proj": queries[:, None],
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("name", ["nano", "dsa"])
+def test_the_sizes_of_keys_and_values_change_nothing_as_weights_are_updated(name):
+    llm = small_llm(DATA / name, **FP8_CACHE)
+    _, wanted = generate(llm, long_prompt(100))
+    for power in (-8, 14, -24):
+        llm.update_weights(rescaled(DATA / name, moved_magnitudes(name, power)))
+        np.testing.assert_array_equal(generate(llm, long_prompt(100))[1], wanted)
+
+
+@pytest.mark.slow
+def test_the_sizes_of_a_drafts_keys_and_values_change_none_of_its_proposals(tmp_path):
+    def accepted(draft):
+        llm = small_llm(draft=draft, **FP8_CACHE)
+        return llm.generate(long_prompt(150), greedy(32))[0].metrics.accepted
+
+    draft = DATA / "nano-dflash"
+    moved = rescaled(draft, {"k_norm": 14, "q_norm": -14, "v_proj": -14, "o_proj": 14})
+    wanted = accepted(draft)
+    assert accepted(changed_weights(draft, tmp_path, lambda x: x.update(moved))) == wanted
+    assert sum(wanted) > 0
+
+
+@pytest.mark.parametrize("name", ["nano", "nano-fp8", "dsa", "qsa"])
+def test_every_mesh_finds_the_same_scales(devices, name):
+    def scales(**options):
+        llm = small_llm(DATA / name, page_size=32, **FP8_CACHE, **options)
+        mixers = (stack.mixer for stack in llm._engine.runner.models.target.blocks.stacks)
+        return np.concatenate([x.cache_scales[:2] for x in mixers if hasattr(x, "cache_scales")], 1)
+
+    devices(4)
+    np.testing.assert_array_equal(scales(mesh={"cp": 2, "tp": 2}), scales())
+
+
+def test_a_projections_bound_is_what_its_worst_input_gives():
+    rng = np.random.default_rng(0)
+    matrix, gains = rng.standard_t(2, (5, 4096)).astype("f4"), rng.standard_normal(4096, "f4")
+    worst = matrix * gains
+    worst = gains * worst / np.sqrt(np.square(worst).mean(1, keepdims=True))
+    reached = (matrix * worst).sum(1).max()
+    assert reached <= projection_bound(matrix, gains) < 1.02 * reached
 
 
 def test_the_plan_counts_a_byte_for_each_value_and_no_second_copy_of_the_keys(capsys):
