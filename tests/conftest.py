@@ -4,6 +4,7 @@ import os
 import random
 import secrets
 import shutil
+import unittest.mock
 from pathlib import Path
 
 # Tests make many small engines, which must not each claim most of a GPU.
@@ -30,8 +31,8 @@ from dsa_jax.pallas_kernels.common import dispatch
 from dsa_jax.runtime import program_store, runner_config
 from tests.cards import CARDS, H100, imitate
 
-runner_config.BACKGROUND_PLATFORMS = ()  # Hundreds of engines would each compile ahead.
-program_store.PLATFORMS = ()  # A kept program would not see the code that a test patches.
+# Hundreds of engines would each compile programs that their tests never run.
+_BACKGROUND_PLATFORMS, runner_config.BACKGROUND_PLATFORMS = runner_config.BACKGROUND_PLATFORMS, ()
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.default_backend() == "cpu":
     # The models are so small that compiling takes far longer than running.
@@ -95,9 +96,24 @@ def private_compile_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def fixed_entropy(monkeypatch):
+def fixed_entropy():
     """Requests without a seed still differ from one another, but the same way in every run."""
-    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
+    with unittest.mock.patch.object(secrets, "randbits", random.Random(0).getrandbits):
+        yield
+
+
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """A test that patches code keeps no programs, since their names would not show the patch."""
+    monkeypatch.setattr(program_store, "PLATFORMS", ())
+    return monkeypatch
+
+
+@pytest.fixture
+def background_compilation():
+    """Engines compile ahead where they do so by default."""
+    with unittest.mock.patch.object(runner_config, "BACKGROUND_PLATFORMS", _BACKGROUND_PLATFORMS):
+        yield
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import dataclasses
 import inspect
 import json
 import os
@@ -10,6 +11,7 @@ import shutil
 import string
 import subprocess
 import sys
+import unittest.mock
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +23,7 @@ from dsa_jax.common.progress import Progress
 from dsa_jax.config import EngineConfig
 from dsa_jax.engine import executor
 from dsa_jax.engine.cache.pages import PagePool
-from dsa_jax.engine.cost import CostModel
+from dsa_jax.engine.cost import HARDWARE, CostModel
 from dsa_jax.engine.scheduler import Scheduler
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.runtime.programs import Programs
@@ -34,6 +36,7 @@ DATA = ROOT / "tests" / "data"
 NANO = DATA / "nano"
 QWEN3_8B = ROOT / "scripts" / "qwen3-8b-shape"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CPU_COSTS, H100_COSTS = HARDWARE[0], HARDWARE[90]
 
 # Engines with these sizes share their compiled steps, and prefill in chunks.
 SMALL = {
@@ -48,6 +51,7 @@ SMALL = {
 SMALL_FLAGS = [
     f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items() if name != "progress"
 ]
+INDEXER_SIZES = {"max_model_len": 704, "page_size": 32, "max_num_batched_tokens": 64}
 
 # Every role, with budgets that leave a choice within 512 tokens.
 _BUDGETS = {"top_k": 160, "tile_top_k": 176, "roles": ["dense", "source", "consumer", "reuse"]}
@@ -56,6 +60,8 @@ PLANS = [
     SparseConfig(**_BUDGETS, candidate_blocks=24),
     SparseConfig(**_BUDGETS, candidate_blocks=13, compress_ratio=2),
 ]
+# Tiles start at 160, which is top_k, and the other rows are dense to 336.
+FAST_PLAN = dataclasses.replace(PLANS[0], dense_below=112, method="fast")
 
 
 def checkpoint(name):
@@ -99,11 +105,24 @@ def preemptions(llm):
     return sum(scheduler.preemptions for scheduler in llm._engine.scheduler.replicas)
 
 
-def assert_idle(llm):
-    assert not llm._engine.has_unfinished_requests and not llm._engine.intake.queue
-    for scheduler in llm._engine.intake.replicas + llm._engine.scheduler.replicas:
-        assert scheduler.cache.pool.num_free == scheduler.limits.num_pages
-        assert not scheduler.running and not scheduler.waiting
+def assert_idle(llm_or_engine):
+    engine = getattr(llm_or_engine, "_engine", llm_or_engine)
+    assert not engine.has_unfinished_requests and not engine.intake.queue
+    for replica in engine.intake.replicas + engine.scheduler.replicas:
+        assert replica.cache.pool.num_free == replica.limits.num_pages
+        assert replica.cache.free_seats == replica.limits.max_num_seqs
+        assert not replica.running and not replica.waiting
+
+
+def costs_of(hardware):
+    """Engines that are built inside this context schedule as on that hardware, on any machine."""
+    return unittest.mock.patch.dict(HARDWARE, {0: hardware}, clear=True)
+
+
+def single_stepping(llm):
+    """Takes this engine's bursts away."""
+    llm._engine.scheduler.cost.burst_steps = lambda seconds: 1
+    return llm
 
 
 def assert_reproduces(llm, cases, tokens=48):

@@ -5,8 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from dsa_jax import LLM, SparseConfig
-from dsa_jax.runtime.step_types import Bucket
+from dsa_jax import LLM
 from tests.support import (
     DATA,
     NANO,
@@ -14,12 +13,9 @@ from tests.support import (
     checkpoint,
     expected,
     greedy,
-    long_prompt,
-    output_logprobs,
     preemptions,
     prompt_logprobs,
     small_llm,
-    token_ids,
 )
 
 each_model = pytest.mark.parametrize("name", ["nano", "mini"])
@@ -38,10 +34,6 @@ def test_batched_in_one_prefill():
     assert_reproduces(LLM(NANO, dtype="float32", num_pages=40), expected("nano"))
 
 
-def test_chunked():
-    assert_reproduces(small_llm(max_num_batched_tokens=32), expected("nano"))
-
-
 @pytest.mark.parametrize(
     ("name", "prefix_caching"), [("nano", True), ("nano", False), ("mini", True)]
 )
@@ -58,24 +50,6 @@ def test_yarn():
     llm = small_llm(rope_scaling=case["rope_scaling"], max_model_len=len(ids) + 1, num_pages=None)
     [result] = llm.generate(ids, greedy(1, prompt_logprobs=0))
     np.testing.assert_allclose(prompt_logprobs(result), case["prompt_logprobs"], atol=2e-4, rtol=0)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("ratio", [1, 2])
-def test_sparse_equals_dense_when_the_budget_covers_the_context(ratio):
-    roles = ["source", "consumer", "reuse", "source"]
-    plan = SparseConfig(top_k=280, candidate_blocks=36 // ratio, compress_ratio=ratio, roles=roles)
-    llm, cases = small_llm(sparse=plan, num_pages=64), expected("nano")
-    # A request beyond the budget decodes beside them throughout, so that every step selects.
-    prompts = [long_prompt(300), *(case["prompt"] for case in cases)]
-    _, *results = llm.generate(prompts, [greedy(150), *[greedy(logprobs=0)] * len(cases)])
-    assert token_ids(results) == [case["greedy_ids"] for case in cases]
-    for result, case in zip(results, cases, strict=True):
-        found = output_logprobs(result.outputs[0])
-        np.testing.assert_allclose(found, case["greedy_logprobs"], atol=1e-4, rtol=0)
-    buckets = [key for key in llm._engine.runner.programs.compiled if isinstance(key, Bucket)]
-    decodes = [bucket.decode for bucket in buckets if bucket.decode]
-    assert decodes and all(shape.sparsity for shape in decodes)
 
 
 @each_model

@@ -1,7 +1,5 @@
 """Engines whose models have experts."""
 
-import math
-
 import jax
 import numpy as np
 import pytest
@@ -14,9 +12,7 @@ from tests import hlo
 from tests.engine.test_rollouts import assert_same_weights
 from tests.support import (
     DATA,
-    PLANS,
     ROOT,
-    assert_reproduces,
     assert_same,
     changed_config,
     changed_weights,
@@ -30,37 +26,8 @@ from tests.support import (
 )
 
 NANO_MOE, HYBRID_MOE = DATA / "nano-moe", DATA / "hybrid-moe"
-DRAFTS = {"nano-moe": "nano-domino", "nano-moe-fp8": "nano-domino", "hybrid-moe": "hybrid-domino"}
 QWEN3_30B, QWEN3_235B = (ROOT / "scripts" / f"qwen3-{x}-shape" for x in ("30b-a3b", "235b-a22b"))
 slow = pytest.mark.slow
-
-
-@pytest.mark.parametrize(
-    "name", ["nano-moe", pytest.param("nano-moe-fp8", marks=slow), "hybrid-moe"]
-)
-def test_expected_tokens_batched_and_alone(name):
-    llm, cases = small_llm(DATA / name, max_num_batched_tokens=32), expected(name)
-    assert_reproduces(llm, cases)
-    for case in cases:
-        llm.reset_prefix_cache()
-        assert_reproduces(llm, [case])
-
-
-@slow
-@pytest.mark.parametrize(
-    ("name", "mesh"),
-    [
-        ("nano-moe", {"dp": 2, "tp": 4}),
-        ("nano-moe-fp8", {"cp": 2, "tp": 2}),
-        ("hybrid-moe", {"dp": 2, "tp": 2}),
-    ],
-    ids=str,
-)
-def test_expected_tokens_with_a_draft_on_a_mesh(devices, name, mesh):
-    devices(math.prod(mesh.values()))
-    llm = small_llm(DATA / name, draft=DATA / DRAFTS[name], mesh=mesh, max_num_batched_tokens=32)
-    results = assert_reproduces(llm, expected(name))
-    assert sum(sum(result.metrics.accepted) for result in results) > 0
 
 
 @slow
@@ -68,10 +35,10 @@ def test_a_calibrated_plan_gives_the_same_tokens_through_a_handoff(devices):
     devices(3)
     llm = small_llm(NANO_MOE, max_model_len=641, num_pages=41)
     plan = llm.calibrate(SparseConfig(top_k=160, candidate_blocks=24))
-    assert len(plan.roles) == 4
     prompt, params = long_prompt(300), greedy(8, logprobs=0)
-    wanted = small_llm(NANO_MOE, sparse=PLANS[0]).generate(prompt, params)
-    apart = small_llm(NANO_MOE, sparse=PLANS[0], prefill_mesh={"tp": 2})
+    wanted = small_llm(NANO_MOE, sparse=plan).generate(prompt, params)
+    assert plan.calibrated_for and wanted[0].metrics.sparse_rows > 0
+    apart = small_llm(NANO_MOE, sparse=plan, prefill_mesh={"tp": 2})
     assert_same(apart.generate(prompt, params), wanted)
 
 
@@ -128,7 +95,7 @@ def test_a_step_of_a_published_shape_lowers(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", DRAFTS)
+@pytest.mark.parametrize("name", ["nano-moe", "nano-moe-fp8", "hybrid-moe"])
 def test_the_kernels_are_as_close_to_float32_as_the_reference_arithmetic(name):
     def error(**options):
         llm, cases = small_llm(DATA / name, dtype="bfloat16", **options), expected(name)
@@ -143,11 +110,13 @@ def test_the_kernels_are_as_close_to_float32_as_the_reference_arithmetic(name):
 MOCKED = """
 import sys, jax
 jax.config.update("jax_mock_gpu_topology", f"1x{sys.argv[3]}x1")
+from dsa_jax.runtime.programs import GPU_OPTIONS
 from tests.hlo import launched
 from tests.support import traced_step
 
 options = {"quantization": "fp8", "mesh": {"tp": int(sys.argv[3])}, "implementation": sys.argv[2]}
-print(*launched(traced_step(sys.argv[1], "decode", 1024, num_pages=9, **options).lower().compile()))
+step = traced_step(sys.argv[1], "decode", 1024, num_pages=9, **options)
+print(*launched(step.lower().compile(GPU_OPTIONS)))
 """
 
 

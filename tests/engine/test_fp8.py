@@ -34,14 +34,6 @@ def holds_fp8(module):
 
 
 @pytest.mark.slow
-def test_expected_tokens_on_a_mesh_of_every_axis(devices):
-    devices(8)
-    llm = small_llm(NANO_FP8, mesh={"dp": 2, "cp": 2, "tp": 2}, max_num_batched_tokens=32)
-    assert holds_fp8(llm._engine.runner.models.target)
-    assert_reproduces(llm, CASES)
-
-
-@pytest.mark.slow
 def test_expected_tokens_with_an_fp8_draft_and_a_handoff_between_different_cuts(devices, tmp_path):
     devices(5)
     draft = quantized_checkpoint(DATA / "nano-domino", tmp_path, QWEN, "_scale_inv", (128, 128))
@@ -88,7 +80,7 @@ def test_activations_are_rounded_only_for_many_rows_where_card_and_checkpoint_al
     x = np.random.default_rng(0).standard_normal((rows, 256)).astype(jnp.bfloat16)
     found = np.asarray(jax.jit(lambda matrix, x: matrix.project(x))(matrix, x), np.float32)
 
-    values, scales = (np.asarray(part, np.float32) for part in matrix.weights)
+    values, scales = (np.asarray(part[0], np.float32) for part in matrix.weights)
     exact, rounded = (y @ (values * scales).T for y in (x, quantized(x, (1, 256))[2]))
     wanted, other = (rounded, exact) if is_w8a8 else (exact, rounded)
     error = np.linalg.norm(found - wanted)

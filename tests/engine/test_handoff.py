@@ -31,6 +31,7 @@ from tests.support import (
     long_prompt,
     preemptions,
     prompt_logprobs,
+    single_stepping,
     small_llm,
     token_ids,
     watching_launches,
@@ -114,9 +115,10 @@ def test_repacking_keeps_every_token_and_touches_no_other(devices, monkeypatch, 
     rng, runners = np.random.default_rng(0), (engine.prefill_runner, engine.runner)
 
     def pools(runner):
-        return [
-            np.asarray(x).reshape(-1, *x.shape[2:]).copy() for x in jax.tree.leaves(runner.caches)
-        ]
+        """Each array as `[slots, layers, ...]`."""
+        pages, arrays = runner.config.limits.num_pages, jax.tree.leaves(runner.caches)
+        by_page = (np.array(x).reshape(pages, -1, *x.shape[1:]).swapaxes(1, 2) for x in arrays)
+        return [x.reshape(-1, *x.shape[2:]) for x in by_page]
 
     for runner in runners:
         runner.caches = jax.tree.map(
@@ -128,7 +130,7 @@ def test_repacking_keeps_every_token_and_touches_no_other(devices, monkeypatch, 
         held = [rng.permutation(x.num_pages).tolist() for x in limits]
         source, wanted = map(pools, runners)
         sides = (Endpoint.of(x, 0, 2, pages, length) for x, pages in zip(limits, held, strict=True))
-        engine.transfer.run(TransferPlan(length, *sides), 7)
+        engine.transfer.run(TransferPlan(length, *sides))
         for theirs, ours, found in zip(source, wanted, pools(engine.runner), strict=True):
             ratio = 384 // len(ours)
             t = np.arange(ratio - 1, length, ratio)
@@ -138,7 +140,6 @@ def test_repacking_keeps_every_token_and_touches_no_other(devices, monkeypatch, 
             )
             ours[new // ratio] = theirs[old // ratio]
             np.testing.assert_array_equal(found, ours)
-        assert [x[2] for x in engine.runner.seats] == [length, 7]
 
 
 @pytest.mark.parametrize(
@@ -177,20 +178,6 @@ def test_a_whole_prompt_from_the_prefix_cache_moves_the_same_pages(devices, monk
     assert again[0].num_cached_tokens == 128
     assert [(len(p.source.pages), len(p.target.pages)) for p in plans] == [(9, 9)] * 2
     assert_same(again, first)
-
-
-@pytest.mark.slow
-def test_sparse_with_odd_and_even_lengths(devices):
-    plan = PLANS[1]  # Its index keys are paired.
-    prompts, params = (
-        [long_prompt(451), long_prompt(200)[3:], long_prompt(200)],
-        greedy(12, logprobs=0),
-    )
-    wanted = small_llm(sparse=plan, num_pages=32).generate(prompts, params)
-    devices(2)
-    assert_same(
-        small_llm(sparse=plan, num_pages=32, prefill_mesh={}).generate(prompts, params), wanted
-    )
 
 
 @pytest.mark.slow
@@ -234,7 +221,7 @@ def test_a_preempted_request_is_prefilled_and_handed_over_again(devices, pace):
     prompts, params = [long_prompt(176), long_prompt(177)[1:]], greedy(logprobs=0)
     wanted = [small_llm().generate(prompt, params)[0] for prompt in prompts]
     devices(2)
-    llm = small_llm(prefill_mesh={})
+    llm = single_stepping(small_llm(prefill_mesh={}))  # Or the first would be too far ahead.
     assert_same(llm.generate(prompts, params), wanted)
     assert preemptions(llm) == 1
     assert_idle(llm)

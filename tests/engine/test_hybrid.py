@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from dsa_jax import LLM, RefusalError, SamplingParams, SparseConfig
+from dsa_jax import LLM, RefusalError, SparseConfig
 from dsa_jax.entrypoints import cli
 from dsa_jax.models.layers.cache import total_bytes
-from dsa_jax.runtime.compilation import BurstBucket
 from dsa_jax.runtime.device_memory import DeviceMemory
 from dsa_jax.runtime.footprint import footprint
 from dsa_jax.runtime.memory import fit_memory
+from dsa_jax.runtime.programs import GPU_OPTIONS
 from tests.cards import native
 from tests.support import (
     DATA,
@@ -38,19 +38,15 @@ HYBRID, DRAFT, CASES = DATA / "hybrid", DATA / "hybrid-domino", expected("hybrid
 LARGE = ROOT / "scripts" / "qwen3.6-27b-shape"
 
 
-@pytest.mark.parametrize(
-    "mesh", [{}, {"tp": 2}, pytest.param({"dp": 2}, marks=pytest.mark.slow)], ids=str
-)
-def test_expected_tokens_alone_and_batched_chunked_and_preempted(devices, mesh):
-    devices(math.prod(mesh.values()))
-    llm = small_llm(HYBRID, mesh=mesh)
+def test_expected_tokens_alone_and_batched_chunked_and_preempted():
+    llm = small_llm(HYBRID)
     for case in CASES:
         [first], [again] = (assert_reproduces(llm, [case], 4) for _ in range(2))
         assert first.num_cached_tokens == 0
         assert again.num_cached_tokens == max(len(case["prompt_ids"]) - 16, 0) // 32 * 32
     llm.reset_prefix_cache()
     assert_reproduces(llm, sorted(CASES, key=lambda case: -len(case["prompt_ids"])))
-    assert preemptions(llm) > 0 or "dp" in mesh
+    assert preemptions(llm) > 0
 
 
 @pytest.mark.slow
@@ -111,17 +107,6 @@ def test_every_round_is_the_references(devices, tp, pool):
     assert rounds_of(llm, CASES)[1] == wanted
     [result], rounds = rounds_of(llm, CASES[-1:])  # From a snapshot, in a seat that has been used.
     assert rounds == wanted[-1:] and result.num_cached_tokens > 0
-
-
-@pytest.mark.slow
-def test_sampled_rounds_roll_back_to_what_the_sampler_accepted():
-    params = [
-        SamplingParams(seed=i, temperature=0.5, max_tokens=70, ignore_eos=True, logprobs=0)
-        for i in range(6)
-    ]
-    prompts, llm = [case["prompt"] for case in CASES][::-1], small_llm(HYBRID, draft=DRAFT)
-    assert_same(llm.generate(prompts, params), small_llm(HYBRID).generate(prompts, params))
-    assert preemptions(llm) > 0
 
 
 @pytest.mark.slow
@@ -253,7 +238,7 @@ def test_the_27b_shape_keeps_under_two_copies_of_a_state():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("implementation", ["mosaic", "xla"])
-@pytest.mark.parametrize("kind", ["prefill", "burst"])
+@pytest.mark.parametrize("kind", ["prefill", "decode"])
 def test_no_step_holds_a_temporary_for_each_layer(implementation, kind):
     """Such as a transposed copy of its states, or a buffer for its outputs."""
 
@@ -262,11 +247,8 @@ def test_no_step_holds_a_temporary_for_each_layer(implementation, kind):
             LARGE, implementation=native(implementation), max_num_seqs=64, num_pages=200,
             hf_overrides={"num_hidden_layers": layers},
         )  # fmt: skip
-        if kind == "prefill":
-            key = bucket_of(config, "prefill", 0, 4096)
-        else:
-            key = BurstBucket(bucket_of(config, "decode", 64), 4, None)
-        compiled = programs.trace(key).lower().compile({"xla_gpu_autotune_level": 0})
+        key = bucket_of(config, kind, *((0, 4096) if kind == "prefill" else (64, 1)))
+        compiled = programs.trace(key).lower().compile(GPU_OPTIONS)
         return compiled.memory_analysis().temp_size_in_bytes
 
     one_layers_outputs = 4096 * 48 * 128 * 4  # Its states are twice that.

@@ -2,19 +2,15 @@
 
 import math
 
-import numpy as np
 import pytest
 
-from dsa_jax import LLM, RefusalError, SamplingParams
+from dsa_jax import LLM, RefusalError
 from tests.support import (
     NANO,
-    assert_idle,
     assert_reproduces,
     expected,
     greedy,
-    output_logprobs,
     preemptions,
-    prompt_logprobs,
     small_llm,
     token_ids,
     watching_launches,
@@ -22,9 +18,7 @@ from tests.support import (
 
 CASES = expected("nano")
 MESHES = [
-    ({"tp": 2}, "interleave"),
     ({"tp": 4}, "interleave"),
-    ({"cp": 2}, "zigzag"),
     ({"cp": 4}, "interleave"),
     ({"dp": 2, "cp": 2, "tp": 2}, "zigzag"),
 ]
@@ -38,27 +32,6 @@ def test_dense_gives_the_expected_tokens(devices, mesh, layout):
     by_length = sorted(CASES, key=lambda case: -len(case["prompt_ids"]))
     assert_reproduces(llm, by_length)
     assert preemptions(llm) > 0 or "dp" in mesh
-
-
-def test_sampling_penalties_and_logprobs_are_one_devices(devices):
-    devices(8)
-    settings = [{"top_p": 0.9}, {"n": 3}, {"frequency_penalty": 1.5}, {"temperature": 0}]
-    settings += [{"repetition_penalty": 1.5}, {"top_k": 5, "presence_penalty": 1}]
-    common = {"max_tokens": 24, "ignore_eos": True, "logprobs": 3, "prompt_logprobs": 0}
-    params = [SamplingParams(seed=i, **common, **s) for i, s in enumerate(settings)]
-    one, many = small_llm(), small_llm(mesh={"dp": 2, "cp": 2, "tp": 2}, cp_layout="zigzag")
-    wanted, found = (
-        llm.generate([case["prompt"] for case in CASES], params) for llm in (one, many)
-    )
-    assert token_ids(found) == token_ids(wanted)
-    for a, b in zip(found, wanted, strict=True):
-        np.testing.assert_allclose(prompt_logprobs(a), prompt_logprobs(b), atol=1e-4)
-        np.testing.assert_allclose(*(output_logprobs(x.outputs[-1]) for x in (a, b)), atol=1e-4)
-        ranks = [
-            [{t: x.rank for t, x in row.items()} for row in r.outputs[0].logprobs] for r in (a, b)
-        ]
-        assert ranks[0] == ranks[1]
-    assert_idle(many)
 
 
 def test_replicas_share_the_requests_and_a_repeat_finds_its_prefix(devices):

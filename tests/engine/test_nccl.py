@@ -150,7 +150,7 @@ def test_each_collective_is_a_launch_unless_it_is_captured(pair):
 
 @pytest.mark.memory_hungry(in_subprocess=True)
 def test_a_captured_step_of_the_qwen3_8b_shape_is_at_most_4_launches():
-    """With XLA's defaults, under which the processes share out the autotuning."""
+    """With no XLA flags but those that the engine sets."""
     with contextlib.closing(Ranks(2, 9.25 * GIB)) as ranks:
         options = SIZES | {"random_weights": True, "capture_collectives": True}
         first, second = ranks.run(rank_launches, QWEN3_8B, **options)

@@ -1,187 +1,160 @@
-"""The schedulers against a pretend device, whose cache holds each position's whole prefix."""
+"""What the scheduler decides, with no model. `pretend.py` has the device that checks each step."""
 
+import collections
 import dataclasses
+import math
 import random
 
 import pytest
 
-from dsa_jax import SamplingParams, SparseConfig
-from dsa_jax.engine.data_parallel import DataParallelScheduler
-from dsa_jax.engine.round_sizes import RoundSizes
-from dsa_jax.engine.sequence import Sequence
-from dsa_jax.runtime.limits import SPAN_ROWS, Limits
+from dsa_jax import SparseConfig
+from dsa_jax.engine.executor import Launched
+from dsa_jax.runtime.buckets import buckets_of
+from dsa_jax.runtime.limits import Limits
 from dsa_jax.sharding.mesh import MeshShape
+from tests.engine import pretend
+from tests.support import (
+    CPU_COSTS,
+    H100_COSTS,
+    NANO,
+    QWEN3_8B,
+    assert_idle,
+    costs_of,
+    watching_launches,
+)
 
-EOS, PAGE = 0, 16
-
-
-def next_token(prefix):
-    return hash(tuple(prefix)) % 23
-
-
-def prefill_states(step, states):
-    """Checks the state that each prefill starts from, and returns those that the step writes."""
-    written = {}
-    for work in step.prefill:
-        sequence, kept = work.sequence, dict(work.snapshots)
-        source = sequence.seat if work.state_source is None else work.state_source
-        if work.start:
-            assert (sequence.replica, source) not in written
-            assert states[sequence.replica, source] == sequence.token_ids[: work.start]
-        assert all(x == work.end or (x - work.start) % SPAN_ROWS == 0 for x in kept)
-        assert not (work.emits and work.end in kept)  # Decoding reads the seat.
-        for position, entry in ({work.end: sequence.seat} | kept).items():
-            assert (sequence.replica, entry) not in written
-            written[sequence.replica, entry] = sequence.token_ids[:position]
-    return written
+PLANS = [
+    SparseConfig(top_k=32),
+    SparseConfig(top_k=40, tile_top_k=48),  # Tiles start inside one.
+    SparseConfig(top_k=32, dense_below=48),  # Rows between the tiles and 144 are dense.
+    SparseConfig(top_k=32, dense_below=112),
+    SparseConfig(top_k=32, dense_below=80, method="standard"),
+    SparseConfig(top_k=50, query_tile=1),
+]
 
 
-def assert_fits(step, limits):
-    assert len({work.sequence for work in step.work}) == len(step.work)
-    assert step.repeats == 1 or not step.prefill
-    for replica in range(limits.mesh.dp):
-        own = [work for work in step.prefill if work.sequence.replica == replica]
-        decoding = sum(work.sequence.replica == replica for work in step.decode)
-        rows = sum(work.end - work.start for work in own) + decoding * step.round_rows
-        assert not own or rows <= limits.step_rows
+@pytest.fixture(autouse=True)
+def on_an_h100():
+    with costs_of(H100_COSTS):
+        yield
 
 
-@pytest.mark.parametrize("seed", range(300))
-def test_every_row_reads_its_own_prefix_and_no_page_leaks(seed):
+def random_limits(rng):
+    """For the mesh that decodes, and sometimes for a prefill mesh."""
+    has_state, caches = rng.random() < 0.4, rng.random() < 0.8
+    shared = {
+        "max_model_len": rng.choice([100, 230, 420]),
+        "max_num_seqs": rng.choice([1, 2, 3, 5, 7, 16, 17, 31, 32, 33, 70]),
+        "max_num_batched_tokens": 32 * rng.choice([1, 2, 3, 4, 5, 9, 16, 17, 70, 256]),
+        "enable_prefix_caching": caches,
+        "min_batch": rng.choice([1, 4]),
+        "cp_layout": rng.choice(["interleave", "zigzag"]),
+        "round_rows": rng.choice([1, 1, 1, 2, 5, 8, 16]),
+        "sparse": rng.choice([None, None, None, *PLANS]),
+        "has_state": has_state,
+    }
+
+    def mesh(**duties):
+        shape = MeshShape(rng.choice([1, 1, 2, 3]), rng.choice([1, 1, 2, 3]))
+        limits = Limits(**shared, **duties, page_size=rng.choice([16, 48]), num_pages=0, mesh=shape)
+        longest = limits.pages_for(limits.cached_positions(limits.max_model_len) + 1)
+        pages = int(longest * rng.choice([1, 1.3, 3, 20]))
+        snapshots = rng.randint(1, 6) if has_state and caches and limits.prefills else 0
+        return dataclasses.replace(limits, num_pages=pages, num_snapshots=snapshots)
+
+    return [mesh()] if rng.random() < 0.75 else [mesh(prefills=False), mesh(decodes=False)]
+
+
+def random_requests(rng, limits):
+    longest = limits.max_model_len - 1
+    stems = [[rng.randint(1, 9) for _ in range(longest)] for _ in range(2)]
+    requests = []
+    for _ in range(min(limits.max_num_seqs, 40) + 6):
+        prompt = rng.choice(stems)[: rng.randint(1, rng.choice([20, longest]))]
+        if requests and rng.random() < 0.2:  # It may find the pages of another's output.
+            prompt = pretend.tokens_alone(rng.choice(requests).sequences[0], limits.sparse)[
+                :longest
+            ]
+        tokens = rng.randint(1, min(50, limits.max_model_len - len(prompt)))
+        requests.append(pretend.request(prompt, tokens, ignore_eos=False))
+    return requests
+
+
+class Turns:
+    """Watches that each decoding sequence takes part in a step, or gets its turn soon."""
+
+    def __init__(self, engine):
+        self.engine, self.rested = engine, collections.Counter()
+        limits = engine.config.limits
+        room = max(bucket.selecting_sequences for bucket in buckets_of(limits))
+        self.longest_rest = math.ceil(limits.max_num_seqs / room) - 1 if room else 0
+
+    def __call__(self, runner, step):
+        if runner is self.engine.runner:
+            running = (s for replica in self.engine.scheduler.replicas for s in replica.running)
+            resting = {s for s in running if s.decoding and s.length < s.max_len}
+            resting -= {work.sequence for work in step.work}
+            self.rested = collections.Counter({s: self.rested[s] + 1 for s in resting})
+            assert max(self.rested.values(), default=0) <= self.longest_rest
+
+
+def finish(engine, most_steps=5000):
+    for _ in range(most_steps):
+        if not engine.has_unfinished_requests:
+            return
+        engine.step()
+    pytest.fail("some requests never end")
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_each_step_fits_its_bucket_and_each_request_ends_as_it_would_alone(monkeypatch, seed):
     rng = random.Random(seed)
-    sizes = rng.randint(11, rng.choice([13, 30])), rng.randint(1, 6), 32 * rng.randint(1, 4)
-    mesh, round_rows = MeshShape(rng.randint(1, 3), rng.randint(1, 2)), rng.choice([1, 2, 16])
-    limits = Limits(160, PAGE, *sizes, seed % 4 > 0, mesh=mesh, round_rows=round_rows)
-    if limits.enable_prefix_caching and seed % 2:
-        limits = dataclasses.replace(limits, num_snapshots=rng.randint(1, 6))
-    if seed % 3 == 0:  # A stage then starts in the middle of a span.
-        plan = SparseConfig(top_k=32, dense_below=48, method="standard")
-        limits = dataclasses.replace(limits, sparse=plan)
-    if round_rows == 1:
-        steps, single_steps = rng.choice([(1, 1), (1, 4), (3, 3), (8, 8)])
-        limits = dataclasses.replace(limits, burst_steps=steps, single_burst_steps=single_steps)
-    scheduler, stems = (
-        DataParallelScheduler(limits),
-        [[rng.randint(1, 9) for _ in range(100)] for _ in range(3)],
-    )
-    prompts = [rng.choice(stems)[: rng.randint(1, 100)] for _ in range(15)]
-    # Some continue another's output, whose pages they may find.
-    for prompt in prompts[:5]:
-        longer = list(prompt)
-        while len(longer) < 100:
-            longer.append(next_token(longer) or 1)
-        prompts.append(longer)
-    sequences = [
-        Sequence(p, SamplingParams(), len(p) + rng.randint(1, 60), eos_ids=[EOS]) for p in prompts
-    ]
-    scheduler.queue.extend(sequences)
-    cache, seats, states, unread = {}, {}, {}, []
-
-    def slot(sequence, position):
-        return sequence.replica, sequence.pages[position // PAGE], position % PAGE
-
-    for _ in range(2000):
-        step, rows, emitted = scheduler.schedule(interleave=seed % 3 == 0), [], []
-        if step:
-            assert_fits(step, limits)
-        if step and limits.num_snapshots:
-            states |= prefill_states(step, states)
-        for work in step.work if step else ():
-            sequence, start, run = work.sequence, work.start, 1
-            tokens = sequence.token_ids[: work.end]
-            if work in step.decode:
-                tokens = list(seats[sequence.replica, sequence.seat])
-                start, run = len(tokens) - 1, rng.randint(1, round_rows) * step.repeats
-                if len(tokens) >= sequence.max_len:
-                    continue  # The host is about to learn that it has ended.
-                assert work.start <= start <= work.end - round_rows * step.repeats
-                cache |= {slot(sequence, start + i): "rejected" for i in range(round_rows)}
-                for _ in range(run - 1):
-                    tokens.append(next_token(tokens))
-            cache |= {slot(sequence, p): tokens[: p + 1] for p in range(start, len(tokens))}
-            rows.append((sequence, tokens, run if work.emits else 0))
-        for sequence, tokens, run in rows:
-            assert all(cache[slot(sequence, p)] == tokens[: p + 1] for p in range(len(tokens)))
-            if run:
-                seats[sequence.replica, sequence.seat] = tokens = [*tokens, next_token(tokens)]
-                emitted.append((sequence, tokens[-run:], step.repeats))
-        for sequence, tokens, repeats in unread:
-            sequence.in_flight -= repeats
-            for token in tokens:
-                if sequence.finish_reason is None:
-                    sequence.append(token, None)
-            scheduler.remove({sequence} if sequence.finish_reason else set())
-        unread = emitted
-        if not step and not scheduler.queue and all(s.finish_reason for s in sequences):
-            break
-
-    assert all(replica.pool.num_free == limits.num_pages for replica in scheduler.replicas)
-    for sequence, tokens in zip(sequences, prompts, strict=True):
-        while tokens[-1] != EOS and len(tokens) < sequence.max_len:
-            tokens.append(next_token(tokens))
-        assert sequence.token_ids == tokens
+    limits, luck = random_limits(rng), rng.choice([0, 2, 16])
+    monkeypatch.setattr(Launched, "is_ready", lambda _: rng.random() < 0.5)
+    with costs_of(rng.choice([CPU_COSTS, H100_COSTS])):
+        engine = pretend.engine(
+            *limits,
+            model=rng.choice([NANO, NANO, QWEN3_8B]),
+            accept=lambda proposals: rng.randint(0, min(luck, proposals)),
+        )
+    engine.interleaves = rng.random() < 0.5
+    requests, aborted, pause = random_requests(rng, limits[0]), set(), rng.choice([0, 1, 6])
+    with watching_launches(Turns(engine)):
+        for i, request in enumerate(requests):
+            engine.add_request(request)
+            for _ in range(rng.randint(0, pause)):
+                engine.step()
+            if rng.random() < 0.1:
+                aborted.add(victim := rng.choice(requests[: i + 1]))
+                engine.abort(victim)
+        finish(engine)
+    assert_idle(engine)
+    for request in requests:
+        [sequence] = request.sequences
+        length = len(sequence.token_ids) if request in aborted else None
+        assert sequence.token_ids == pretend.tokens_alone(sequence, limits[0].sparse)[:length]
 
 
-def rows_beside_streams(streams, interleave, dp=1, **changes):
-    """The prefill rows and decoding sequences of each step, until a long prompt is prefilled."""
-    limits = Limits(131072, 64, 4096, 64, 8192, False, mesh=MeshShape(dp), **changes)
-    scheduler, steps = DataParallelScheduler(limits), []
-    scheduler.queue.extend(Sequence([1], SamplingParams(), 1000) for _ in range(streams))
-    scheduler.schedule(interleave)
-    scheduler.schedule(interleave)
-    scheduler.queue.append(long := Sequence([1] * 100_000, SamplingParams(), 100_001))
-    while not long.decoding:
-        step = scheduler.schedule(interleave)
-        steps.append((sum(x.end - x.start for x in step.prefill), len(step.decode)))
+def steps_of(engine, requests):
+    steps = []
+    with watching_launches(lambda _, step: steps.append(step)):
+        for request in requests:
+            engine.add_request(request)
+        finish(engine)
     return steps
 
 
-@pytest.mark.parametrize("dp", [1, 2])
-def test_streams_ride_in_each_step_of_a_long_prefill_which_shrinks_with_its_context(dp):
-    rows, decoding = zip(*rows_beside_streams(3, True, dp), strict=True)
-    assert set(decoding) == {3}
-    assert rows[:28] == (8160,) * 5 + (4064,) * 7 + (2016,) * 15 + (512 - 32,)
-    assert rows_beside_streams(3, False, dp)[:12] == [(8160, 3)] * 12
-    assert rows_beside_streams(0, True, dp) == [(8192, 0)] * 12 + [(1696, 0)]
-
-
-def test_streams_that_are_too_costly_to_ride_take_turns_with_a_prefill():
-    steps = rows_beside_streams(17, True, has_state=True)
-    assert steps[::2] == [(rows, 0) for rows in [8192] * 4 + [4096] * 8 + [2048] * 16 + [1696]]
-    assert set(steps[1::2]) == {(0, 17)}
-    assert rows_beside_streams(17, False, has_state=True) == [(8192, 0)] * 12 + [(1696, 0)]
-    assert {decoding for _, decoding in rows_beside_streams(16, False, has_state=True)} == {16}
-
-
-def test_questions_on_a_long_text_are_prefilled_together_and_then_share_it():
-    scheduler = DataParallelScheduler(Limits(40960, 64, 700, 64, 8192, True))
-    questions = ([1] * 32768 + [i] * 40 for i in range(64))
-    scheduler.queue.extend(Sequence(prompt, SamplingParams(), 33000) for prompt in questions)
-    steps = [scheduler.schedule() for _ in range(6)]
-    assert [len(step.prefill) for step in steps] == [1, 1, 1, 1, 64, 0]
-    assert [(len(members), length) for members, length in steps[-1].groups] == [(64, 32768)]
-
-
-def sizes_of_rounds(sequences, accepted, steps=300):
-    """The rows of each step, when rounds accept this many and are read a step late."""
-    policy, chosen = RoundSizes(16), []
-    for _ in range(steps):
-        chosen.append(policy.next_rows(sequences))
-        policy.launched(chosen[-1])
-        for rows in chosen[-2:-1]:
-            if rows > 1:
-                policy.count([min(accepted, rows - 1)] * sequences, rows)
-    return chosen
-
-
-@pytest.mark.parametrize("sequences", [32, 64, 256])
-def test_a_large_batch_only_probes_a_draft_that_is_never_accepted(sequences):
-    rounds = {i: rows for i, rows in enumerate(sizes_of_rounds(sequences, 0)) if rows > 1}
-    assert rounds == {0: 4, 65: 4, 194: 4}
-
-
-def test_a_round_is_as_long_as_pays():
-    assert set(sizes_of_rounds(31, 0)) == {16}
-    assert set(sizes_of_rounds(32, 8)[2:]) == {16}
-    assert set(sizes_of_rounds(64, 2)[2:]) == {4}
-    assert sizes_of_rounds(256, 2).count(1) == 297
+@pytest.mark.parametrize(("cp", "round_rows"), [(1, 1), (2, 1), (1, 8)])
+def test_sequences_that_select_take_turns_if_a_step_has_no_room_for_all(cp, round_rows):
+    """Only by sharing their pages can more of them run than the cache has room for."""
+    plan = SparseConfig(top_k=512, query_tile=1)
+    limits = Limits(
+        700, 16, 256, 50, 512, True, mesh=MeshShape(cp=cp), round_rows=round_rows, sparse=plan
+    )
+    engine = pretend.engine(limits)
+    requests = [pretend.request([1] * 600 + [i], 24) for i in range(50)]
+    with watching_launches(turns := Turns(engine)):
+        steps = steps_of(engine, requests)
+    assert turns.longest_rest == 3 and max(len(step.decode) for step in steps) == 16
+    for [sequence] in (request.sequences for request in requests):
+        assert sequence.token_ids == pretend.tokens_alone(sequence, plan)

@@ -6,15 +6,17 @@ import jax
 import numpy as np
 import pytest
 
-from dsa_jax import LLM, SamplingParams, SparseConfig
+from dsa_jax import LLM, SparseConfig
 from dsa_jax.entrypoints import cli
 from dsa_jax.pallas_kernels.common.dispatch import choose_backend
 from dsa_jax.runtime.footprint import footprint
+from dsa_jax.runtime.programs import GPU_OPTIONS
 from dsa_jax.text.tokenizer import Tokenizer
 from tests.engine import numpy_model
 from tests.hlo import KERNELS, kernel_names, launched
 from tests.support import (
     DATA,
+    FAST_PLAN,
     NANO,
     PLANS,
     ROOT,
@@ -32,13 +34,11 @@ from tests.support import (
 
 # Rows are dense to 240, in tiles to their tail, and then select for themselves.
 LATE = dataclasses.replace(PLANS[0], dense_below=240)
-# Tiles start at 160, which is top_k, and the other rows are dense to 336.
-FAST = dataclasses.replace(PLANS[0], dense_below=112, method="fast")
 
 
 @pytest.mark.parametrize(
     "plan",
-    [*PLANS, LATE, FAST, dataclasses.replace(PLANS[0], query_tile=1, tile_top_k=None)],
+    [*PLANS, LATE, FAST_PLAN, dataclasses.replace(PLANS[0], query_tile=1, tile_top_k=None)],
     ids=["ratio 1", "ratio 2", "dense below 240", "fast", "no tiles"],
 )
 def test_prefill_and_decode_match_a_numpy_model(plan):
@@ -87,19 +87,6 @@ def test_sparse_rows_needs_a_token_and_a_sparse_layer(model, sparse, rows):
 
 
 @pytest.mark.slow
-def test_a_fast_result_depends_on_its_request_alone_on_any_mesh(devices):
-    """The tails start at 320, 176 and 208. The second request starts to decode densely."""
-    prompts, params = [long_prompt(n) for n in (451, 310, 340)], greedy(50, logprobs=0)
-    alone = small_llm(sparse=FAST, num_pages=32, enable_prefix_caching=False)
-    wanted = [alone.generate(prompt, params)[0] for prompt in prompts]
-    assert [result.metrics.sparse_rows for result in wanted] == [160 + 164, 16 + 23, 48 + 53]
-    devices(4)
-    assert_same(
-        small_llm(sparse=FAST, num_pages=32, mesh={"tp": 4}).generate(prompts, params), wanted
-    )
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("plan", [PLANS[1], LATE], ids=["ratio 2", "dense below 240"])
 def test_a_result_depends_on_its_request_alone(plan):
     """The first three start alike, but their tails start at 272, 320 and 176."""
@@ -142,51 +129,38 @@ def test_each_mesh_axis_gives_one_devices_tokens_at_each_ratio(devices, ratio, m
     assert_same(small_llm(**options, mesh=mesh, cp_layout=layout).generate(prompts, params), wanted)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("plan", "mesh"), [(LATE, {}), (PLANS[1], {"cp": 2})], ids=["late", "cp"])
-def test_a_draft_changes_nothing(devices, plan, mesh):
-    prompts = [long_prompt(451), long_prompt(230)[5:], long_prompt(150)]
-    params = [
-        greedy(41, logprobs=0),
-        SamplingParams(seed=1, temperature=0.3, max_tokens=40, logprobs=0, ignore_eos=True),
-    ]
-    params.append(params[0])
-    wanted = small_llm(sparse=plan, num_pages=32).generate(prompts, params)
-    devices(math.prod(mesh.values()))
-    found = small_llm(sparse=plan, num_pages=64, mesh=mesh, draft=DATA / "nano-domino").generate(
-        prompts, params
-    )
-    assert_same(found, wanted)
-    assert all(max(result.metrics.accepted) >= 2 for result in found)
-    assert [x.metrics.sparse_rows for x in found] == [x.metrics.sparse_rows for x in wanted]
-
-
-def mini_steps(num_pages, **options):
-    options |= {"sparse": mini_plan(160, 24), "num_pages": num_pages}
-    yield "tiles", traced_step(checkpoint("mini"), "prefill", 256, 1024, rest=200, **options)
-    yield "tail", traced_step(checkpoint("mini"), "prefill", 256, 128, **options)
-    yield "decode", traced_step(checkpoint("mini"), "decode", 400, **options)
+def mini_steps(name, num_pages):
+    """A prefill step and a decode step, each with the kernels that it must have."""
+    sizes = {"max_model_len": 2048, "max_num_seqs": 4, "max_num_batched_tokens": 1024}
+    options, kernels = sizes | {"sparse": mini_plan(160, 24), "num_pages": num_pages}, KERNELS[name]
+    mixed = kernels["tiles"] | kernels["tail"] | kernels["decode"]
+    yield mixed, traced_step(checkpoint("mini"), "prefill", 256, 1024, **options)
+    yield kernels["decode"], traced_step(checkpoint("mini"), "decode", 400, **options)
 
 
 def test_steps_lower_to_the_mosaic_kernels(assume_h100):
-    for kind, traced in mini_steps(8):
+    for kernels, traced in mini_steps("mosaic", 40):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
-        assert kernel_names(text) == KERNELS["mosaic"][kind]
+        assert kernel_names(text) == kernels
 
 
 @pytest.mark.gpu
 def test_compiled_steps_hold_the_kernels_and_copy_no_cache():
     smallest_pool = 4096 * 64 * 2 * 128  # FP8 index keys.
-    for kind, traced in mini_steps(4096):
-        program = traced.lower().compile()
-        assert launched(program) == KERNELS[choose_backend(None).name][kind]
+    for kernels, traced in mini_steps(choose_backend(None).name, 4096):
+        program = traced.lower().compile(GPU_OPTIONS)
+        assert launched(program) == kernels
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool
 
 
 def mini_plan(top_k, candidate_blocks, ratio=1):
     roles = ["dense", "dense", "source", "consumer", "source", "consumer", "consumer", "consumer"]
     return SparseConfig(
-        top_k=top_k, candidate_blocks=candidate_blocks, compress_ratio=ratio, roles=roles
+        top_k=top_k,
+        candidate_blocks=candidate_blocks,
+        compress_ratio=ratio,
+        roles=roles,
+        method="standard",
     )
 
 

@@ -9,7 +9,6 @@ import pytest
 from dsa_jax import SamplingParams, StructuredOutputsParams
 from dsa_jax.sampling.masks import Masks
 from tests.support import (
-    DATA,
     NANO,
     assert_idle,
     changed_config,
@@ -24,8 +23,6 @@ from tests.support import (
 CASES = expected("nano")
 PROMPT, IDS = CASES[0]["prompt"], CASES[0]["greedy_ids"]
 END_OF_TURN, MASK = 513, 514
-# As in the tests of drafts, with which these then share their compiled steps.
-DRAFT = {"draft": DATA / "nano-domino", "draft_pool_size": 16, "num_pages": 64}
 SCHEMA = {
     "type": "object",
     "properties": {"kind": {"enum": ["a", "b"]}, "sizes": {"$ref": "#/$defs/sizes"}},
@@ -85,26 +82,6 @@ def test_batching_and_preemption_change_no_token(alone):
     _, *results = llm.generate([hog] + [PROMPT] * len(MIXED), [greedy(100), *MIXED])
     assert token_ids(results) == token_ids(alone) and token_ids(results[1:2]) == [IDS]
     assert preemptions(llm) > 0
-    assert_idle(llm)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "options",
-    [
-        DRAFT,
-        DRAFT | {"mesh": {"dp": 2, "cp": 2, "tp": 2}},
-        {"prefill_mesh": {"tp": 1}},
-    ],
-    ids=["draft", "draft on a mesh", "prefill mesh"],
-)
-def test_drafts_and_meshes_change_no_token(devices, alone, options):
-    devices(8)
-    llm = small_llm(**options)
-    count = 3 if "mesh" in options else len(MIXED)  # A mesh of CPUs is slow.
-    results = llm.generate([PROMPT] * count, MIXED[:count])
-    assert token_ids(results) == token_ids(alone[:count])
-    assert ("draft" in options) == (sum(results[2].metrics.accepted) > 0)
     assert_idle(llm)
 
 

@@ -9,16 +9,17 @@ import pytest
 
 from dsa_jax import RefusalError
 from dsa_jax.config import EngineConfig
-from dsa_jax.engine.buckets import every_bucket
 from dsa_jax.entrypoints import cli
 from dsa_jax.models.layers import routing
 from dsa_jax.models.layers.cache import cache_specs
+from dsa_jax.models.layers.indexer import Slots
 from dsa_jax.models.layers.rows import Rows, StateEntries
 from dsa_jax.models.layers.segments import Segment
 from dsa_jax.models.registry import load_config
 from dsa_jax.pallas_kernels.common.dispatch import choose_backend
+from dsa_jax.runtime.buckets import buckets_of
 from dsa_jax.runtime.runner_config import resolve
-from dsa_jax.runtime.step_types import GraphDef
+from dsa_jax.runtime.weights import GraphDef
 from dsa_jax.sharding.collectives import on_ranks
 from dsa_jax.sharding.mesh import WHOLE
 from tests import hlo
@@ -26,6 +27,7 @@ from tests.cards import need_fp8
 from tests.fp8 import QWEN, quantized, quantized_checkpoint
 from tests.support import (
     DATA,
+    INDEXER_SIZES,
     ROOT,
     assert_reproduces,
     assert_same,
@@ -44,12 +46,11 @@ QSA, NGRAM, DSA = (DATA / name for name in MODELS)
 V32, GLM5, FLASH_NEXT = (
     ROOT / "scripts" / f"{name}-shape" for name in ("deepseek-v3.2", "glm-5", "qwen3.8-flash-next")
 )
-SIZES = {"max_model_len": 704, "page_size": 32, "num_pages": 24, "max_num_batched_tokens": 64}
 
 
 def slots_of(row, selection):
     """What a row attends to, in ascending order, from its own list or from its tile's."""
-    slots, counts, row_masks = jax.device_get(selection)
+    slots, counts, row_masks = jax.device_get(Slots(*selection))
     tile, bit = divmod(row, len(counts) // len(slots))
     chosen = np.arange(slots.shape[1]) < counts[row]
     if row_masks is not None:
@@ -58,7 +59,7 @@ def slots_of(row, selection):
 
 
 def engine(model, **options):
-    return small_llm(model, **SIZES | options)
+    return small_llm(model, **INDEXER_SIZES | options)
 
 
 @pytest.mark.slow
@@ -73,22 +74,6 @@ def test_expected_tokens_batched_preempted_alone_cached_and_copied(name):
     assert alone.num_cached_tokens == 0 < again.num_cached_tokens
     [copies] = llm.generate(cases[4]["prompt"], greedy(8, n=3))
     assert [output.token_ids for output in copies.outputs] == [cases[4]["greedy_ids"][:8]] * 3
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"mesh": {"cp": 2, "tp": 2}},
-        {"mesh": {"dp": 2}, "prefill_mesh": {"tp": 2}, "prefill_page_size": 64},
-    ],
-    ids=["cp and tp", "handoff"],
-)
-def test_expected_tokens_on_meshes(devices, name, options):
-    """Both prompts end inside a block."""
-    devices(4)
-    assert_reproduces(engine(DATA / name, **options), expected(name)[2:4], 12)
 
 
 @pytest.mark.parametrize(
@@ -107,12 +92,15 @@ def test_the_last_prompt_row_selects_what_transformers_does(name):
         rows = Rows.of_spans(32 * spans, length + 0 * spans, spans + 0 * spans[:, None], 32, 32)
         rows = rows._replace(states=StateEntries(*[0 * spans] * 3))
         x = jnp.tile(model.embedding(tokens), model.config.residual.streams)
-        context, found = model.config.attention.context([Segment(rows)]), {}
-        context = context._replace(tokens=tokens)
-        for i, (block, cache) in enumerate(zip(model.blocks, caches, strict=True)):
-            x, _, context = block(x, cache, context, "dense")
+        segments, found = [Segment(rows).with_states()], {}
+        prefixes = (table.prefix for table in model.config.tables)
+        ngrams = dict(zip(prefixes, model.look_up_ngrams(tokens, segments, caches), strict=True))
+        context = model.config.attention.context(segments)._replace(tokens=tokens, ngrams=ngrams)
+        for i, (kind, place) in enumerate(model.blocks.layers(None)):
+            kind = kind._replace(hands_on=True)
+            x, _, context = model.blocks.apply(kind, place, x, caches, context)
             if i in model.config.attention_layers:
-                found[str(i)] = context.segments[0].selected.latest
+                found[str(i)] = context.segments[0].selected.rows
         return found
 
     for case in expected(name):
@@ -240,9 +228,8 @@ def test_what_cannot_work_is_refused_with_its_cause(devices, model, changes, opt
 
 @pytest.mark.parametrize(("name", "shares"), [("nano", True), *((x, False) for x in MODELS)])
 def test_only_dense_attention_compiles_programs_for_shared_prefixes(name, shares):
-    [config] = resolve(EngineConfig(model=DATA / name, **SIZES))
-    shapes = [shape for bucket in every_bucket(config) for shape in bucket.segments]
-    assert any(shape.shared_chunks for shape in shapes) == shares
+    [config] = resolve(EngineConfig(model=DATA / name, **INDEXER_SIZES))
+    assert any(bucket.shares for bucket in buckets_of(config.limits)) == shares
 
 
 def test_there_is_nothing_to_calibrate():

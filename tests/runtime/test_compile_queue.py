@@ -7,17 +7,17 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from dsa_jax.engine.buckets import likely_buckets
 from dsa_jax.runtime import program_store
-from dsa_jax.runtime.compilation import Programs
+from dsa_jax.runtime.buckets import buckets_of
 from dsa_jax.runtime.compile_queue import CompileQueue
+from dsa_jax.runtime.programs import Programs
 from tests.support import assert_reproduces, expected, small_llm
 
 
 class Compiler:
     def __init__(self, lowered, on_lowering=lambda key: None):
         self.lowered, self.on_lowering = lowered, on_lowering
-        self.queue = CompileQueue(self.lower, threads=None)
+        self.queue = CompileQueue(self.lower)
 
     def lower(self, key):
         self.lowered.append(key)
@@ -32,8 +32,8 @@ def settle(queue):
 
 def test_it_works_ahead_only_in_spare_time_and_from_the_latest_request():
     compiler = Compiler(lowered := [])
-    compiler.queue.add_ahead([1, 2, 3])
-    compiler.queue.add_ahead([5, 2])
+    compiler.queue.add_ahead([1, 2, 3], soon=False)
+    compiler.queue.add_ahead([5, 2], soon=False)
     settle(compiler.queue)
     assert lowered == []
     compiler.queue.set_spare_time(True)
@@ -45,7 +45,7 @@ def test_it_works_ahead_only_in_spare_time_and_from_the_latest_request():
 
 def test_it_stops_when_spare_time_ends():
     compiler = Compiler(lowered := [], lambda _: compiler.queue.set_spare_time(False))
-    compiler.queue.add_ahead([1, 2])
+    compiler.queue.add_ahead([1, 2], soon=False)
     compiler.queue.set_spare_time(True)
     settle(compiler.queue)
     assert lowered == [1]
@@ -53,7 +53,7 @@ def test_it_stops_when_spare_time_ends():
 
 def test_it_stops_when_it_is_closed():
     compiler = Compiler(lowered := [], lambda _: compiler.queue.close())
-    compiler.queue.add_ahead([1, 2])
+    compiler.queue.add_ahead([1, 2], soon=False)
     compiler.queue.set_spare_time(True)
     settle(compiler.queue)
     assert lowered == [1]
@@ -61,7 +61,7 @@ def test_it_stops_when_it_is_closed():
 
 def test_a_failure_in_the_background_reaches_only_the_caller_that_needs_the_program():
     compiler = Compiler(lowered := [])
-    compiler.queue.add_ahead([0, 1])
+    compiler.queue.add_ahead([0, 1], soon=False)
     compiler.queue.set_spare_time(True)
     settle(compiler.queue)
     assert dict(compiler.queue.compile([1])) == {1: 10}
@@ -75,8 +75,8 @@ def test_an_idle_engine_compiles_its_likely_programs_and_can_still_be_dropped():
     llm = small_llm(background_compilation=True)
     programs, config = llm._engine.runner.programs, llm._engine.config
     settle(queue := programs.queue)
-    ahead = {key for key in likely_buckets(config, True, True) if key.segments[0].spans > 1}
-    assert len(ahead) >= 3 and set(queue._futures) >= ahead
+    ahead = {bucket for bucket in buckets_of(config.limits) if not bucket.extras}
+    assert len(ahead) >= 2 and set(queue._futures) >= ahead
     assert_reproduces(llm, expected("nano")[:3])
     alive = weakref.ref(programs)
     del llm, programs

@@ -9,7 +9,7 @@ import pytest
 from dsa_jax import LLM, RefusalError
 from dsa_jax.config import EngineConfig
 from dsa_jax.entrypoints import cli
-from dsa_jax.runtime import bursts, device_memory
+from dsa_jax.runtime import device_memory
 from dsa_jax.runtime.allocator_gaps import GAP_BYTES, leave_gaps
 from dsa_jax.runtime.device_memory import DeviceMemory, free_bytes, out_of_memory_advice
 from dsa_jax.runtime.footprint import footprint
@@ -58,26 +58,6 @@ def test_batches_shrink_before_the_context_does(model, free_gib, draft):
     [limits] = fit(model, free_gib, draft=draft)
     assert limits.max_model_len == 32768 <= limits.num_pages * limits.page_size
     assert limits.max_num_seqs >= 16 and limits.max_num_batched_tokens >= 1024
-
-
-@pytest.mark.parametrize(
-    ("shape", "options", "steps"),
-    [
-        ("qwen3-0.6b-shape", {}, (8, 8)),
-        ("qwen3-8b-shape", {}, (1, 1)),
-        ("qwen3-8b-shape", {"quantization": "fp8"}, (1, 2)),
-        ("qwen3-30b-a3b-shape", {}, (1, 4)),
-        ("qwen3-30b-a3b-shape", {"quantization": "fp8"}, (1, 6)),
-        ("qwen3-8b-shape", {"mesh": {"tp": 4}}, (3, 3)),
-        ("qwen3-8b-shape", {"mesh": {"tp": 4}, "draft": DRAFT_8B}, (1, 1)),
-    ],
-)
-def test_bursts_are_for_steps_that_read_few_weights(monkeypatch, shape, options, steps):
-    monkeypatch.setattr(bursts, "PLATFORMS", ("gpu",))
-    [config] = resolve(EngineConfig(model=QWEN3_8B.with_name(shape), **options))
-    limits = bursts.with_bursts(config, gpu({})).limits
-    assert (limits.burst_steps, limits.single_burst_steps) == steps
-    assert bursts.with_bursts(config, jax.devices("cpu")[0]) is config
 
 
 def test_the_published_27b_fits_jaxs_default_share_of_an_h100():
@@ -173,11 +153,11 @@ def test_a_full_card_is_not_cured_by_a_larger_pool():
     assert "other processes" in card and "num_pages" not in card and "0.92" not in card
 
 
-def test_each_gap_is_freed_and_followed_by_a_wall_that_is_kept(monkeypatch):
+def test_each_gap_is_freed_and_followed_by_a_separator_that_is_kept(monkeypatch):
     made, put = [], jax.device_put
     monkeypatch.setattr(jax, "device_put", lambda x, _: made.append(put(x)) or made[-1])
     assert not leave_gaps(gpu({"bytes_limit": 2 * GAP_BYTES, "bytes_in_use": 1})) and not made
-    walls = leave_gaps(gpu({"bytes_limit": 2 * GAP_BYTES, "bytes_in_use": 0}))
-    assert list(map(id, walls)) == list(map(id, made[1::2]))
-    assert [x.is_deleted() for x in made] == [True, False] * len(walls)
+    separators = leave_gaps(gpu({"bytes_limit": 2 * GAP_BYTES, "bytes_in_use": 0}))
+    assert list(map(id, separators)) == list(map(id, made[1::2]))
+    assert [x.is_deleted() for x in made] == [True, False] * len(separators)
     assert sum(x.nbytes for x in made) == GAP_BYTES

@@ -13,8 +13,9 @@ from dsa_jax.models.layers.rows import Rows
 from dsa_jax.models.layers.sparse_attention import Selected, Sparsity, attend
 from dsa_jax.pallas_kernels.common.dispatch import choose_backend
 from dsa_jax.pallas_kernels.heads import KVCache, as_queries
-from dsa_jax.pallas_kernels.tiles import Blocks
-from dsa_jax.runtime.compilation import SamplerBucket
+from dsa_jax.runtime.buckets import Bucket
+from dsa_jax.runtime.limits import SPAN_ROWS
+from dsa_jax.runtime.programs import Sampler
 from dsa_jax.sharding.collectives import on_ranks
 from dsa_jax.sharding.mesh import BY_RANK, CACHE, CP, TP, MeshShape, build_mesh
 from tests import hlo
@@ -40,12 +41,7 @@ def test_greedy_decoding_moves_nothing_of_vocabulary_size(devices, tmp_path):
     assert (
         0 < max(math.prod(shape) for x in moved for shape in x.shapes) <= 8 * 128
     )  # Hidden states.
-    sampling = (
-        abstract_programs(model, **options)[0]
-        .trace(SamplerBucket(4, 1, False, "masks"))
-        .lower()
-        .compile()
-    )
+    sampling = abstract_programs(model, **options)[0].trace(Sampler(4)).lower().compile()
     assert max(x.bytes for x in hlo.collectives(sampling)) == 4 * VOCAB * 4
 
 
@@ -62,7 +58,9 @@ def test_a_cp_rank_does_its_share_of_the_scoring(on_cpus, tmp_path, query_tile):
 
     def dot_products(cp):
         options = {"mesh": {"cp": cp}, "sparse": plan, "num_pages": 64, "max_model_len": 1024}
-        step = traced_step(model, "prefill", 256, 512, rest=200, dtype="float32", **options)
+        bucket = Bucket(4, round_rows=0, rows=512 // cp, tiles=query_tile > 1)
+        bucket = bucket._replace(selecting_spans=0 if bucket.tiles else bucket.rows // SPAN_ROWS)
+        step = abstract_programs(model, dtype="float32", **options)[0].trace(bucket)
         dots = [x for x in hlo.instructions(step.lower().compile()) if x.opcode == "dot"]
         # XLA drops the source of some, so attention's may be among these.
         scoring = [x for x in dots if ",oi->" not in x.source]
@@ -81,12 +79,10 @@ def test_a_consumer_has_no_temporary_that_grows_with_the_context(on_cpus, mode):
 
     def temporary_bytes(role, context):
         def rank(q, cache, rows, blocks):
-            selected = Selected(
-                None, blocks if mode == "rows" else Blocks(blocks[::16], blocks[::16])
-            )
-            return attend(as_queries(q, cache), cache, rows, selected, role, Sparsity(plan, mode))[
-                0
-            ]
+            selected = Selected(row_candidates=blocks, tile_candidates=blocks[::16])
+            ways = (None, 1) if mode == "rows" else (rows.positions[:1], 0)
+            sparsity = Sparsity.of(plan, rows.lengths[None], *ways, dense=False)
+            return attend(as_queries(q, cache), cache, rows, selected, role, sparsity)[0]
 
         def array(spec, dtype, *shape):
             return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
