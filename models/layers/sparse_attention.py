@@ -14,7 +14,7 @@ from dsa_jax.pallas_kernels import paged_attention, select_consumer, select_sour
 from dsa_jax.pallas_kernels.attention import attend_to_slots
 from dsa_jax.pallas_kernels.attention.sample import sample_unselected
 from dsa_jax.pallas_kernels.attention.shared_prefix import shared_prefix_attention
-from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, cdiv, slots_at
+from dsa_jax.pallas_kernels.common.arrays import BLOCK_SIZE, cdiv, pad_axis, slots_at
 from dsa_jax.pallas_kernels.heads import KVCache, Queries
 from dsa_jax.sharding.collectives import sum_tp
 from dsa_jax.sharding.mesh import TP
@@ -203,7 +203,9 @@ def _select_for_tiles(
     def best(count: int) -> Int[Array, "tiles count"]:
         return tiles.best_blocks(mass, blocks, ends, count, **selection_rules(sparse)).logical
 
-    selected = selected._replace(tiles=best(sparse.tile_tokens // (BLOCK_SIZE * ratio)))
+    # A consumer may have fewer blocks to choose from, but a loop over layers carries one shape.
+    count = min(sparse.tile_tokens // ratio, table.shape[1] * keys.shape[1]) // BLOCK_SIZE
+    selected = selected._replace(tiles=pad_axis(best(count), 1, count, -1))
     if role == "source" and uses_candidates and sparse.has_consumers:
         # At least the first block and the tile's own two.
         selected = selected._replace(tile_candidates=best(max(sparse.candidate_blocks, 3)))
