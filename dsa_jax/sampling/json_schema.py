@@ -178,7 +178,7 @@ def _round_bounds_inward(schema: Schema) -> None:
         if inward * bound >= _LARGEST:
             raise RefusalError(f"{keyword} is {bound}, and numbers end at ±{_LARGEST}")
         is_exclusive = _is_exclusive(keyword, schema)
-        number = float(max(-_LARGEST, min(bound, _LARGEST)))
+        number = float(max(-_LARGEST, min(bound, _LARGEST))) or 0.0  # Never -0.0.
         while True:
             gap = min(inward * (reading - _exact(bound)) for reading in _readings(number))
             # Adding 1 to so large an exclusive bound would not move it.
