@@ -161,7 +161,8 @@ def _leave_whole_bounds(schema: Schema) -> None:
         if _is_exclusive(keyword, schema) and inward != _INWARD[other] and bound % 1 == 0:
             gap = inward * (_exact(opposite) - _exact(bound))
             if 0 < gap < 1:
-                schema[keyword] = float(_exact(bound) + inward * gap / 10**6)
+                moved = float(_exact(bound) + inward * gap / 10**6)
+                schema[keyword] = moved if moved != bound else math.nextafter(bound, opposite)
 
 
 def _is_exclusive(keyword: str, schema: Schema) -> bool:

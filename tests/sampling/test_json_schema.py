@@ -67,6 +67,7 @@ def test_a_number_that_would_be_rounded_is_refused(grammars, part):
         ({"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}, [-2.5, ID], ['"a"']),
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, [0.001, 0.5], [0, 0.0]),
         ({"type": "number", "exclusiveMinimum": -0.0, "maximum": 1}, [0.5], [0]),
+        ({"type": "number", "exclusiveMinimum": 10**12, "maximum": 1e12 + 0.5}, [], [10**12]),
         ({"type": "number", "minimum": -1.5, "exclusiveMaximum": -1}, [-1.25], [-1]),
         ({"type": "object", "propertyNames": {"type": "string"}}, ['{"a": 1}'], ["[]"]),
         ({"type": "array", "uniqueItems": False, "minContains": 1}, ["[1, 1]"], ["{}"]),
