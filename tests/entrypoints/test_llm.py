@@ -11,6 +11,7 @@ import pytest
 
 from dsa_jax import LLM, RefusalError, SamplingParams, SparseConfig
 from dsa_jax.engine.sequence import Sequence
+from dsa_jax.runtime.buckets import Bucket
 from tests.support import (
     DATA,
     NANO,
@@ -143,7 +144,8 @@ def test_chat_applies_the_template(llm):
 
 def test_a_stream_joins_to_the_text(llm):
     pieces = list(llm.stream(PROMPT, greedy()))
-    assert "".join(pieces) == TEXT and len(pieces) > 40
+    # The first token comes alone, and then a piece for each burst of up to 8.
+    assert "".join(pieces) == TEXT and pieces[0] == '""' and len(pieces) >= 7
     assert "".join(llm.stream(PROMPT, greedy(stop="__future__ import"))) == '"""\n\nfrom '
 
 
@@ -226,7 +228,8 @@ def test_running_out_of_memory_in_a_step_is_explained(llm, monkeypatch):
 def test_greedy_requests_compile_no_sampler():
     llm = small_llm()
     llm.generate(PROMPT, greedy(2))
-    assert {type(key).__name__ for key in llm._engine.runner.programs.compiled} == {"Bucket"}
+    compiled = llm._engine.runner.programs.compiled
+    assert [key for key in compiled if not isinstance(key, Bucket)] == ["write_seats"]
 
 
 def test_new_lengths_and_values_of_settings_compile_nothing():
@@ -253,10 +256,16 @@ def test_new_lengths_and_values_of_settings_compile_nothing():
 
 
 def test_the_host_launches_a_step_before_it_reads_the_last(llm):
-    unread = []
-    with watching_launches(lambda _, step: unread.append(step.work[0].sequence.in_flight)):
-        llm.generate(PROMPT, greedy(4))
-    assert unread == [1, 2, 2, 2]
+    launched, unread = [], []
+
+    def watch(_, step):
+        [work] = step.work
+        launched.append(work.steps)
+        unread.append(work.sequence.in_flight - work.steps)
+
+    with watching_launches(watch):
+        llm.generate(PROMPT, greedy(30))
+    assert sum(launched) == 30 and unread == [0, *launched[:-1]]
 
 
 def test_steps_donate_the_cache_and_dropping_the_llm_frees_it():

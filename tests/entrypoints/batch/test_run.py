@@ -1,6 +1,8 @@
 """A run's rows and exit status, and its memory."""
 
+import gc
 import json
+import sys
 import tracemalloc
 
 import numpy as np
@@ -112,6 +114,9 @@ def test_memory_does_not_grow_with_the_input(files, monkeypatch):
         for sequence in engine._live:
             sequence.append(1, None)
         engine.abort(*requests)
+        # Python's free lists and its cache of attributes take thousands of lines to fill.
+        gc.collect()
+        sys._clear_type_cache()
         return requests
 
     def peak_of_a_run_and_a_rewrite(count):
@@ -134,6 +139,9 @@ def test_memory_does_not_grow_with_the_input(files, monkeypatch):
     monkeypatch.setattr(versions, "settings_digest", lambda *_: "0" * 12)
     settings = Settings(EngineConfig(model=NANO, **SMALL), RequestDefaults())
     run.build_engine(settings.engine)
-    few, many = peak_of_a_run_and_a_rewrite(200), peak_of_a_run_and_a_rewrite(2200)
+    gc.collect()
+    gc.freeze()  # Or each collection would walk JAX's caches.
+    peak_of_a_run_and_a_rewrite(20)  # The first run also imports.
+    few, many = peak_of_a_run_and_a_rewrite(200), peak_of_a_run_and_a_rewrite(1200)
     # Keeping anything for a line would take at least 32 bytes.
-    assert all(many - few < 2000 * 24), (few, many)
+    assert all(many - few < 1000 * 24), (few, many)
