@@ -23,6 +23,7 @@ from dsa_jax.errors import RefusalError
 from dsa_jax.outputs import RequestOutput
 from dsa_jax.protocol.dialects import DIALECTS
 from dsa_jax.protocol.requests import OpenAIRequest
+from dsa_jax.sampling.masks import is_dead_end
 from dsa_jax.sharding import hosts
 
 
@@ -166,7 +167,8 @@ class BatchRunner:
     def _answer_if_ended(self, job: _Job, error: str | None) -> None:
         if error is not None:
             self._engine.abort(*job.requests)  # The line's other choices are of no use now.
-            self._write_error(job.line, rows.SERVER_ERROR, error)
+            status = rows.BAD_REQUEST if is_dead_end(error) else rows.SERVER_ERROR
+            self._write_error(job.line, status, error)
         elif all(request.finished and request.error is None for request in job.requests):
             self._write_result(job)
         else:
