@@ -60,7 +60,7 @@ def add_cache_scales(
         specs = tuple(x.sharding.spec for x in weights)
         if isinstance(weights[0], jax.ShapeDtypeStruct):
             whole = NamedSharding(mesh, WHOLE)
-            shape = jax.ShapeDtypeStruct(weights[0].shape[:1], jnp.float32, sharding=whole)
+            shape: Any = jax.ShapeDtypeStruct(weights[0].shape[:1], jnp.float32, sharding=whole)
             scales = CacheScales(shape, shape, DenseMatrix(shape.update(shape=(*shape.shape, 3))))
         else:
             scales = _scales(tuple(weights), structure=structure, specs=specs, mesh=mesh)

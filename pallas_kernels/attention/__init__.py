@@ -25,8 +25,8 @@ def paged_attention(
     """Attends each row to positions `[start, length)`. A row with none gives zeros.
 
     `starts` defaults to 0. Each span of R / S adjacent rows shares a row of `page_table`. Values
-    must be finite in all pages, since a masked one may still be multiplied by zero. Keys and
-    values have the dtype of `q`, or are both FP8 e4m3.
+    must be finite in all pages of that row, since a masked one may still be multiplied by zero.
+    Keys and values have the dtype of `q`, or are both FP8 e4m3.
     """
     axes = _check_qkv(q, key_pages, value_pages)
     axes.check_page_table(page_table, lengths)

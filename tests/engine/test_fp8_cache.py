@@ -33,6 +33,7 @@ from tests.support import (
     PLANS,
     QWEN3_8B,
     abstract_programs,
+    changed_config,
     changed_weights,
     checkpoint,
     greedy,
@@ -138,13 +139,26 @@ def moved_magnitudes(name, n):
     }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", ["nano", "dsa"])
+@pytest.mark.parametrize("name", ["nano", pytest.param("dsa", marks=pytest.mark.slow)])
 def test_the_sizes_of_keys_and_values_change_nothing_as_weights_are_updated(name):
     llm = small_llm(DATA / name, **FP8_CACHE)
     _, wanted = generate(llm, long_prompt(100))
     for power in (-8, 14, -24):
         llm.update_weights(rescaled(DATA / name, moved_magnitudes(name, power)))
         np.testing.assert_array_equal(generate(llm, long_prompt(100))[1], wanted)
+
+
+@pytest.mark.slow
+def test_the_size_of_keys_without_a_norm_changes_nothing(tmp_path):
+    def drop_norms(tensors):
+        for name in rescaled(NANO, {"q_norm": 0, "k_norm": 0}):
+            del tensors[name]
+
+    llama = changed_config(NANO, tmp_path / "config", model_type="llama")
+    llm = small_llm(changed_weights(llama, tmp_path / "llama", drop_norms), **FP8_CACHE)
+    _, wanted = generate(llm, long_prompt(100), 1)
+    llm.update_weights(rescaled(NANO, {"k_proj": 14, "q_proj": -14}))
+    np.testing.assert_array_equal(generate(llm, long_prompt(100), 1)[1], wanted)
 
 
 @pytest.mark.slow
@@ -160,15 +174,21 @@ def test_the_sizes_of_a_drafts_keys_and_values_change_none_of_its_proposals(tmp_
     assert sum(wanted) > 0
 
 
-@pytest.mark.parametrize("name", ["nano", "nano-fp8", "dsa", "qsa"])
-def test_every_mesh_finds_the_same_scales(devices, name):
-    def scales(**options):
-        llm = small_llm(DATA / name, page_size=32, **FP8_CACHE, **options)
-        mixers = (stack.mixer for stack in llm._engine.runner.models.target.blocks.stacks)
-        return np.concatenate([x.cache_scales[:2] for x in mixers if hasattr(x, "cache_scales")], 1)
+def scales_of(name, **options):
+    llm = small_llm(DATA / name, page_size=32, **FP8_CACHE, **options)
+    mixers = (stack.mixer for stack in llm._engine.runner.models.target.blocks.stacks)
+    return np.concatenate([x.cache_scales[:2] for x in mixers if hasattr(x, "cache_scales")], 1)
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "tp"), [("nano-fp8", 4), ("dsa", 2), ("qsa", 2)])
+def test_every_mesh_finds_the_same_scales(devices, name, tp):
     devices(4)
-    np.testing.assert_array_equal(scales(mesh={"cp": 2, "tp": 2}), scales())
+    np.testing.assert_array_equal(scales_of(name, mesh={"cp": 4 // tp, "tp": tp}), scales_of(name))
+
+
+def test_fp8_weights_give_the_scales_that_their_originals_do():
+    np.testing.assert_array_equal(scales_of("nano-fp8"), scales_of("nano"))
 
 
 def test_a_projections_bound_is_what_its_worst_input_gives():

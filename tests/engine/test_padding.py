@@ -19,7 +19,7 @@ def spoilt(x):
     ("name", "options"),
     [
         ("qsa", {}),
-        pytest.param("dsa", {"kv_cache_dtype": "fp8"}, marks=pytest.mark.slow),
+        pytest.param("dsa", {}, marks=pytest.mark.slow),
         pytest.param("nano", {"sparse": PLANS[1]}, marks=pytest.mark.slow),
         pytest.param("hybrid", {"draft": DATA / "hybrid-domino"}, marks=pytest.mark.slow),
     ],

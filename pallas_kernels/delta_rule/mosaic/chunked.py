@@ -117,7 +117,8 @@ def prefill(args: SpanArgs, card: Card) -> Advanced:
         ],
     )
     operands = {"q": args.rows.q, "k": args.rows.k, "v": args.rows.v, "decays": decays}
-    operands |= {"beta": args.rows.beta, "identity": np.eye(rows, dtype=jnp.bfloat16)}
+    identity = jnp.asarray(np.eye(rows), jnp.bfloat16)  # A constant, where `jnp.eye` is a launch.
+    operands |= {"beta": args.rows.beta, "identity": identity}
     operands |= couple(args.rows, decays, card)._asdict()
     out = kernel(operands | {"reads": args.reads, "writes": args.writes})
     return out, jax.freeze(states)
