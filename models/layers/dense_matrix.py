@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels import grouped_matmul
 from dsa_jax.pallas_kernels.common.arrays import PRECISION, take_layer
+from dsa_jax.pallas_kernels.matmul import streamed_matmul, streams_faster
 from dsa_jax.pallas_kernels.matmul.reference import swiglu
 
 
@@ -29,10 +30,14 @@ class DenseMatrix:
         return take_layer(self.weights, self.layer)
 
     def project(self, x: Float[Array, "*B I"], dtype: Any = None) -> Float[Array, "*B O"]:
+        if dtype is None and self.layer is not None and streams_faster(x, self.weights):
+            return streamed_matmul(x, self.weights, self.layer, gated=False)
         return project(x, self.array, dtype)
 
     def gated(self, x: Float[Array, "R I"]) -> Float[Array, "R O/2"]:
         """`silu(gate) * value`, where the outputs are a gate and then a value."""
+        if self.layer is not None and streams_faster(x, self.weights):
+            return streamed_matmul(x, self.weights, self.layer, gated=True)
         return swiglu(self.project(x))
 
     def grouped(
