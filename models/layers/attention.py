@@ -198,9 +198,10 @@ class Attention(nnx.Module):
         (gains, eps, layer), factors = self._qk_norm(), None
         if scales := self._scales(cache):
             factors, layer = scales.factors.weights, scales.factors.layer
+        first_slots = context.layer._replace(number=0).slots(context.slots, cache.page_size)
         queries, written = prepare_heads(
-            qkv, gains, eps, context.angles, cache.paged, context.slots,
-            selects=selects, factors=factors, layer=layer,
+            qkv, gains, eps, context.angles, cache.paged, first_slots, selects=selects,
+            factors=factors, layer=layer, page_offset=jnp.asarray(context.layer.number, jnp.int32),
         )  # fmt: skip
         return queries, LayerCache(written)
 

@@ -94,7 +94,7 @@ class BlockIndexer(nnx.Module):
 
     def _write(self, pages: BlockKeys, keys: Float[Array, "R 1 D"], context: Context) -> BlockKeys:
         """The row that completes a block pools it."""
-        spec, slots, size = self.spec, context.slots, self.spec.block_tokens
+        spec, slots, size = self.spec, context.own_slots(pages.raw.shape[1]), self.spec.block_tokens
         raw = put_slots(pages.raw, slots, keys)
         blocks = jnp.where((slots >= 0) & (slots % size == size - 1), slots // size, -1)
         means = raw.reshape(-1, size, *keys.shape[1:])[blocks].astype(jnp.float32).mean(1)

@@ -122,7 +122,7 @@ class LatentAttention(nnx.Module):
             is_latent = jnp.arange(spec.head_dim) < spec.latent_dim
             by_channel = jnp.where(is_latent, scales.values, scales.keys)
             entries = as_fp8_bytes(rescale(entries, 1 / by_channel))
-        pages = put_slots(pages, context.slots, gather_cp(entries))
+        pages = put_slots(pages, context.own_slots(pages.shape[1]), gather_cp(entries))
 
         by_head = self.kv.matrix.reshape(-1, spec.key_dim + spec.value_dim, spec.latent_dim)
         to_keys, to_values = jnp.split(by_head, [spec.key_dim], axis=1)

@@ -99,7 +99,8 @@ class LightningIndexer(nnx.Module):
         gain, bias = jnp.split(self.k_norm[...], 2)
         k = self.k(x).astype(jnp.float32)
         k = gain * jax.nn.standardize(k, variance=k.var(1, keepdims=True), epsilon=_NORM_EPS) + bias
-        q, pages = rotate(self.q(query_input)), pages.write(context.slots, gather_cp(rotate(k)))
+        q = rotate(self.q(query_input))
+        pages = pages.write(context.own_slots(pages.keys.shape[1]), gather_cp(rotate(k)))
         # The model's constant factors are left out, since they change no ranking.
         weights = self.head_weights(x, jnp.float32)[: len(positions)]
         if pages.scales is not None:

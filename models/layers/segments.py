@@ -67,11 +67,12 @@ class Context(NamedTuple):
     """What the layers of one forward pass share. Each `cp` rank writes the keys of all ranks."""
 
     segments: tuple[Segment, ...]
-    slots: Int[Array, " cp*R"]
+    slots: Int[Array, " cp*R"]  # Those of a lone layer. See `own_slots`.
     positions: Int[Array, " cp*R"]
     angles: Angles  # RoPE's, for the same rows.
     tokens: Int[Array, " R"] | None = None  # This rank's, for layers that embed n-grams.
     ngrams: Any = None  # For such a layer, the rows' embeddings, by the prefix of its table.
+    layer: CacheLayer = CacheLayer(0, 1)
 
     @staticmethod
     def of(segments: Sequence[Segment], angles: Callable[[Array], Angles]) -> "Context":
@@ -93,8 +94,11 @@ class Context(NamedTuple):
                 spans = spans.within(layer)
             return dataclasses.replace(segment, rows=rows, spans=spans)
 
-        slots = self.slots if cache.paged is None else layer.slots(self.slots, cache.page_size)
-        return self._replace(segments=tuple(map(own, self.segments)), slots=slots)
+        return self._replace(segments=tuple(map(own, self.segments)), layer=layer)
+
+    def own_slots(self, page_size: int) -> Int[Array, " cp*R"]:
+        """Where the layer writes its rows."""
+        return self.layer.slots(self.slots, page_size)
 
     def with_selections(self, other: "Context | None") -> "Context":
         """This context with what the other's segments have selected, or with nothing selected."""

@@ -34,6 +34,7 @@ def prepare_heads(
     selects: bool = False,
     factors: Float[Array, "*layers 3"] | None = None,
     layer: Int[Array, ""] | None = None,
+    page_offset: Int[Array, ""] | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[Queries, KVCache]:
     """Normalizes and rotates queries and keys, and writes keys and values to `slots` of the cache.
@@ -46,6 +47,7 @@ def prepare_heads(
 
     `factors` are powers of two that multiply the queries, the keys and the values last, to bring
     them into an FP8 cache's range. With `layer`, they and `gains` have a first axis of layers.
+    Each row is written `page_offset` pages after its slot, which saves a launch to add that.
     """
     obstacle = dispatch.head_obstacle(qkv.dtype, cache.keys.shape[3])
     backend = dispatch.choose_backend(implementation, obstacle)
@@ -56,11 +58,14 @@ def prepare_heads(
     gains = None if gains is None else gains.reshape(-1, gains.shape[-1])
     factors = None if factors is None else factors.reshape(-1, 3)
     index_dim, at = cache.scored_keys.shape[3], None if layer is None else layer[None]
-    args = HeadsArgs(qkv, gains, angles, pools, slots, eps, quantize, index_dim, at, factors)
+    offset = None if page_offset is None else page_offset[None]
+    args = HeadsArgs(
+        qkv, gains, angles, pools, slots, eps, quantize, index_dim, at, factors, offset
+    )
     queries, pools = dispatch.run(__name__, "prepare_heads", args, backend)
     if fuse_index:
         return queries, pools
-    return queries, cache._replace(keys=pools.keys, values=pools.values).write_index(slots)
+    return queries, cache._replace(keys=pools.keys, values=pools.values).write_index(args.own_slots)
 
 
 def as_queries(q: Float[Array, "R H D"], cache: KVCache) -> Queries:

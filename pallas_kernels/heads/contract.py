@@ -48,3 +48,13 @@ class HeadsArgs:
     index_dim: int  # Its width in that case. See `fit_index`.
     layer: Int[Array, " 1"] | None = None  # Which gains and factors to use. None is the first.
     factors: Float[Array, "layers 3"] | None = None
+    page_offset: Int[Array, " 1"] | None = None
+
+    @property
+    def own_slots(self) -> Int[Array, " R"]:
+        """`slots`, moved by `page_offset`."""
+        if self.page_offset is None:
+            return self.slots
+        return jnp.where(
+            self.slots < 0, -1, self.slots + self.page_offset * self.cache.keys.shape[1]
+        )

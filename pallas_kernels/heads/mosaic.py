@@ -43,6 +43,8 @@ def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
         row, head = lax.div(vector, all_heads), lax.rem(vector, all_heads)
         is_query, is_value = head < heads, head >= heads + kv_heads
         slot = ops.gather(refs["slots"], row, PER_ROW)
+        if "page_offset" in refs:
+            slot = jnp.where(slot < 0, slot, slot + refs["page_offset"][0] * page_size)
 
         def load_halves(ref: Ref, index: Int[Array, " 64"]) -> list[Float[Array, "64 D/2"]]:
             return [ops.gather_rows(ref, 2 * index + i).astype(jnp.float32) for i in range(2)]
@@ -111,7 +113,7 @@ def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
     cos, sin = args.angles
     operands = drop_none({"qkv": args.qkv, "gains": args.gains, "cos": cos, "sin": sin})
     operands = {name: x.reshape(-1, half) for name, x in operands.items()}
-    flat = drop_none({"slots": args.slots, "layer": args.layer, "factors": args.factors})
+    flat = drop_none({x: getattr(args, x) for x in ("slots", "layer", "factors", "page_offset")})
     q, *fp8_outs = kernel(operands | {name: x.ravel() for name, x in flat.items()})
 
     def as_heads(x: Shaped[Array, "2*vectors D/2"]) -> Shaped[Array, "R H D"]:

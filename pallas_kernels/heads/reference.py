@@ -20,7 +20,7 @@ def prepare_heads(args: HeadsArgs) -> tuple[Queries, KVCache]:
     if args.factors is not None:
         pairs = zip((q, k, v), args.factors[layer], strict=True)
         q, k, v = ((x * factor).astype(x.dtype) for x, factor in pairs)
-    return make_queries(q, args.quantize, args.index_dim), args.cache.write(args.slots, k, v)
+    return make_queries(q, args.quantize, args.index_dim), args.cache.write(args.own_slots, k, v)
 
 
 def norm_and_rope(

@@ -37,7 +37,7 @@ def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
         Grid(card, cdiv(rows * all_heads, _VECTORS_PER_PROGRAM)),
         out_type,
         qkv=args.qkv, gains=args.gains, factors=args.factors, layer=args.layer,
-        cosines=cos, sines=sin, slots=args.slots,
+        cosines=cos, sines=sin, slots=args.own_slots,
         **pools._asdict(), **unused_outputs, rows=rows, capacity=pages * page_size,
         H=heads, G=kv_heads, D=head_dim, INDEX_DIM=args.index_dim, EPS=args.eps,
         VECTORS=_VECTORS_PER_PROGRAM,
