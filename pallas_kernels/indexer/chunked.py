@@ -14,6 +14,8 @@ from dsa_jax.pallas_kernels.scoring import candidate_scores, paged_scores
 from dsa_jax.pallas_kernels.scoring.reference import block_positions
 from dsa_jax.pallas_kernels.selection import candidate_blocks, top_k
 
+_FEW_SCORES = 1 << 18
+
 
 @functools.partial(jax.jit, static_argnames=("num_blocks", "rules"))
 def select_from_all_keys(
@@ -43,7 +45,9 @@ def select_from_all_keys(
             q, key_pages, weights, table, lengths // ratio, key_scales=key_scales,
             score=rules.score, fill=False, implementation=rules.implementation,
         ).astype(rules.score_dtype)  # fmt: skip
-        scores = rules.final_scores(scores, None, lengths)
+        # XLA fuses a pass over a few scores with their last kernel, where a scatter is a launch.
+        columns = jnp.arange(width, dtype=jnp.int32)[None] if scores.size <= _FEW_SCORES else None
+        scores = rules.final_scores(scores, columns, lengths)
         ends = rules.selectable_keys(lengths)
         keys = top_k(scores, rules.k // ratio, ends=ends, implementation=rules.implementation)
         tokens = rules.keys_to_tokens(keys, table, lengths, keys_per_page)

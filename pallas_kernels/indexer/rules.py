@@ -55,7 +55,10 @@ class SelectionRules:
         return cdiv(lengths, ratio) if self.keep_last else lengths // ratio
 
     def final_scores(
-        self, scores: Float[Array, "R C"], keys: Int[Array, "R C"] | None, lengths: Int[Array, " R"]
+        self,
+        scores: Float[Array, "R C"],
+        keys: Int[Array, "#R C"] | None,
+        lengths: Int[Array, " R"],
     ) -> Float[Array, "R C"]:
         """Applies `sum_scores`, and raises the kept keys above all others.
 

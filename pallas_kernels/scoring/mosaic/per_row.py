@@ -6,6 +6,7 @@ heads. Each multiplies all of the band's query heads, with zeros for those that 
 that their products add up to one matrix.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -39,6 +40,7 @@ from dsa_jax.pallas_kernels.scoring.planes import scores_from_planes
 _STEP_KEYS = WGMMA_ROWS
 _MAX_BAND_BYTES = 256  # Of one token's keys.
 _MAX_BAND_HEADS = 32  # Query heads.
+_MAX_CACHED_BYTES = 32 << 20
 
 type _Index = Int[Array, ""] | int
 type _Copy = tuple[Int[Array, " 64"], Float[Array, "64 *N"]]  # The keys' slots and scales.
@@ -49,7 +51,15 @@ def per_row_scores(args: PerRowArgs, card: Card) -> Float[Array, "R C"]:
     def mass(logits: Float[Array, "R H padded_C"], args: PerRowArgs) -> Float[Array, "R padded_C"]:
         return live_softmax_mass(logits, _live_columns(args), args.fill, card)
 
-    return scores_from_planes(_planes, args, card, mass)
+    if _has_few_logits(args):
+        return scores_from_planes(functools.partial(_planes, fill=True), args, card)
+    fill = args.fill and args.score == "relu"  # The mass does its own filling.
+    return scores_from_planes(functools.partial(_planes, fill=fill), args, card, mass)
+
+
+def _has_few_logits(args: PerRowArgs) -> bool:
+    """Whether they stay in L2, where XLA's passes over all columns cost less than more launches."""
+    return 4 * args.weights.size * args.columns <= _MAX_CACHED_BYTES
 
 
 def _live_columns(args: PerRowArgs) -> Int[Array, " R"]:
@@ -81,7 +91,7 @@ def _plan(args: PerRowArgs, card: Card) -> _Plan:
 
 
 def _planes(
-    args: PerRowArgs, spans: Int[Array, " R"] | None, card: Card
+    args: PerRowArgs, spans: Int[Array, " R"] | None, card: Card, fill: bool
 ) -> Float[Array, "R planes padded_C"]:
     rows, heads, head_dim = args.q.shape
     pages, page_size, kv_heads, _ = args.key_pages.shape
@@ -101,7 +111,7 @@ def _planes(
         row = lax.div(work, ctas_per_row)
         first = lax.rem(work, ctas_per_row) * cta_columns
         is_needed = jnp.bool(True)
-        if args.score == "mass" or not args.fill:
+        if not fill:
             is_needed = refs["lengths"][row] > (first if args.blocks is None else 0)
         pl.when(is_needed)(lambda: score_columns(row, first, refs, *buffers))
 
