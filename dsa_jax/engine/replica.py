@@ -15,6 +15,9 @@ from dsa_jax.pallas_kernels.tiles import TILE_ROWS
 from dsa_jax.runtime.buckets import Bucket
 from dsa_jax.runtime.limits import SPAN_ROWS, Limits
 
+# Before a sequence is admitted, each running one keeps pages to grow into, up to a share of all.
+_PAGES_IN_HAND, _MOST_IN_HAND = 2, 0.1
+
 
 class Replica:
     def __init__(self, limits: Limits) -> None:
@@ -86,12 +89,23 @@ class Replica:
         # One that was preempted waits until its last step is read, since its prefill needs that.
         if not self.waiting or (sequence := self.waiting[0]).in_flight:
             return None
-        if not self.cache.allocate(sequence, sequence.length):
+        if not self.cache.allocate(sequence, sequence.length, self._reserved_pages(sequence)):
             return None
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.cached_len
         self.running.append(self.waiting.popleft())
         return sequence
+
+    def _reserved_pages(self, newcomer: Sequence) -> int:
+        """What the running sequences will soon need. Without it, the newest would be preempted."""
+        limits = self.limits
+        most = min(_PAGES_IN_HAND * len(self.running), int(_MOST_IN_HAND * limits.num_pages))
+        if self.cache.pool.num_free >= most + limits.pages_for(newcomer.length):
+            return most  # The exact count makes no difference, and takes time.
+        needed = (
+            self.cache.missing_pages(s, limits.cached_positions(s.max_len)) for s in self.running
+        )
+        return min(sum(min(pages, _PAGES_IN_HAND) for pages in needed), most)
 
     def uncached_rows(self, sequence: Sequence) -> int:
         """The rows that a waiting sequence would prefill, in whole spans."""
@@ -99,9 +113,15 @@ class Replica:
         return round_up(sequence.length - cached_len, SPAN_ROWS)
 
     def waiting_rows(self) -> int:
-        """An estimate of what the waiting sequences could add to a step, if pages are free."""
-        admitted = itertools.islice(self.waiting, self.cache.free_seats)
-        return sum(map(self.uncached_rows, admitted))
+        """An estimate of what the waiting sequences could add to a step."""
+        if not (admitted := list(itertools.islice(self.waiting, self.cache.free_seats))):
+            return 0
+        rows, pages = 0, self.cache.pool.num_free - self._reserved_pages(admitted[0])
+        for own in map(self.uncached_rows, admitted):
+            if (pages := pages - self.limits.pages_for(own)) < 0:
+                break
+            rows, pages = rows + own, pages - _PAGES_IN_HAND
+        return rows
 
     def reach(self, sequence: Sequence, tiles: bool, selecting_spans: int, span_rows: int) -> int:
         """How far a step with room for these ways to attend could prefill the sequence."""

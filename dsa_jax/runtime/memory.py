@@ -19,7 +19,7 @@ _MODEST = {"max_num_seqs": 16, "max_num_batched_tokens": 1024}
 _SMALLEST = {"max_num_seqs": 1, "max_num_batched_tokens": 128}
 _SHORTEST_CONTEXT = 1024
 # A step of this many sequences no longer waits for the weights. They need pages for these tokens.
-_MANY_SEQUENCES, _TOKENS_FOR_EACH = 512, 512
+_MANY_SEQUENCES, _TOKENS_FOR_EACH = 384, 512
 _SNAPSHOT_SHARE = 0.25  # Of the memory that is left when one sequence of the full length fits.
 _USEFUL_SNAPSHOTS = 16  # Even to an engine with fewer seats, whose chats take turns.
 _LARGER_SHARE = f"set {SHARE_VARIABLE}={LARGE_SHARE} before JAX starts"

@@ -68,7 +68,7 @@ def test_the_published_27b_fits_jaxs_default_share_of_an_h100():
 @pytest.mark.parametrize(
     ("free_gib", "options", "sequences"),
     [
-        (72, {}, 512),
+        (72, {}, 384),
         (50, {}, 256),
         (72, {"max_num_seqs": 256}, 256),
         (72, {"num_pages": 1000}, 256),

@@ -33,8 +33,11 @@ class CacheManager:
         new = self.limits.pages_for(positions) - len(cached)
         return bool(self._free_seats) and self.pool.can_acquire(cached, new)
 
-    def allocate(self, sequence: Sequence, positions: int) -> bool:
-        """Gives it a seat, and pages for this many positions. The first may be a cached prefix."""
+    def allocate(self, sequence: Sequence, positions: int, reserved: int = 0) -> bool:
+        """Gives it a seat and pages for this many positions, if that leaves `reserved` pages free.
+
+        Its first pages may be a cached prefix.
+        """
         if not self._free_seats:
             return False
         cached, snapshot, size = self.match(sequence), None, self.limits.page_size
@@ -42,12 +45,12 @@ class CacheManager:
             snapshot = self.snapshots.use(self._hashes(sequence, len(cached))[-1])
             if snapshot in self.snapshots.pending:
                 return False
+        new = self.limits.pages_for(positions) - len(cached)
+        if not self.pool.can_acquire(cached, new + reserved):
+            return False
         # Found first, since taking pages may evict those that it shares.
         snapshots_due = self._snapshots_due(sequence, len(cached) * size)
-        pages = self.pool.acquire(cached, self.limits.pages_for(positions) - len(cached))
-        if pages is None:
-            return False
-        sequence.pages, sequence.seat = pages, self._free_seats.pop()
+        sequence.pages, sequence.seat = self.pool.acquire(cached, new) or [], self._free_seats.pop()
         sequence.cached_len, sequence.published_pages = len(cached) * size, len(cached)
         sequence.state_source, sequence.snapshots_due = snapshot, snapshots_due
         return True
