@@ -16,7 +16,6 @@ from dsa_jax.errors import RefusalError
 from dsa_jax.models.loading.fingerprint import fingerprint, legacy_fingerprint
 from dsa_jax.runtime import weights
 from dsa_jax.runtime.backends import check_backends
-from dsa_jax.runtime.buckets import buckets_of
 from dsa_jax.runtime.compile_cache import enable_compile_cache
 from dsa_jax.runtime.device_memory import DeviceMemory, running_on
 from dsa_jax.runtime.memory import describe_shrinking, fit_memory
@@ -79,9 +78,12 @@ def build_engine(settings: EngineConfig) -> Engine:
                 runners.append(RemoteRunner(own, mesh))
                 continue
             programs = Programs(weights.abstract_models(own, mesh, sources), own, mesh, progress)
-            # Every request ends in the smallest decode step, and XLA compiles it during the load.
-            programs.start(programs.keys_of(buckets_of(own.limits)[0], samples=False))
-            arrays = weights.load_arrays(own, sources, mesh, progress)
+            programs.start_usual()
+            try:
+                arrays = weights.load_arrays(own, sources, mesh, progress)
+            except BaseException:
+                programs.queue.close()
+                raise
             runners.append(runner_class(weights.build_models(own, arrays, mesh), programs))
             stores.append(WeightStore(runners[-1], arrays))
     loaded = Loaded(*fingerprints, seconds=time.perf_counter() - start)

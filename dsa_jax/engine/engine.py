@@ -17,7 +17,6 @@ from dsa_jax.engine.results import ResultReader
 from dsa_jax.engine.scheduler import Scheduler
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.errors import RefusalError
-from dsa_jax.runtime.buckets import buckets_of
 from dsa_jax.runtime.device_memory import running_on
 from dsa_jax.runtime.runner import Runner
 from dsa_jax.runtime.weight_store import WeightStore
@@ -81,11 +80,6 @@ class Engine:
         with self.on_device():
             self._costs = [CostModel(runner.config) for runner in runners]
         self._reset_schedulers()
-        for runner in runners:
-            usual = [bucket for bucket in buckets_of(runner.config.limits) if not bucket.extras]
-            usual.sort(key=lambda bucket: (not bucket.rows, -bucket.total_rows))
-            runner.programs.compile_ahead(usual, soon=False)
-            runner.programs.queue.set_spare_time(True)
 
     @property
     def compile_seconds(self) -> float:

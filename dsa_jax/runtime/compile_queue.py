@@ -10,6 +10,7 @@ import concurrent.futures
 import contextlib
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -19,6 +20,17 @@ from typing import Any
 _AHEAD_AT_ONCE = max((os.cpu_count() or 1) // 2, 1)
 _PAUSE_SECONDS = 0.3  # Spare time counts from here on, since a lowering cannot be cut short.
 _POLL_SECONDS = 0.05
+
+
+@contextlib.contextmanager
+def _yielding_often() -> Iterator[None]:
+    """A step takes the interpreter's lock a dozen times, and would wait 5 ms for it each time."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(5e-4)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
 
 
 class CompileQueue[Key: Hashable]:
@@ -88,7 +100,8 @@ class CompileQueue[Key: Hashable]:
             if is_busy or (is_early and keys is self._later):
                 time.sleep(_POLL_SECONDS)
             else:
-                self.start(keys.popleft())
+                with _yielding_often():
+                    self.start(keys.popleft())
 
     def _next_queue(self) -> collections.deque[Key] | None:
         if self._soon:

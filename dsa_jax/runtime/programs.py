@@ -17,6 +17,7 @@ from dsa_jax.runtime.batch import Batch, EmitRows
 from dsa_jax.runtime.buckets import Bucket, buckets_of
 from dsa_jax.runtime.compile_queue import CompileQueue
 from dsa_jax.runtime.device_memory import running_on
+from dsa_jax.runtime.kernel_prefetch import prefetch_kernels
 from dsa_jax.runtime.program_store import ProgramStore
 from dsa_jax.runtime.runner_config import RunnerConfig
 from dsa_jax.runtime.weights import GraphDef, Models
@@ -42,15 +43,24 @@ class NgramLookup(NamedTuple):
 type Helper = Literal["write_seats", "set_counts", "prompt_logprobs"]
 type ProgramKey = Bucket | Sampler | NgramLookup | Helper
 
-# Autotuning would double the time to compile, and time kernels on a GPU that is running steps.
-# Without it, each process also compiles by itself, and picks the same kernels in every run.
-GPU_OPTIONS: dict[str, Any] = {
-    "xla_gpu_enable_triton_gemm": False,
-    "xla_gpu_autotune_level": 0,
-    "xla_gpu_shard_autotuning": False,
+# From this many rows on, a norm that reads its rows once is worth the time to compile it.
+_ROWS_FOR_FUSED_NORMS = 4096
+
+
+def gpu_options(key: ProgramKey) -> dict[str, Any]:
+    """XLA's options for a program."""
     # That pass counts the cache twice, and then recomputes in vain to save memory.
-    "xla_disable_hlo_passes": "rematerialization",
-}
+    skipped = ["rematerialization"]
+    if isinstance(key, Bucket) and 0 < key.rows < _ROWS_FOR_FUSED_NORMS:
+        skipped.append("triton-softmax-rewriter")
+    return {
+        # Autotuning would double the time to compile, and time kernels beside running steps.
+        # Without it, each process compiles by itself, and picks the same kernels in every run.
+        "xla_gpu_enable_triton_gemm": False,
+        "xla_gpu_autotune_level": 0,
+        "xla_gpu_shard_autotuning": False,
+        "xla_disable_hlo_passes": ",".join(skipped),
+    }
 
 
 class Programs:
@@ -118,7 +128,16 @@ class Programs:
                 report(done)
         self.seconds += time.perf_counter() - start
 
-    def start(self, keys: Iterable[ProgramKey]) -> None:
+    def start_usual(self) -> None:
+        """Starts on the programs of short requests, which can compile while the weights load."""
+        usual = [bucket for bucket in buckets_of(self.config.limits) if not bucket.extras]
+        # Every request ends in the smallest decode step, which is the slowest to compile.
+        self._start(self.keys_of(usual[0], samples=False))
+        usual.sort(key=lambda x: (not x.rows, x.rows, -x.sequences))
+        self.compile_ahead(usual, soon=False)
+        self.queue.set_spare_time(True)
+
+    def _start(self, keys: Iterable[ProgramKey]) -> None:
         """Lowers these now, and leaves XLA to compile them in the background."""
         if self.config.background_compilation:
             for key in self._missing(keys):
@@ -128,7 +147,7 @@ class Programs:
         """Hands these to the background. See `CompileQueue.add_ahead`."""
         if self.config.background_compilation:
             keys = self._missing(keys)
-            self.start(key for key in keys if self._is_kept(key))  # Loading needs no spare time.
+            self._start(key for key in keys if self._is_kept(key))  # Loading needs no spare time.
             self.queue.add_ahead(keys, soon)
 
     def _missing(self, keys: Iterable[ProgramKey]) -> list[ProgramKey]:
@@ -152,7 +171,14 @@ class Programs:
 
     def _compile(self, key: ProgramKey, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         options = CAPTURE_COLLECTIVES if self.config.capture_collectives else {}
-        program = lowered.compile(options | (GPU_OPTIONS if self._is_on_gpu else {}))
+        kernels = []
+        if self._is_on_gpu:
+            kernels, options = (
+                prefetch_kernels(lowered, self.mesh.local_devices[0]),
+                options | gpu_options(key),
+            )
+        program = lowered.compile(options)
+        del kernels
         if store := self._store_for(key):
             store.save(key, program)
         return program
