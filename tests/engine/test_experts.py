@@ -110,13 +110,14 @@ def test_the_kernels_are_as_close_to_float32_as_the_reference_arithmetic(name):
 MOCKED = """
 import sys, jax
 jax.config.update("jax_mock_gpu_topology", f"1x{sys.argv[3]}x1")
-from dsa_jax.runtime.programs import GPU_OPTIONS
+from dsa_jax.runtime.buckets import Bucket
+from dsa_jax.runtime.programs import gpu_options
 from tests.hlo import launched
 from tests.support import traced_step
 
 options = {"quantization": "fp8", "mesh": {"tp": int(sys.argv[3])}, "implementation": sys.argv[2]}
 step = traced_step(sys.argv[1], "decode", 1024, num_pages=9, **options)
-print(*launched(step.lower().compile(GPU_OPTIONS)))
+print(*launched(step.lower().compile(gpu_options(Bucket(1)))))
 """
 
 

@@ -13,7 +13,7 @@ from dsa_jax.models.layers.cache import total_bytes
 from dsa_jax.runtime.device_memory import DeviceMemory
 from dsa_jax.runtime.footprint import footprint
 from dsa_jax.runtime.memory import fit_memory
-from dsa_jax.runtime.programs import GPU_OPTIONS
+from dsa_jax.runtime.programs import gpu_options
 from tests.cards import native
 from tests.support import (
     DATA,
@@ -248,7 +248,7 @@ def test_no_step_holds_a_temporary_for_each_layer(implementation, kind):
             hf_overrides={"num_hidden_layers": layers},
         )  # fmt: skip
         key = bucket_of(config, kind, *((0, 4096) if kind == "prefill" else (64, 1)))
-        compiled = programs.trace(key).lower().compile(GPU_OPTIONS)
+        compiled = programs.trace(key).lower().compile(gpu_options(key))
         return compiled.memory_analysis().temp_size_in_bytes
 
     one_layers_outputs = 4096 * 48 * 128 * 4  # Its states are twice that.

@@ -9,8 +9,9 @@ import pytest
 from dsa_jax import LLM, SparseConfig
 from dsa_jax.entrypoints import cli
 from dsa_jax.pallas_kernels.common.dispatch import choose_backend
+from dsa_jax.runtime.buckets import Bucket
 from dsa_jax.runtime.footprint import footprint
-from dsa_jax.runtime.programs import GPU_OPTIONS
+from dsa_jax.runtime.programs import gpu_options
 from dsa_jax.text.tokenizer import Tokenizer
 from tests.engine import numpy_model
 from tests.hlo import KERNELS, kernel_names, launched
@@ -148,7 +149,7 @@ def test_steps_lower_to_the_mosaic_kernels(assume_h100):
 def test_compiled_steps_hold_the_kernels_and_copy_no_cache():
     smallest_pool = 4096 * 64 * 2 * 128  # FP8 index keys.
     for kernels, traced in mini_steps(choose_backend(None).name, 4096):
-        program = traced.lower().compile(GPU_OPTIONS)
+        program = traced.lower().compile(gpu_options(Bucket(1)))
         assert launched(program) == kernels
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool
 
