@@ -20,6 +20,7 @@ from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.pallas_kernels.common.dispatch import choose_backend
 from dsa_jax.pallas_kernels.heads import KVCache
 from dsa_jax.runtime.footprint import footprint
+from dsa_jax.runtime.programs import GPU_OPTIONS
 from dsa_jax.text.tokenizer import Tokenizer
 from dsa_jax.tools.calibration.text import plant_facts
 from dsa_jax.tools.calibration.trials import Trials
@@ -220,16 +221,16 @@ def test_cards_without_fp8_are_refused(assume_card):
 
 @pytest.mark.slow
 def test_steps_lower_to_the_mosaic_kernels(assume_h100):
-    for kind, traced in mini_steps(8, **FP8_CACHE):
+    for kernels, traced in mini_steps("mosaic", 40, **FP8_CACHE):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
-        assert hlo.kernel_names(text) == hlo.KERNELS["mosaic"][kind]
+        assert hlo.kernel_names(text) == kernels
 
 
 @pytest.mark.gpu
 def test_compiled_steps_hold_the_kernels_and_copy_no_cache():
-    for kind, traced in mini_steps(4096, **FP8_CACHE):
-        program = traced.lower().compile()
-        assert hlo.launched(program) == hlo.KERNELS[choose_backend(None).name][kind]
+    for kernels, traced in mini_steps(choose_backend(None).name, 4096, **FP8_CACHE):
+        program = traced.lower().compile(GPU_OPTIONS)
+        assert hlo.launched(program) == kernels
         assert program.memory_analysis().temp_size_in_bytes < 4096 * 64 * 2 * 128  # One pool.
 
 

@@ -130,10 +130,11 @@ def test_each_mesh_axis_gives_one_devices_tokens_at_each_ratio(devices, ratio, m
     assert_same(small_llm(**options, mesh=mesh, cp_layout=layout).generate(prompts, params), wanted)
 
 
-def mini_steps(name, num_pages):
+def mini_steps(name, num_pages, **options):
     """A prefill step and a decode step, each with the kernels that it must have."""
     sizes = {"max_model_len": 2048, "max_num_seqs": 4, "max_num_batched_tokens": 1024}
-    options, kernels = sizes | {"sparse": mini_plan(160, 24), "num_pages": num_pages}, KERNELS[name]
+    options |= sizes | {"sparse": mini_plan(160, 24), "num_pages": num_pages}
+    kernels = KERNELS[name]
     mixed = kernels["tiles"] | kernels["tail"] | kernels["decode"]
     yield mixed, traced_step(checkpoint("mini"), "prefill", 256, 1024, **options)
     yield kernels["decode"], traced_step(checkpoint("mini"), "decode", 400, **options)
