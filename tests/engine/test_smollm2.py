@@ -2,6 +2,7 @@
 
 import json
 import pydoc_data.topics
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from dsa_jax import LLM, SamplingParams, SparseConfig
 from dsa_jax.pallas_kernels.common.dispatch import choose_backend
 from tests import hlo
+from tests.entrypoints.server.process import Server
 from tests.support import DATA, SMOLLM2, greedy, prompt_logprobs, small_llm, token_ids
 
 pytestmark = pytest.mark.hub
@@ -31,27 +33,39 @@ def kernels_of(llm):
 
 
 @pytest.mark.gpu
-def test_the_kernels_pick_transformers_token_wherever_the_margin_is_clear():
+def test_a_server_gives_32_clients_transformers_token_wherever_the_margin_is_clear(tmp_path):
     """Each prefix of transformers' text is a prompt, so that one close call hides no later step."""
     prompts, wanted = [], []
     for case in CASES:
-        for i in range(len(case["greedy_ids"]) - 1):
+        for i in range(len(case["greedy_ids"]) - 3):
             prompts.append(case["prompt_ids"] + case["greedy_ids"][:i])
-            wanted.append(case["greedy_ids"][i : i + 2])  # From a prefill, and from a decode step.
-    exact = small_llm(SMOLLM2).generate(prompts, greedy(2, logprobs=2))
-    assert token_ids(exact) == wanted
-    llm = small_llm(SMOLLM2, dtype="bfloat16", implementation=choose_backend(None).name)
+            wanted.append(case["greedy_ids"][i : i + 4])  # From a prefill, and from decode steps.
+    flags = [f"--model={SMOLLM2}", f"--implementation={choose_backend(None).name}"]
+    flags += ["--max-num-seqs=32", "--max-num-batched-tokens=256", "--num-pages=256"]
+    with Server(tmp_path / "log", [*flags, "--no-enable-prefix-caching"]) as server:
+        llm = small_llm(SMOLLM2)
+        exact = llm.generate(prompts, greedy(4, logprobs=2))
+        assert token_ids(exact) == wanted
+        server.connect()
+
+        def complete(prompt):
+            settings = {"max_tokens": 4, "temperature": 0, "extra_body": {"ignore_eos": True}}
+            return server.client.completions.create(model=SMOLLM2, prompt=prompt, **settings)
+
+        with ThreadPoolExecutor(32) as clients:
+            texts = [reply.choices[0].text for reply in clients.map(complete, prompts)]
     agreed = []
-    for result, found in zip(exact, token_ids(llm.generate(prompts, greedy(2))), strict=True):
+    for result, text in zip(exact, texts, strict=True):
         [output] = result.outputs
-        for row, token, own in zip(output.logprobs, output.token_ids, found, strict=True):
+        for i, row in enumerate(output.logprobs):
+            so_far = llm.get_tokenizer().decode(output.token_ids[: i + 1], skip_special_tokens=True)
+            is_same = text.startswith(so_far.rstrip("\ufffd"))
             if np.ptp([entry.logprob for entry in row.values()]) > CLEAR_MARGIN:
-                agreed.append(own == token)
-            if own != token:
+                agreed.append(is_same)
+            if not is_same:
                 break
-    print(f"{sum(agreed)} of {len(agreed)} clear choices, among {2 * len(prompts)}")
+    print(f"{sum(agreed)} of {len(agreed)} clear choices, among {4 * len(prompts)}")
     assert len(agreed) > 100 and all(agreed)
-    assert "prepare_heads" in kernels_of(llm)
 
 
 @pytest.mark.gpu
