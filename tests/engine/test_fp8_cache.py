@@ -19,8 +19,9 @@ from dsa_jax.models.layers.cache_scales import projection_bound
 from dsa_jax.pallas_kernels.common.arrays import FP8
 from dsa_jax.pallas_kernels.common.dispatch import choose_backend
 from dsa_jax.pallas_kernels.heads import KVCache
+from dsa_jax.runtime.buckets import Bucket
 from dsa_jax.runtime.footprint import footprint
-from dsa_jax.runtime.programs import GPU_OPTIONS
+from dsa_jax.runtime.programs import gpu_options
 from dsa_jax.text.tokenizer import Tokenizer
 from dsa_jax.tools.calibration.text import plant_facts
 from dsa_jax.tools.calibration.trials import Trials
@@ -229,7 +230,7 @@ def test_steps_lower_to_the_mosaic_kernels(assume_h100):
 @pytest.mark.gpu
 def test_compiled_steps_hold_the_kernels_and_copy_no_cache():
     for kernels, traced in mini_steps(choose_backend(None).name, 4096, **FP8_CACHE):
-        program = traced.lower().compile(GPU_OPTIONS)
+        program = traced.lower().compile(gpu_options(Bucket(1)))
         assert hlo.launched(program) == kernels
         assert program.memory_analysis().temp_size_in_bytes < 4096 * 64 * 2 * 128  # One pool.
 
