@@ -13,17 +13,17 @@ A request with the header `x-middleware` passes through Starlette's `BaseHTTPMid
 
 import re
 import time
+from unittest import mock
 
 from starlette.middleware.base import BaseHTTPMiddleware
 
+from dsa_jax.engine.cost import CostModel
 from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.processor import Processor
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.entrypoints import cli
 from dsa_jax.entrypoints.server import run
-from dsa_jax.runtime import bursts
 
-bursts.PLATFORMS = ()  # A burst of steps would run past the third token.
 make_request, append, step, build_app = (
     Processor.make_request,
     Sequence.append,
@@ -56,6 +56,10 @@ def directed_step(engine):
     if any(sequence.holds and num_generated(sequence) >= 3 for sequence in engine._live):
         time.sleep(0.01)
         return []
+    if any(sequence.holds or sequence.faults for sequence in engine._live):
+        # A burst of steps would run past the third token.
+        with mock.patch.object(CostModel, "burst_steps", return_value=1):
+            return step(engine)
     return step(engine)
 
 
