@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
+from dsa_jax.errors import RefusalError
 from dsa_jax.pallas_kernels.common.arrays import FP8, FP8_MAX, cdiv, fp8_scale
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
@@ -31,6 +32,8 @@ def prepare_heads(args: HeadsArgs, card: Card) -> tuple[Queries, KVCache]:
     _, all_heads, head_dim = args.qkv.shape
     pages, page_size, kv_heads, _ = args.cache.keys.shape
     heads, half, index_half = all_heads - 2 * kv_heads, head_dim // 2, args.index_dim // 2
+    if 2 * pages * page_size * kv_heads >= 2**31:  # With heads of 64 bytes, that is 64 GiB of keys.
+        raise RefusalError("cache has too many keys for 32-bit indices: lower num_pages")
     ops = Intrinsics(card.interpreted)
     # As refs, the pools are updated in place.
     pools = jax.tree.map(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from dsa_jax import RefusalError
 from dsa_jax import pallas_kernels as ops
 from dsa_jax.pallas_kernels import delta_rule, tiles
 from dsa_jax.pallas_kernels.common import dispatch
@@ -168,3 +169,15 @@ def test_kernels_reach_the_far_end_of_huge_arrays(kernels, case, dtype, rows):
     for wanted, found in zip(jax.tree.leaves(near), jax.tree.leaves(far), strict=True):
         assert (np.asarray(wanted, np.float32) > 0).any()
         np.testing.assert_array_equal(np.asarray(found, np.float32), np.asarray(wanted, np.float32))
+
+
+def test_mosaic_refuses_a_cache_whose_keys_it_cannot_number(assume_h100):
+    def trace(pages):
+        pool = jax.ShapeDtypeStruct((pages, PAGE, 8, 64), jnp.uint8)
+        qkv, angles = np.zeros((1, 24, 64), jnp.bfloat16), (np.zeros((1, 1, 32), np.float32),) * 2
+        write = jax.jit(lambda cache: prepare_heads(qkv, None, 0.0, angles, cache, np.int32([0])))
+        return write.trace(KVCache(pool, pool))
+
+    assert "dsa_prepare_heads" in str(trace(2**21 - 1).jaxpr)
+    with pytest.raises(RefusalError, match="lower num_pages"):
+        trace(2**21)
