@@ -14,7 +14,7 @@ KERNELS = {
     "mosaic": {
         "tiles": _MOSAIC | {"shared_attention", "block_logits"} | _SHARED_BLOCKS,
         "tail": _MOSAIC | {"row_scores", "tile_normaliser", "tile_mass"},
-        "decode": _MOSAIC | {"row_scores", "row_normaliser", "row_mass"},
+        "decode": _MOSAIC | {"row_scores"},
     },
     "triton": {
         "tiles": _TRITON | {"block_logits"},

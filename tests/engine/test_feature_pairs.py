@@ -64,7 +64,7 @@ class Setup:
     draft: str | None = None
     mesh: dict = dataclasses.field(default_factory=dict)
     prefill_mesh: dict | None = None
-    seats: int = 4  # For each `cp` rank.
+    seats: int = 4
     options: dict = dataclasses.field(default_factory=dict)
 
     @property
@@ -78,6 +78,8 @@ class Setup:
             "reuse": self.sparse and {"consumer", "reuse"} <= set(self.sparse.roles),
             "draft": self.draft,
             "handoff": self.prefill_mesh is not None,
+            # Rows that select keys share no reads, and a round of 16 rows fills a chunk by itself.
+            "shared prefix": "indexer" not in MODELS[self.model] and self.draft != "nano-dflash",
         }
         return MODELS[self.model].union(filter(flags.get, flags), *self.meshes)
 
@@ -85,7 +87,7 @@ class Setup:
 TABLE = [
     Setup("dense", "nano"),
     Setup("a large batch", "hybrid-moe", SOURCES, "hybrid-domino", seats=LARGE_BATCH + 1),
-    Setup("every axis", "nano-moe-fp8", FAST_PLAN, "nano-domino", EVERY_AXIS),
+    Setup("every axis", "nano-moe-fp8", FAST_PLAN, mesh=EVERY_AXIS),
     Setup(
         "paired index keys handed off", "nano", PLANS[1], "nano-dflash",
         mesh={"dp": 2}, prefill_mesh={"cp": 2}, options={"cp_layout": "zigzag"},
@@ -99,7 +101,10 @@ TABLE = [
     Setup("n-grams handed off", "qsa-ngram", prefill_mesh={}, options={"prefill_page_size": 64}),
     Setup("latents handed off", "dsa", mesh={"tp": 2}, prefill_mesh={"cp": 2, "tp": 2}),
 ]  # fmt: skip
-REFUSED = itertools.product(["indexer", "n-grams"], ["sparse", "reuse", "draft"])
+# A model with an indexer refuses a plan and a draft, and only such a model has n-grams.
+IMPOSSIBLE = itertools.product(
+    ["indexer", "n-grams"], ["sparse", "reuse", "draft", "shared prefix"]
+)
 
 TEXT = long_prompt(460)
 _COMMON = {"logprobs": 2, "ignore_eos": True}
@@ -124,11 +129,11 @@ def pairs_of(features):
     return set(map(frozenset, itertools.combinations(features, 2)))
 
 
-def test_the_table_has_every_pair_of_features_that_is_not_refused():
+def test_the_table_has_every_pair_of_features_that_can_meet():
     everything = set().union(*(setup.features for setup in TABLE))
-    assert len(everything) == 11
+    assert len(everything) == 12
     covered = set().union(*(pairs_of(setup.features) for setup in TABLE))
-    assert pairs_of(everything) - covered == set(map(frozenset, REFUSED))
+    assert pairs_of(everything) - covered == set(map(frozenset, IMPOSSIBLE))
 
 
 def features_of_step(engine, step):
@@ -159,7 +164,7 @@ def events_of(setup):
     single = {"preemption", "cached prefix"}
     for applies, more_paired, more_single in [
         ("handoff" not in own, {"mixed"}, set()),
-        ("indexer" not in own, {"shared prefix"}, set()),  # Rows that select keys share no reads.
+        ("shared prefix" in own, {"shared prefix"}, set()),
         ("sparse" in own, {"selecting"}, {"tiles"}),
         ("draft" in own, {"round"}, {"accepted proposal"}),
         (setup.seats > LARGE_BATCH, {"many"}, {"large", "short round"}),
@@ -210,7 +215,7 @@ def serve(llm, indices, rng):
         engine.add_request(requests[-1])
         if rng.random() < 4 / len(indices):
             engine.step()
-    for _ in range(rng.randint(4, 10)):
+    while not any(s.decoding for x in engine.scheduler.replicas for s in x.running):
         engine.step()
     run_out_of_pages(llm)
     while engine.has_unfinished_requests:
@@ -249,11 +254,12 @@ def ranks_of(output):
 
 
 def build(setup, folder):
-    sizes, seats = sizes_of(setup.model), setup.seats * setup.mesh.get("cp", 1)
-    pages = (768 + 64 * seats) // sizes.get("page_size", 16)
+    sizes, seats = sizes_of(setup.model), setup.seats
+    pages = (512 + 128 * seats) // sizes.get("page_size", 16)
     options = sizes | setup.options | {"num_pages": pages, "max_num_seqs": seats}
     options |= {"mesh": setup.mesh, "prefill_mesh": setup.prefill_mesh, "max_model_len": 512}
-    with costs_of(SMALL_CARD):
+    # With a slower host, even a large batch has bursts.
+    with costs_of(SMALL_CARD._replace(host_seconds=1e-2) if setup.seats > 4 else SMALL_CARD):
         draft = setup.draft and DATA / setup.draft
         return small_llm(folder, sparse=setup.sparse or False, draft=draft, **options)
 
@@ -276,7 +282,7 @@ def test_each_request_has_the_tokens_that_it_has_alone(
 
     for seed in range(12):
         rng, indices = random.Random(seed), list(range(len(REQUESTS)))
-        indices += rng.choices(indices[2:8], k=3 * (setup.seats - 4) // 2)
+        indices += [6, *rng.choices([2, 4, 7], k=setup.seats * setup.mesh.get("dp", 1) - 4)]
         rng.shuffle(indices)
         with watching_launches(watch):
             results = serve(llm, indices, rng)

@@ -8,9 +8,13 @@ import random
 import pytest
 
 from dsa_jax import SparseConfig
+from dsa_jax.config import EngineConfig
+from dsa_jax.engine.cost import CostModel
 from dsa_jax.engine.executor import Launched
+from dsa_jax.engine.scheduler import Scheduler
 from dsa_jax.runtime.buckets import buckets_of
 from dsa_jax.runtime.limits import Limits
+from dsa_jax.runtime.runner_config import resolve
 from dsa_jax.sharding.mesh import MeshShape
 from tests.engine import pretend
 from tests.support import (
@@ -23,6 +27,7 @@ from tests.support import (
     watching_launches,
 )
 
+DRAFT_8B = QWEN3_8B.with_name("qwen3-8b-domino-shape")
 PLANS = [
     SparseConfig(top_k=32),
     SparseConfig(top_k=40, tile_top_k=48),  # Tiles start inside one.
@@ -158,3 +163,111 @@ def test_sequences_that_select_take_turns_if_a_step_has_no_room_for_all(cp, roun
     assert turns.longest_rest == 3 and max(len(step.decode) for step in steps) == 16
     for [sequence] in (request.sequences for request in requests):
         assert sequence.token_ids == pretend.tokens_alone(sequence, plan)
+
+
+def scheduler_of(model, **changes):
+    limits = dataclasses.replace(Limits(131072, 64, 4096, 64, 8192, False), **changes)
+    return Scheduler(limits, CostModel(pretend.config_with(limits, model)))
+
+
+def enqueue(scheduler, prompts, tokens=1000):
+    sequences = [pretend.request(prompt, tokens).sequences[0] for prompt in prompts]
+    scheduler.queue.extend(sequences)
+    return sequences
+
+
+def rows_beside_streams(streams, interleave, **changes):
+    """The prefill rows and decoding sequences of each step, until a long prompt is prefilled."""
+    scheduler, steps = scheduler_of(QWEN3_8B, **changes), []
+    enqueue(scheduler, [[1]] * streams)
+    while scheduler.queue or any(replica.waiting for replica in scheduler.replicas):
+        scheduler.schedule(interleave)
+    [long] = enqueue(scheduler, [[1] * 100_000], tokens=1)
+    while not long.decoding:
+        step = scheduler.schedule(interleave)
+        steps.append((sum(x.end - x.start for x in step.prefill), len(step.decode)))
+    return zip(*steps, strict=True)
+
+
+@pytest.mark.parametrize("dp", [1, 2])
+def test_a_server_prefills_fewer_rows_beside_its_streams_as_the_context_grows(dp):
+    rows, decoding = rows_beside_streams(3, True, mesh=MeshShape(dp))
+    assert set(decoding) == {3} and sorted(rows, reverse=True) == list(rows)
+    assert rows[0] == 8160 and rows[len(rows) * 3 // 4] <= 4096
+    assert next(rows_beside_streams(3, False, mesh=MeshShape(dp)))[:12] == (8160,) * 12
+    assert next(rows_beside_streams(0, True, mesh=MeshShape(dp)))[:12] == (8192,) * 12
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"has_state": True}, {"round_rows": 16}, {"sparse": SparseConfig(top_k=2048)}],
+    ids=["a state", "a draft", "a plan"],
+)
+@pytest.mark.parametrize("streams", [15, 17, 63])
+def test_every_stream_decodes_in_each_step_of_a_long_prefill(changes, streams):
+    _, decoding = rows_beside_streams(streams, False, **changes)
+    assert set(decoding) == {streams}
+
+
+def test_a_replica_whose_seats_all_decode_lets_another_prefill():
+    scheduler = scheduler_of(QWEN3_8B, max_num_seqs=4, mesh=MeshShape(dp=2))
+    sequences = enqueue(scheduler, [[1]] * 8)
+    scheduler.schedule()
+    scheduler.remove({sequence for sequence in sequences if sequence.replica == 0})
+    scheduler.queue.extend(pretend.request([1], 9).sequences[0] for _ in range(4))
+    step = scheduler.schedule()
+    assert [x.emits for x in step.prefill] == [True] * 4 and len(step.decode) == 4
+
+
+@pytest.mark.parametrize(("length", "count", "pays"), [(32768, 64, True), (1024, 4, False)])
+def test_questions_on_one_text_are_prefilled_together_and_share_it_if_that_pays(
+    length, count, pays
+):
+    scheduler = scheduler_of(QWEN3_8B, enable_prefix_caching=True)
+    enqueue(scheduler, [[1] * length + [i] * 40 for i in range(count)])
+    steps = []
+    while not steps or steps[-1].prefill:
+        steps.append(scheduler.schedule())
+    assert len(steps) <= length // 8192 + 3
+    groups = [(len(members), shared) for members, shared in steps[-1].groups]
+    assert groups == ([(count, length)] if pays else [])
+
+
+@pytest.mark.parametrize(
+    ("shape", "tp", "has_bursts"),
+    [("0.6b", 1, True), ("8b", 1, False), ("8b", 4, True), ("30b-a3b", 1, True)],
+)
+def test_bursts_are_for_steps_that_read_few_weights(shape, tp, has_bursts):
+    scheduler = scheduler_of(QWEN3_8B.with_name(f"qwen3-{shape}-shape"), mesh=MeshShape(tp=tp))
+    enqueue(scheduler, [[1]])
+    _, step = scheduler.schedule(), scheduler.schedule()
+    assert (step.decode[0].steps > 1) == has_bursts
+
+
+def sizes_of_rounds(sequences, accepted, steps=300):
+    """The rows of each step of the Qwen3-8B shape, when its draft's rounds accept this many."""
+    [config] = resolve(EngineConfig(model=QWEN3_8B, draft=DRAFT_8B, num_pages=8192))
+    scheduler = Scheduler(config.limits, CostModel(config))
+    decoding, chosen = enqueue(scheduler, [[1]] * sequences), []
+    while len(chosen) < steps:
+        step = scheduler.schedule()
+        for sequence in decoding:  # Their tokens are dropped, so the contexts stay short.
+            sequence.in_flight = 0
+        if not step.prefill:
+            chosen.append(rows := step.bucket.round_rows)
+            if rows > 1:
+                scheduler.round_sizes.count([min(accepted, rows - 1)] * sequences, rows)
+    return chosen
+
+
+@pytest.mark.parametrize("sequences", [32, 64, 256])
+def test_a_large_batch_only_probes_a_draft_that_is_never_accepted(sequences):
+    rounds = {i: rows for i, rows in enumerate(sizes_of_rounds(sequences, 0, 200)) if rows > 1}
+    assert rounds == {0: 4, 65: 4, 194: 4}
+
+
+@pytest.mark.parametrize(
+    ("sequences", "accepted", "rows"), [(31, 0, 16), (32, 8, 16), (64, 2, 4), (256, 1, 1)]
+)
+def test_a_round_is_as_long_as_pays(sequences, accepted, rows):
+    assert set(sizes_of_rounds(sequences, accepted, 20)[2:]) == {rows}

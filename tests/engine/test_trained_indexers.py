@@ -88,7 +88,7 @@ def test_the_last_prompt_row_selects_what_transformers_does(name):
     @on_ranks(runner.mesh, (graphdef.specs, cache_specs(len(runner.caches)), WHOLE, WHOLE), WHOLE)
     def select(weights, caches, tokens, length):
         model, spans = graphdef.merge(weights), jnp.arange(len(tokens) // 32)
-        # With this table, a slot is a position.
+        # With this table, a lone layer's slot is a position.
         rows = Rows.of_spans(32 * spans, length + 0 * spans, spans + 0 * spans[:, None], 32, 32)
         rows = rows._replace(states=StateEntries(*[0 * spans] * 3))
         x = jnp.tile(model.embedding(tokens), model.config.residual.streams)
@@ -107,6 +107,8 @@ def test_the_last_prompt_row_selects_what_transformers_does(name):
         ids = case["prompt_ids"]
         found = select(weights, runner.caches, np.pad(ids, (0, 608 - len(ids))), len(ids))
         selected = {layer: slots_of(len(ids) - 1, latest) for layer, latest in found.items()}
+        if name == "qsa":  # Its two attention layers share each run of 64 slots.
+            selected = {i: [x // 64 * 32 + x % 32 for x in slots] for i, slots in selected.items()}
         assert selected == case["selected"]
 
 
