@@ -148,6 +148,8 @@ def rounds_of(llm, cases):
 
     def spy_on_read(launched):
         for placement, emitted in launched.passes if launched.bucket.round_rows > 1 else ():
+            if id(emitted.tokens) not in outputs:  # An earlier call left this step unread.
+                continue
             output, size = outputs[id(emitted.tokens)], launched.bucket.round_rows
             lengths, proposals = np.asarray(output.rows)[:, 1], np.asarray(output.proposals)
             for i, s in placement.decoding.items():

@@ -86,7 +86,10 @@ class Setup:
 
 TABLE = [
     Setup("dense", "nano"),
-    Setup("a large batch", "hybrid-moe", SOURCES, "hybrid-domino", seats=LARGE_BATCH + 1),
+    Setup(
+        "a large batch", "hybrid-moe", SOURCES, "hybrid-domino",
+        seats=LARGE_BATCH + 1, options={"max_num_batched_tokens": 512},
+    ),
     Setup("every axis", "nano-moe-fp8", FAST_PLAN, mesh=EVERY_AXIS),
     Setup(
         "paired index keys handed off", "nano", PLANS[1], "nano-dflash",
@@ -123,6 +126,7 @@ REQUESTS = [
     (TEXT[:420], greedy(25, logprobs=0)),
     (TEXT[:435], SamplingParams(seed=4, max_tokens=25, top_k=3, frequency_penalty=0.4, **_COMMON)),
 ]
+CROWD, WITH_A_GRAMMAR = (2, 4, 7), 6  # Indices. More of the crowd fill any further seats.
 
 
 def pairs_of(features):
@@ -282,8 +286,9 @@ def test_each_request_has_the_tokens_that_it_has_alone(
 
     for seed in range(12):
         rng, indices = random.Random(seed), list(range(len(REQUESTS)))
-        indices += [6, *rng.choices([2, 4, 7], k=setup.seats * setup.mesh.get("dp", 1) - 4)]
+        indices += rng.choices(CROWD, k=setup.seats * setup.mesh.get("dp", 1) - 4)
         rng.shuffle(indices)
+        indices.insert(0, WITH_A_GRAMMAR)  # It then meets those that wait, too.
         with watching_launches(watch):
             results = serve(llm, indices, rng)
         for result, i in zip(results, indices, strict=True):

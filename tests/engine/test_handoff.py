@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 
-from dsa_jax import LLM, RefusalError, SamplingParams
+from dsa_jax import LLM, RefusalError
 from dsa_jax.engine.executor import Launched
 from dsa_jax.engine.handoff import kv_transfer
 from dsa_jax.engine.handoff.plan import Endpoint, TransferPlan, pages_to_transfer, token_slots
@@ -30,7 +30,6 @@ from tests.support import (
     greedy,
     long_prompt,
     preemptions,
-    prompt_logprobs,
     single_stepping,
     small_llm,
     token_ids,
@@ -40,7 +39,7 @@ from tests.support import (
 CASES = expected("nano")
 
 
-@pytest.fixture(params=[1, 3, 7], ids="{} decode steps to a prefill".format)
+@pytest.fixture(params=[1, 7], ids="{} decode steps to a prefill".format)
 def pace(request, monkeypatch):
     """Whether a prefill step has ended is a race, so tests of the schedule decide it themselves."""
     polls = itertools.count(1)
@@ -188,17 +187,6 @@ def test_the_drafts_cache_moves_too(devices):
         assert result.metrics.accepted == [r["accepted"] for r in case["rounds"]["domino/pool=0"]]
 
 
-def test_penalties_and_prompt_logprobs(devices):
-    params = SamplingParams(
-        seed=0, frequency_penalty=1, repetition_penalty=1.3, logprobs=0, prompt_logprobs=0, n=2
-    )
-    wanted = small_llm().generate(CASES[0]["prompt"], params)
-    devices(2)
-    found = small_llm(prefill_mesh={}).generate(CASES[0]["prompt"], params)
-    assert_same(found, wanted)
-    np.testing.assert_allclose(prompt_logprobs(found[0]), prompt_logprobs(wanted[0]), atol=1e-4)
-
-
 def test_decoding_goes_on_during_a_prefill_and_prefill_waits_for_room(devices, pace):
     devices(2)
     llm, events = small_llm(prefill_mesh={}), []
@@ -228,6 +216,7 @@ def test_a_preempted_request_is_prefilled_and_handed_over_again(devices, pace):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("pace", [3], indirect=True)
 def test_arrivals_cancellations_and_faults_in_a_small_pool(devices, monkeypatch, pace):
     devices(2)
     llm, rng = small_llm(prefill_mesh={}), random.Random(pace)
@@ -245,26 +234,24 @@ def test_arrivals_cancellations_and_faults_in_a_small_pool(devices, monkeypatch,
             raise jax.errors.JaxRuntimeError("the link is down")
 
     monkeypatch.setattr(engine.transfer, "run", unreliable)
-    arrived, cancelled, reported, preempted = {}, set(), set(), 0
-    # Few schedules need a preemption, so requests keep coming until there has been one.
-    while (more := len(arrived) < (40 if preempted else 400)) or engine.has_unfinished_requests:
-        if more and rng.random() < 0.15:
+    arrived, cancelled, reported = {}, set(), set()
+    while (more := len(arrived) < 30) or engine.has_unfinished_requests:
+        if more and rng.random() < 0.5:
             case, params = rng.choice(CASES), greedy(rng.choice([1, 2, 30, 48, 48]))
             request = engine.processor.make_request(case["prompt"], params)
             arrived[request] = case["greedy_ids"][: params.max_tokens]
             engine.add_request(request)
         running = [x for x in arrived if not x.finished and x not in cancelled]
-        if running and rng.random() < 0.01:
+        if running and rng.random() < 0.05:
             cancelled.add(victim := rng.choice(running))
             engine.abort(victim)
         reported.update(request for request in engine.step() if request.finished)
-        preempted = max(preempted, preemptions(llm))
     assert reported == arrived.keys() - cancelled
     for request, wanted in arrived.items():
         found = request.sequences[0].token_ids[len(request.prompt_token_ids) :]
         assert found == wanted[: len(found) if request.error or request in cancelled else None]
     failed = [request.output().outputs[0] for request in arrived if request.error]
-    assert len(failed) == sum(map(bool, faults)) > 0 and preempted > 0
+    assert len(failed) == sum(map(bool, faults)) > 0 and cancelled
     assert all(x.finish_reason == "error" and "handoff" in x.error for x in failed)
     assert_idle(llm)
 

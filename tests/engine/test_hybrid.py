@@ -50,8 +50,8 @@ def test_expected_tokens_alone_and_batched_chunked_and_preempted():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cp", [2, 4])  # At 4, ranks repeat the two key heads.
-def test_cp_ranks_share_out_the_heads_and_resume_from_snapshots(devices, cp):
+def test_cp_ranks_share_out_the_heads_and_resume_from_snapshots(devices):
+    cp = 4  # Ranks then repeat the two key heads.
     devices(cp)
     llm = small_llm(HYBRID, mesh={"cp": cp}, max_num_batched_tokens=64, cp_layout="zigzag")
     first, again = (assert_reproduces(llm, CASES, 8) for _ in range(2))

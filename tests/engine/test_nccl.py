@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from concurrent.futures.process import BrokenProcessPool
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 
 from dsa_jax import LLM
 from dsa_jax.pallas_kernels.common.dispatch import choose_backend
+from dsa_jax.runtime.programs import Programs
 from dsa_jax.sharding import hosts
 from dsa_jax.tools.bench.own_driver import OwnDriver
 from dsa_jax.tools.bench.own_workloads import trace_step
@@ -85,6 +87,24 @@ def rank_reproduces(name, **options):
 )
 def test_expected_tokens_and_logprobs(pair, name, mesh, collective):
     assert all(collective in found for found in pair.run(rank_reproduces, name, mesh=mesh))
+
+
+def rank_counts_traces(folder):
+    """How many programs each of two like engines traces, with a cache that starts empty."""
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_enable_compilation_cache", True)
+    counts = []
+    for _ in range(2):
+        with mock.patch.object(Programs, "trace", autospec=True, side_effect=Programs.trace) as spy:
+            rank_reproduces("nano", mesh={"tp": 2}, background_compilation=False)
+        counts.append(spy.call_count)
+    return counts
+
+
+def test_each_process_runs_the_programs_that_it_has_kept(tmp_path):
+    with contextlib.closing(Ranks(2, GIB, UNTUNED)) as ranks:
+        for first, again in ranks.run(rank_counts_traces, str(tmp_path)):
+            assert first >= 3 and again == 0
 
 
 def rank_rounds(**options):

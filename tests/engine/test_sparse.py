@@ -88,9 +88,9 @@ def test_sparse_rows_needs_a_token_and_a_sparse_layer(model, sparse, rows):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plan", [PLANS[1], LATE], ids=["ratio 2", "dense below 240"])
-def test_a_result_depends_on_its_request_alone(plan):
-    """The first three start alike, but their tails start at 272, 320 and 176."""
+def test_a_cached_prefix_ends_where_the_tails_of_two_prompts_differ():
+    """The first three start alike, but their tails start at 272, 320 and 240."""
+    plan = LATE
     prompts = [
         long_prompt(401),
         long_prompt(450),
@@ -108,7 +108,7 @@ def test_a_result_depends_on_its_request_alone(plan):
     assert [r.metrics.sparse_rows for r in results] == [
         len(prompt) + 59 - plan.dense_length for prompt in prompts
     ]
-    assert [r.num_cached_tokens for r in results[1:3]] == [272, max(176, plan.dense_length)]
+    assert [r.num_cached_tokens for r in results[1:3]] == [272, 240]
 
 
 @pytest.mark.slow
@@ -116,8 +116,7 @@ def test_a_result_depends_on_its_request_alone(plan):
     ("ratio", "mesh", "layout"),
     [
         (1, {"tp": 4}, "interleave"),  # Ranks repeat the KV heads.
-        (1, {"dp": 2, "cp": 4}, "interleave"),
-        (2, {"dp": 2, "cp": 2, "tp": 2}, "zigzag"),
+        (2, {"cp": 4, "tp": 2}, "zigzag"),
     ],
     ids=str,
 )

@@ -107,9 +107,11 @@ def test_a_program_from_the_cache_of_jax_can_be_kept(empty_cache, traced_by):
 TWO_ENGINES = """
 import sys, dsa_jax
 dsa_jax.init_distributed(sys.argv[1], 2, int(sys.argv[2]))
+import jax
 from dsa_jax.runtime import program_store
 from tests.support import *
 
+jax.config.update("jax_enable_compilation_cache", True)  # Joining turns it off on CPUs.
 program_store.PLATFORMS, traced, trace = ("cpu",), [], Programs.trace
 Programs.trace = lambda self, key: traced.append(key) or trace(self, key)
 for _ in range(2):
