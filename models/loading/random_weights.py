@@ -1,7 +1,6 @@
 """Stands in for a checkpoint, so that benchmarks need only a `config.json`."""
 
 import functools
-import itertools
 import zlib
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -21,6 +20,7 @@ from dsa_jax.models.loading.quantize import reader_for
 from dsa_jax.sharding.parameters import Index, Parameter, Tensor, join
 
 _DEVIATION = 0.02
+_FEW_TENSORS = 3
 # Random attention averages its values, and so adds much the same vector to every row. Unless the
 # embedding outweighs that, all rows pick the same experts, and a benchmark reads too few weights.
 _EMBEDDING_DEVIATION_WITH_EXPERTS = 16.0
@@ -56,7 +56,10 @@ class RandomWeights:
 
         def shard(rank: int, device: jax.Device) -> Any:
             seeds = np.array([_seed(tensor.name) for tensor in parameter.tensors_of(rank)])
-            return _shard(seeds, parameter.unnamed, rank, deviation, dtype)
+            # Joined as a checkpoint's are, so that a later update compiles nothing.
+            return join(
+                jax.device_put(_parts(seeds, parameter.unnamed, rank, deviation, dtype), device)
+            )
 
         return parameter.from_shards(mesh, shard)
 
@@ -79,20 +82,22 @@ def _seed(name: str) -> np.uint32:
 
 
 @functools.partial(jax.jit, static_argnames=("parameter", "rank", "deviation", "dtype"))
-def _shard(
+def _parts(
     seeds: UInt[Array, " tensors"], parameter: Parameter, rank: int, deviation: float, dtype: Any
-) -> Any:
+) -> list[Any]:
+    """What a rank holds of each tensor. Many like ones, as experts are, come as one part."""
+
     def held(tensor: Tensor, seed: UInt[Array, ""]) -> Any:
         read = reader_for(
             SimpleNamespace(read=functools.partial(_read, seed, deviation)), parameter, dtype
         )
         return parameter.read_held(read, tensor, rank)
 
-    parts = []
-    for tensor, like in itertools.groupby(parameter.tensors_of(rank)):
-        own, seeds = jnp.split(seeds, [len(list(like))])
-        parts.append(jax.vmap(functools.partial(held, tensor))(own))
-    return join(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), parts))
+    tensors = parameter.tensors_of(rank)
+    if len(tensors) <= _FEW_TENSORS or len(set(tensors)) > 1:
+        return list(map(held, tensors, seeds))
+    together = jax.vmap(functools.partial(held, tensors[0]))(seeds)
+    return [jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), together)]
 
 
 @functools.partial(jax.jit, static_argnames=("deviation", "tensor", "index", "dtype"))

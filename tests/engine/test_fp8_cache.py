@@ -5,7 +5,6 @@ by their typical error, against the error that FP8 itself makes.
 """
 
 import json
-from unittest import mock
 
 import jax
 import numpy as np
@@ -97,7 +96,7 @@ def test_a_draft_after_a_handoff_between_meshes_matches_the_numpy_model(devices)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["hybrid", "qsa"])
-def test_other_families_match_a_float32_cache_of_rounded_values(name):
+def test_other_families_match_a_float32_cache_of_rounded_values(name, monkeypatch):
     def run(**options):
         return generate(small_llm(DATA / name, page_size=32, **options), long_prompt(100), 1)[1]
 
@@ -106,9 +105,9 @@ def test_other_families_match_a_float32_cache_of_rounded_values(name):
 
     found, unrounded = run(**FP8_CACHE), run()
     jax.clear_caches()  # JAX does not know that its traces depend on the patch.
+    monkeypatch.setattr(KVCache, "write", write_rounded)
     try:
-        with mock.patch.object(KVCache, "write", write_rounded):
-            wanted = run()
+        wanted = run()
     finally:
         jax.clear_caches()
     assert_close(found, wanted, unrounded)

@@ -69,7 +69,7 @@ def test_the_published_27b_fits_jaxs_default_share_of_an_h100():
     ("free_gib", "options", "sequences"),
     [
         (72, {}, 384),
-        (50, {}, 256),
+        (44, {}, 256),
         (72, {"max_num_seqs": 256}, 256),
         (72, {"num_pages": 1000}, 256),
         (72, {"draft": DRAFT_8B}, 256),

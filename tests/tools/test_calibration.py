@@ -222,7 +222,7 @@ def test_the_command_overwrites_only_a_plan(capsys):
 def test_a_calibrated_mini_retrieves_what_dense_does():
     mini, sizes = checkpoint("mini"), {"max_model_len": 8024, "num_pages": 1100, "max_num_seqs": 8}
     dense = LLM(mini, **sizes)
-    plan = dense.calibrate(SparseConfig(top_k=256, candidate_blocks=128))
+    plan = dense.calibrate(SparseConfig(top_k=256, candidate_blocks=128, method="standard"))
     planted = [planted_prompts(Tokenizer(mini), 8000, seed) for seed in range(4)]
     prompts, codes = ([x for part in parts for x in part] for parts in zip(*planted, strict=True))
 
