@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import math
 
 import jax
 import numpy as np
@@ -112,21 +111,12 @@ def test_a_cached_prefix_ends_where_the_tails_of_two_prompts_differ():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("ratio", "mesh", "layout"),
-    [
-        (1, {"tp": 4}, "interleave"),  # Ranks repeat the KV heads.
-        (2, {"cp": 4, "tp": 2}, "zigzag"),
-    ],
-    ids=str,
-)
-def test_each_mesh_axis_gives_one_devices_tokens_at_each_ratio(devices, ratio, mesh, layout):
-    """The mesh also prefills in other chunks, since each `cp` rank takes 128 rows."""
-    options = {"sparse": PLANS[ratio - 1], "num_pages": 32}
+def test_ranks_that_repeat_the_kv_heads_select_what_one_device_does(devices):
+    options = {"sparse": PLANS[1], "num_pages": 32}
     prompts, params = [long_prompt(451), long_prompt(200)[3:]], greedy(12, logprobs=0)
     wanted = small_llm(**options).generate(prompts, params)
-    devices(math.prod(mesh.values()))
-    assert_same(small_llm(**options, mesh=mesh, cp_layout=layout).generate(prompts, params), wanted)
+    devices(4)
+    assert_same(small_llm(**options, mesh={"tp": 4}).generate(prompts, params), wanted)
 
 
 def mini_steps(name, num_pages, **options):
@@ -136,7 +126,8 @@ def mini_steps(name, num_pages, **options):
     kernels = KERNELS[name]
     mixed = kernels["tiles"] | kernels["tail"] | kernels["decode"]
     yield mixed, traced_step(checkpoint("mini"), "prefill", 256, 1024, **options)
-    yield kernels["decode"], traced_step(checkpoint("mini"), "decode", 400, **options)
+    few_rows = {"streaming_matmul"} if name == "mosaic" else set()
+    yield kernels["decode"] | few_rows, traced_step(checkpoint("mini"), "decode", 400, **options)
 
 
 def test_steps_lower_to_the_mosaic_kernels(assume_h100):

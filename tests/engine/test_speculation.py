@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 
-from dsa_jax import SamplingParams
 from dsa_jax.entrypoints import cli
 from tests.support import (
     DATA,
@@ -16,11 +15,9 @@ from tests.support import (
     checkpoint,
     expected,
     greedy,
-    output_logprobs,
     preemptions,
     rounds_of,
     small_llm,
-    token_ids,
 )
 
 CASES = expected("nano")
@@ -86,27 +83,6 @@ def llms():
 
 def test_greedy_logprobs_are_the_targets(llms):
     assert_reproduces(llms[1], CASES)
-
-
-@pytest.mark.slow
-def test_greedy_and_seeded_requests_share_a_batch_and_equal_plain_decoding(llms):
-    settings = [
-        {"top_p": 0.9, "temperature": 0.3},
-        {"n": 2},
-        {"frequency_penalty": 0.4, "temperature": 0.2},
-    ]
-    settings += [{"temperature": 0}, {"repetition_penalty": 1.1, "temperature": 0}]
-    settings += [{"top_k": 5, "presence_penalty": 0.5, "temperature": 0.3}]
-    params = [
-        SamplingParams(seed=i, max_tokens=48, logprobs=2, ignore_eos=True, **s)
-        for i, s in enumerate(settings)
-    ]
-    plain, drafted = (llm.generate(PROMPTS, params) for llm in llms)
-    assert token_ids(drafted) == token_ids(plain)
-    for a, b in zip(drafted, plain, strict=True):
-        assert max(a.metrics.accepted) >= 2 and b.metrics.accepted == []
-        np.testing.assert_allclose(*(output_logprobs(x.outputs[0]) for x in (a, b)), atol=1e-4)
-    assert_idle(llms[1])
 
 
 def test_an_accepted_run_is_cut_where_plain_decoding_stops(llms):

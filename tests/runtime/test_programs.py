@@ -31,9 +31,9 @@ def test_sparse_attention_a_draft_and_sampling_need_at_most_40_programs(max_mode
     assert len(programs.all_keys) <= 40
 
 
-@pytest.mark.parametrize(("model", "shallow"), [(QWEN3_8B, 4), (QWEN3_27B, 16)], ids=["8B", "27B"])
+@pytest.mark.parametrize(("model", "shallow"), [(QWEN3_8B, 5), (QWEN3_27B, 20)], ids=["8B", "27B"])
 def test_a_prefill_program_does_not_grow_with_depth(model, shallow):
-    """The shallow model has two dense and two sparse attention layers."""
+    """The shallow model has three sparse layers. With two, the dense ones share their code."""
 
     def equations(layers):
         options = {"sparse": True, "num_pages": 512, "hf_overrides": {"num_hidden_layers": layers}}
