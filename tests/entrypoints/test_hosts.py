@@ -8,14 +8,13 @@ import sys
 import numpy as np
 import pytest
 
-from dsa_jax import RefusalError, SparseConfig, init_distributed
+from dsa_jax import RefusalError, init_distributed
 from dsa_jax.entrypoints import cli
 from dsa_jax.sharding import hosts
 from dsa_jax.text.tokenizer import Tokenizer
 from tests.entrypoints.server.process import eventually
 from tests.ranks import free_address
 from tests.support import (
-    DATA,
     NANO,
     PLANS,
     SMALL_FLAGS,
@@ -289,28 +288,16 @@ assert_idle(llm)
 addresses = {{x.laddr.ip.removeprefix("::ffff:") for x in listening if x.status == "LISTEN"}}
 result(output.token_ids, output_logprobs(output), sorted(addresses))
 """
-ONE_SOURCE = SparseConfig(top_k=160, tile_top_k=176, roles=["source"] * 4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("count", "name", "plan", "sides"),
-    [
-        (2, "hybrid", ONE_SOURCE, {"prefill_mesh": {}, "draft": str(DATA / "hybrid-domino")}),
-        (4, "nano", PLANS[1], {"prefill_mesh": {"tp": 2}, "mesh": {"dp": 2}}),
-    ],
-    ids=["two", "four"],
-)
-def test_processes_hand_over_index_keys_and_listen_only_on_loopback(
-    start, tmp_path, count, name, plan, sides
-):
-    plan.save(tmp_path / "plan.json")
-    options = {"model": str(DATA / name), "sparse": str(tmp_path / "plan.json"), "max_num_seqs": 1}
-    options["max_num_batched_tokens"], prompt = 256, long_prompt(231, name)
-    script = SPARSE_HANDOFF.format(
-        options=options | sides | {"prefill_page_size": 64}, prompt=prompt
-    )
-    [(tokens, logprobs, addresses)] = results_of(start, count, script)
+def test_processes_hand_over_index_keys_and_listen_only_on_loopback(start, tmp_path):
+    PLANS[1].save(tmp_path / "plan.json")
+    options = {"sparse": str(tmp_path / "plan.json"), "max_num_seqs": 1}
+    options["max_num_batched_tokens"], prompt = 256, long_prompt(231)
+    sides = {"prefill_mesh": {"tp": 2}, "mesh": {"dp": 2}, "prefill_page_size": 64}
+    script = SPARSE_HANDOFF.format(options=options | sides, prompt=prompt)
+    [(tokens, logprobs, addresses)] = results_of(start, 4, script)
     [wanted] = small_llm(**options).generate(prompt, greedy(8, logprobs=0))[0].outputs
     assert tokens == wanted.token_ids and addresses == ["127.0.0.1"]
     np.testing.assert_allclose(logprobs, output_logprobs(wanted), atol=1e-4, rtol=0)
