@@ -40,6 +40,8 @@ from tests.support import (
 
 # A card on which a few hundred shared keys pay, so that short prompts show what long ones do.
 SMALL_CARD = Hardware(bytes_per_second=2e10, flops_per_second=2e11, layer_seconds=1e-6)
+# One on which rows cost so little that even a large batch has rounds and bursts.
+WIDE_CARD = Hardware(2e9, flops_per_second=2e12, layer_seconds=1e-6, host_seconds=2e-2)
 EVERY_AXIS = {"dp": 2, "cp": 2, "tp": 2}
 SOURCES = dataclasses.replace(FAST_PLAN, roles=["source"] * 4)
 ALTERNATING = "hybrid, with attention in every second layer"
@@ -262,8 +264,7 @@ def build(setup, folder):
     pages = (512 + 128 * seats) // sizes.get("page_size", 16)
     options = sizes | setup.options | {"num_pages": pages, "max_num_seqs": seats}
     options |= {"mesh": setup.mesh, "prefill_mesh": setup.prefill_mesh, "max_model_len": 512}
-    # With a slower host, even a large batch has bursts.
-    with costs_of(SMALL_CARD._replace(host_seconds=1e-2) if setup.seats > 4 else SMALL_CARD):
+    with costs_of(WIDE_CARD if setup.seats > LARGE_BATCH else SMALL_CARD):
         draft = setup.draft and DATA / setup.draft
         return small_llm(folder, sparse=setup.sparse or False, draft=draft, **options)
 
