@@ -33,6 +33,7 @@ class Runner:
 
     def __init__(self, models: Models, programs: Programs) -> None:
         self.programs, self.config, self.mesh = programs, programs.config, programs.mesh
+        self._runs_on_several_cpus = sum(x.platform == "cpu" for x in self.mesh.local_devices) > 1
         self.use(models)
         weakref.finalize(self, programs.queue.close)
         self._allocate()
@@ -76,6 +77,9 @@ class Runner:
     def step(self, bucket: Bucket, batch: Int[np.ndarray, "ranks N"]) -> StepOutput:
         """While the same sequences decode, the batch stays the same and is not copied again."""
         watch.count_joint_call()
+        if self._runs_on_several_cpus:
+            # With over 32 launches queued, XLA's CPU threads deadlock in a collective.
+            jax.block_until_ready(self.seats)
         if self._last_batch is None or not np.array_equal(batch, self._last_batch[0]):
             self._last_batch = batch, self._to_devices(batch)
         arguments, ngrams = (self._weights, self.caches, self.seats, self._last_batch[1]), ()

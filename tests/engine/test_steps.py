@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from dsa_jax import SamplingParams
+from dsa_jax.runtime.buckets import Bucket
 from tests.support import (
     assert_idle,
     assert_same,
@@ -65,3 +66,18 @@ def test_a_steady_step_uploads_nothing_and_passes_few_arrays(settings):
     assert len(calls) == (10 if params.temperature == 0 else 20)
     assert not any(isinstance(x, np.ndarray) for arrays in calls for x in arrays)
     assert max(map(len, calls)) <= 16
+
+
+def test_a_mesh_of_cpus_ends_each_step_before_it_gets_the_next():
+    """Bursts would otherwise queue so many launches that XLA deadlocks."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        llm, were_ready = small_llm(mesh={"tp": 4}), []
+        llm.generate([[5]], greedy(2))
+        compiled = llm._engine.runner.programs.compiled
+
+        def spy_on(program):
+            return lambda *args: were_ready.append(args[2].is_ready()) or program(*args)
+
+        compiled |= {key: spy_on(x) for key, x in compiled.items() if isinstance(key, Bucket)}
+        llm.generate([[5]], greedy(40))
+    assert len(were_ready) == 40 and all(were_ready)
