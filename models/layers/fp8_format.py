@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE
@@ -43,14 +44,18 @@ class Fp8Format:
         if self.stored is not None:
             return name in self._stored_names
         module = name.removesuffix(".weight")
-        return not any(_names_module(entry, module) for entry in self.ignored)
+        (names, patterns), parts = self._ignored, module.split(".")
+        runs = itertools.combinations(range(len(parts) + 1), 2)
+        is_named = any(".".join(parts[first:last]) in names for first, last in runs)
+        return not is_named and not any(re.match(pattern, module) for pattern in patterns)
+
+    @functools.cached_property
+    def _ignored(self) -> tuple[frozenset[str], list[str]]:
+        """The entries that name a run of a module's parts, and those that are patterns."""
+        patterns = [x for x in self.ignored if x.startswith(PATTERN_PREFIX)]
+        names = frozenset(self.ignored).difference(patterns)
+        return names, [x.removeprefix(PATTERN_PREFIX) for x in patterns]
 
     @functools.cached_property  # With experts there are tens of thousands.
     def _stored_names(self) -> frozenset[str]:
         return frozenset(self.stored or ())
-
-
-def _names_module(entry: str, module: str) -> bool:
-    if entry.startswith(PATTERN_PREFIX):
-        return re.match(entry.removeprefix(PATTERN_PREFIX), module) is not None
-    return f".{entry}." in f".{module}."
