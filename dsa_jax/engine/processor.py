@@ -23,7 +23,7 @@ type Prompt = str | collections.abc.Sequence[int] | np.ndarray | Mapping[str, An
 
 
 class Processor:
-    """It shares no state with the engine, so any thread can use it while the engine steps.
+    """Makes requests. It shares no state with the engine, so any thread can use it at any time.
 
     Attributes:
         reasoning_parser: If set, structured output starts after the model's reasoning.

@@ -11,7 +11,7 @@ _PROBE_GAPS = (64, 128, 256)  # Steps without the draft before it is tried again
 
 
 class RoundSizes:
-    """Its choices depend only on the order of its calls, so that a run can be repeated."""
+    """Tracks how often proposals are accepted. It reads no clock, so that a run can be repeated."""
 
     def __init__(self) -> None:
         self._accepted = self._rejected = 0.0  # A round rejects one proposal at most.

@@ -194,7 +194,7 @@ class Sequence:
         return self._detokenize(len(self.token_ids)).stable_text
 
     def output(self) -> CompletionOutput:
-        """Its results so far, which later tokens do not change."""
+        """The results so far, which later tokens do not change."""
         token_ids, logprobs, total = self.token_ids[self.prompt_len :], None, None
         if self.params.logprobs is not None:
             logprobs, known = self.logprobs[: len(token_ids)], len(self._own_logprobs)

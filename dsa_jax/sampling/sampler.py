@@ -58,7 +58,7 @@ def _unless_broken(tokens: Int[Array, " B"], largest: Float[Array, " B"]) -> Int
 
 
 def _noise(stream: UInt[Array, " 3"], position: Int[Array, ""], size: int) -> Float[Array, " V"]:
-    """It depends on the request and the position alone: never on the batch, or on preemption."""
+    """Gumbel noise from the request and the position alone, and never from the batch."""
     key = jax.random.wrap_key_data(stream[:2], impl="threefry2x32")
     key = jax.random.fold_in(jax.random.fold_in(key, stream[2]), position)
     return jax.random.gumbel(key, (size,), jnp.float32)

@@ -20,7 +20,7 @@ from dsa_jax.models.transformer import Transformer
 
 
 class Draft(nnx.Module):
-    """It has no embedding or LM head of its own, and borrows the target's."""
+    """A draft model, which borrows the target's embedding and LM head."""
 
     def __init__(
         self, weights: Weights, config: DraftConfig, project_vocabulary: ProjectVocabulary

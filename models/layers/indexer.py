@@ -54,7 +54,7 @@ class IndexerSpec(Protocol):
     def build(self, weights: Weights) -> Indexer: ...
 
     def cache_shapes(self, sizes: CacheSizes) -> Any:
-        """Its pages, with one head for each `tp` rank."""
+        """The indexer's pages, with one head for each `tp` rank."""
 
     def workspace_per_row(self, mesh: MeshShape) -> int:
         """As for a mixer, but without the scores, which have a budget of their own."""

@@ -48,7 +48,7 @@ class Segment:
         return dataclasses.replace(self, joined=joined, spans=Spans.of(joined or self.rows))
 
     def take[T](self, tree: T) -> T:
-        """Its rows of arrays that have all of the step's rows."""
+        """This segment's rows of arrays that have all of the step's rows."""
         return jax.tree.map(lambda x: x[: len(self.rows.lengths)], tree)
 
 
