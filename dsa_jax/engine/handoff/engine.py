@@ -63,7 +63,7 @@ class SplitEngine(Engine):
         self._prefilling = executor.launch(self.prefill_runner, step)
 
     def _can_read_prefill(self) -> bool:
-        """Whether the prefill step has ended. This is asked once for each decoding step or burst."""
+        """Whether the prefill step has ended. Each decoding step or burst asks once."""
         return self._prefilling is not None and self._prefilling.is_ready()
 
     def _hand_over_all(self) -> bool:
