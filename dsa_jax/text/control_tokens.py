@@ -1,8 +1,9 @@
 """Keeps a user's text from becoming a control token on its way through a chat template.
 
 Where a user's string spells a control token, `escape` swaps its first character for a code that
-templates pass on untouched. Any control token in the rendered prompt is then the template's own.
-`encode` gives those their ids, and tokenizes the rest, with the codes undone, as plain text.
+templates pass on untouched. Where it may start one, `escape` puts a code after the bracket. Any
+control token in the rendered prompt is then the template's own. `encode` gives those their ids,
+and tokenizes the rest, with the codes undone, as plain text.
 """
 
 import copy
@@ -17,6 +18,7 @@ from dsa_jax.errors import RefusalError
 from dsa_jax.text.vocabulary import encode_text
 
 TAG = re.compile(r"<.+>|\[.+\]")
+_SHORT_TAGS = re.compile(r"(?=(<+[^<>]{1,64}>|\[[^\[\]]{0,64}\]))")  # They may overlap.
 
 
 class ControlTokens:
@@ -43,18 +45,19 @@ class ControlTokens:
         self._special = {token.content for token in self._tokens.values() if token.special}
         self._control = re.compile(_any_of(texts))
 
-        # A template can complete a tag: it may write `<function=` + name + `>`, and it may trim.
+        # A template can complete a tag. It may write `<function=` + name + `>`, trim, or delete
+        # `/think` from between two halves. The tags that it names itself, it may be looking for.
         tags = [text for text in texts if TAG.fullmatch(text)]
-        self._tag_starts = {tag[:n] for tag in tags for n in range(1, len(tag))}
+        named = _any_of(set(_SHORT_TAGS.findall(template_text)))
+        self._tag_start = re.compile(f"(?=(?:{_any_of({x[0] for x in tags})}))(?!{named}).")
         self._tag_ends = tuple({tag[n:] for tag in tags for n in range(1, len(tag))})
-        self._longest_tag = max(map(len, tags), default=0)
 
         # Digits survive `tojson`, `trim` and changes of case. No user can guess these.
-        self._mark = unguessable_digits()
+        self._mark, self._wedge = unguessable_digits(), unguessable_digits()
         self._code = re.compile(rf"{self._mark}([0-9]{{7}})")
 
     def escape(self, text: str, allowed: Collection[str] = ()) -> str:
-        """`text` without any control token in it, or a part of one at either end.
+        """`text` without any control token in it, or parts that a template could join into one.
 
         Tags in `allowed` are left as they are, unless they are special tokens.
         """
@@ -66,21 +69,19 @@ class ControlTokens:
                 places.add(match.start())
             match = self._control.search(text, match.start() + 1)  # Tokens can overlap.
 
-        start, end = len(text) - len(text.lstrip()), len(text.rstrip())
+        start = len(text) - len(text.lstrip())
         if text.startswith(self._tag_ends, start):
             places.add(start)
-        last_places = range(max(end - self._longest_tag, 0), end)
-        places.update(place for place in last_places if text[place:end] in self._tag_starts)
 
         pieces, done = [], 0
         for place in sorted(places):
             pieces.append(f"{text[done:place]}{self._mark}{ord(text[place]):07}")
             done = place + 1
-        return "".join(pieces) + text[done:]
+        return self._tag_start.sub(rf"\g<0>{self._wedge}", "".join(pieces) + text[done:])
 
     def unescape(self, text: str) -> str:
         """Undoes `escape`."""
-        return self._code.sub(lambda match: chr(int(match[1])), text)
+        return self._code.sub(lambda match: chr(int(match[1])), text.replace(self._wedge, ""))
 
     def encode(self, prompt: str) -> list[int]:
         """The ids of a prompt that a template rendered from escaped strings."""

@@ -63,6 +63,25 @@ def test_strings_cannot_join_into_a_control_token(tmp_path):
         assert tokenizer.decode(ids) == f"<{''.join(x.strip() for x in kwargs.values())}>"
 
 
+@pytest.mark.parametrize("deleted", ["/think", "<image>", "<<SYS>>", "[x]"])
+@pytest.mark.parametrize("deletion", ["replace('{}', '')", "split('{}') | join"])
+def test_deleting_from_a_message_joins_no_control_token(tmp_path, deletion, deleted):
+    template = "<|im_start|>{{ messages[0].content." + deletion.format(deleted) + " }}"
+    tokenizer, token = make_tokenizer(tmp_path, chat_template=template), "<|im_end|>"
+    for place in range(len(token) + 1):
+        content = f"a{token[:place]}{deleted}{token[place:]}"
+        ids = tokenizer.encode_chat([USER | {"content": content}], {})
+        assert added_ids(ids) == [START], content
+        assert tokenizer.decode(ids) == f"a{token}"
+
+
+def test_a_template_can_rewrite_a_bracket(tmp_path):
+    template = "{{ messages[0].content.replace('<', '&lt;') }}"
+    tokenizer = make_tokenizer(tmp_path, chat_template=template)
+    ids = tokenizer.encode_chat([USER | {"content": "a <b> <"}], {})
+    assert tokenizer.decode(ids) == "a &lt;b> &lt;"
+
+
 @pytest.mark.parametrize(
     ("role", "tag", "is_token"),
     [
