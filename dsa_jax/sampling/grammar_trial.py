@@ -6,6 +6,7 @@ Compiling takes the same work whatever the vocabulary, so a stand-in for it is e
 import functools
 import itertools
 import os
+import sys
 import time
 import types
 from collections.abc import Mapping
@@ -73,4 +74,5 @@ def _stand_in(vocab_size: int, added: AddedTokens) -> LLTokenizer:
 
 if __name__ == "__main__":
     os.nice(10)  # On a busy host, the requests that are running come first.
+    sys.setrecursionlimit(50_000)  # A chain of rules is measured by recursion.
     serve(try_grammar, STACK_MIB)

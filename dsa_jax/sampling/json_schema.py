@@ -13,17 +13,23 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from dsa_jax.errors import RefusalError
+from dsa_jax.sampling.schema_width import width_of
 from dsa_jax.text.tool_schemas import resolve
 
 type Schema = dict[str, Any]
 
 # The time for a mask grows with the square of this number.
 MAX_OPTIONAL_PROPERTIES = 1024
+# llguidance multiplies out the options that a schema intersects, which `width_of` does not follow.
+MAX_SYMBOLS_IF_INTERSECTING = 20_000
 
 _HOLD_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalItems")
+_DESCRIBE_MEMBERS = {"type", "required", "properties", "patternProperties", "additionalProperties"}
+_DESCRIBE_MEMBERS |= {"items", "prefixItems", "minItems", "maxItems"}
+_DESCRIBE_MEMBERS |= {"minProperties", "maxProperties"}
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _FORMATS = (
     *("date-time", "date", "time", "duration"),
@@ -85,6 +91,29 @@ def adapt(root: Schema) -> None:
         _round_bounds_inward(schema)
         if "discriminator" in schema and isinstance(schema.get("oneOf"), list):
             schema["oneOf"] = [_revealed(option, root) for option in schema["oneOf"]]
+    _check_intersections(root)
+
+
+def _check_intersections(root: Schema) -> None:
+    parts = list(subschemas(root))
+    if any(map(_intersects, parts)) and any("anyOf" in x or "oneOf" in x for x in parts):
+        limits = LLParserLimits(
+            max_grammar_size=MAX_SYMBOLS_IF_INTERSECTING,
+            initial_lexer_fuel=20_000_000,
+            precompute_large_lexemes=False,
+        )
+        if _matcher(root, limits).get_error().startswith("grammar size"):
+            raise RefusalError(
+                "it has options, combines schemas (with allOf, or keywords beside $ref, anyOf or "
+                f"oneOf), and expands to more than {MAX_SYMBOLS_IF_INTERSECTING:,} symbols"
+            )
+
+
+def _intersects(schema: Schema) -> bool:
+    """Whether a value must fit several schemas at once."""
+    count = len(schema["allOf"]) if isinstance(schema.get("allOf"), list) else 0
+    count += len(schema.keys() & {"$ref", "anyOf", "oneOf"})
+    return count + bool(schema.keys() & _DESCRIBE_MEMBERS) > 1
 
 
 def _revealed(option: Any, root: Schema) -> Any:
@@ -106,6 +135,7 @@ def enforceable_part(root: Schema) -> Schema:
             schema["anyOf"] = schema.pop("oneOf")
     with contextlib.suppress(RefusalError):
         adapt(root)
+        width_of(root)
         if not _matcher(root).is_error():
             return root
     kept = ["x-guidance", "type"] if root.get("type") in ("object", "array") else ["x-guidance"]
@@ -206,8 +236,9 @@ def _readings(number: float) -> set[Fraction]:
     return {Fraction(text)} | as_integer
 
 
-def _matcher(schema: Schema) -> LLMatcher:
-    return LLMatcher(_bytes(), json.dumps({"grammars": [{"json_schema": schema}]}), log_level=0)
+def _matcher(schema: Schema, limits: LLParserLimits | None = None) -> LLMatcher:
+    source = json.dumps({"grammars": [{"json_schema": schema}]})
+    return LLMatcher(_bytes(), source, log_level=0, limits=limits)
 
 
 @functools.cache

@@ -9,26 +9,30 @@ import dataclasses
 import functools
 import graphlib
 import json
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from dsa_jax.errors import RefusalError
+from dsa_jax.sampling.expressions import Expression, Part, Runs, Widths, parse
 
-# One row of the parser can hold all of these, in a time that grows with their square.
 MAX_SYMBOLS = 65_536
 MAX_ALTERNATIVES = 5000
+MAX_WIDTH = 16_000
+# Where rows can grow, a run is in one row once for each position at which its rule may have begun.
+MAX_RUN_IF_GROWING = 100
 
 _TOKEN = re.compile(
     r"""
       (?P<comment> (?:\#|//)[^\n]* )
-    | (?P<string> "(?:\\.|[^"\\])*+"i? )
-    | (?P<regex> /(?:\\.|[^/\\])++/ )
+    | (?P<string> "(?:\\.|[^"\\])*+" (?: i | \s*\.\.\s*"(?:\\.|[^"\\])*+" )? )
+    | (?P<regex> /(?:\\.|[^/\\])++/[imslux]* )
     | (?P<json> %(?:json|regex|llguidance)[ \t\r\n]* )
     | (?P<subgrammar> %lark | @ )
     | (?P<head> ^[ \t]*[!?]?[\w-]+ )
     | (?P<word> [\w-]+ | <[^<>\s]+> )
-    | (?P<operator> ::? | [|?*+(\[{~] )
+    | (?P<operator> ::? | [|?*+()\[\]] | \{[\d,\s]*\} | ~(?:[ \t]*\d+)? )
     """,
     re.VERBOSE | re.MULTILINE,
 )
@@ -50,12 +54,16 @@ class Shape:
         alternatives: How many its rules have.
         literal_characters: The length of its fixed texts.
         regex_branches: The groups and optional parts of its regular expressions.
+        optional_run: In one terminal, the most optional parts that come right after another.
+        width: The most items that its rules add in one step of the parser.
     """
 
     can_grow: bool = False
     alternatives: int = 0
     literal_characters: int = 0
     regex_branches: int = 0
+    optional_run: int = 0
+    width: int = 0
 
 
 def count_branches(regex: str) -> int:
@@ -74,27 +82,91 @@ def tokens_of(lark: str) -> Iterator[Token]:
             yield Token(kind, match[0].lstrip(" \t!?") or "?", *match.span())
 
 
-def shape_of(tokens: list[Token]) -> Shape:
-    """Refuses a grammar whose rules are past the limits. Its JSON schemas are not looked into."""
+def shape_of(tokens: list[Token], schema_widths: Mapping[int, int]) -> Shape:
+    """Refuses a grammar whose rules are past the limits.
+
+    Args:
+        schema_widths: The parser items of each `%json`, by its start.
+    """
     definitions, is_understood = _definitions(tokens)
     terminals = {name: body for name, body in definitions.items() if name.isupper()}
     rules = {name: body for name, body in definitions.items() if not name.isupper()}
     in_rules = [token for body in rules.values() for token in body]
-    operators = collections.Counter(x.value for x in in_rules if x.kind == "operator")
-    if len(in_rules) > MAX_SYMBOLS or operators["|"] > MAX_ALTERNATIVES:
+    operators = collections.Counter(x.value[0] for x in in_rules if x.kind == "operator")
+    symbols = len(in_rules) - operators[")"] - operators["]"]
+    if symbols > MAX_SYMBOLS or operators["|"] > MAX_ALTERNATIVES:
         raise RefusalError(
-            f"its rules have {len(in_rules):,} symbols and {operators['|']:,} alternatives, and "
+            f"its rules have {symbols:,} symbols and {operators['|']:,} alternatives, and "
             f"the most are {MAX_SYMBOLS:,} and {MAX_ALTERNATIVES:,}: write long lists as terminals"
         )
     # Two repetitions can split a text in many ways, and a counted one is made of several.
     repeats = operators["*"] + operators["+"] + 2 * (operators["{"] + operators["~"])
+    parsed = {name: _parse(body, schema_widths) for name, body in definitions.items()}
+    parsed_rules = {name: parsed[name] for name in rules}
+    can_grow = not is_understood or repeats > 1 or _is_recursive(rules)
+    _check_width(parsed_rules, is_understood)
+    if can_grow:
+        _check_runs_of_rules(parsed_rules)
+    runs = Runs(parsed)
+    lexemes = [parsed[name] for name in terminals]
+    lexemes += [_parse([x], {}) for x in in_rules if x.kind == "regex"]
     return Shape(
-        can_grow=not is_understood or repeats > 1 or _is_recursive(rules),
+        can_grow=can_grow,
+        width=_width(parsed_rules, is_understood, lambda _: 0)[1],
+        optional_run=max((runs.of(x).length for x in lexemes), default=0),
         alternatives=len(rules) + operators["|"],
         literal_characters=sum(len(x.value) for x in tokens if x.kind in ("string", "regex")),
         regex_branches=_most_branches(terminals)
         + sum(count_branches(x.value) for x in in_rules if x.kind == "regex"),
     )
+
+
+def _parse(body: list[Token], schema_widths: Mapping[int, int]) -> Expression:
+    """The value of a `%json` becomes its width."""
+    return parse((x.kind, schema_widths.get(x.start, x.value)) for x in body)
+
+
+def _check_width(rules: dict[str, Expression], is_understood: bool) -> None:
+    held, added = _width(rules, is_understood, lambda x: x.value if x.kind == "%json" else 0)
+    # Each item that is added is compared with all that are held.
+    if (width := math.isqrt(held * added)) > MAX_WIDTH:
+        raise RefusalError(
+            f"its rules can have {width:,} parser items at one position, and the most is "
+            f"{MAX_WIDTH:,}: write long lists and runs of optional parts as terminals"
+        )
+
+
+def _width(
+    rules: dict[str, Expression], is_understood: bool, weigh: Callable[[Part], int]
+) -> tuple[int, int]:
+    """How many items one step of the parser can hold, and how many it can add with repeats."""
+    parts = [part for rule in rules.values() for part in _parts(rule)]
+    in_all = sum(map(len, rules.values())) + sum(
+        1 + weigh(x) + x.items_for_operator + (len(x.value) if x.kind == "group" else 0)
+        for x in parts
+    )
+    predictions = sum(len(rules.get(x.value, ())) for x in parts if x.kind == "word")
+    widest = Widths(rules, weigh).widest() if is_understood else math.inf
+    return int(min(widest, in_all)), int(min(widest, in_all + predictions))
+
+
+def _parts(expression: Expression) -> Iterator[Part]:
+    for sequence in expression:
+        for part in sequence:
+            yield part
+            if part.kind == "group":
+                yield from _parts(part.value)
+
+
+def _check_runs_of_rules(rules: dict[str, Expression]) -> None:
+    runs = Runs(rules)
+    for name, rule in rules.items():
+        for group in [rule, *(x.value for x in _parts(rule) if x.kind == "group")]:
+            if (length := max(map(runs.longest_in, group))) > MAX_RUN_IF_GROWING:
+                raise RefusalError(
+                    f"the rule {name} has {length:,} optional parts in a row, and with recursion "
+                    f"or several repetitions the most is {MAX_RUN_IF_GROWING}"
+                )
 
 
 def _definitions(tokens: list[Token]) -> tuple[dict[str, list[Token]], bool]:

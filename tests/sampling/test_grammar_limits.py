@@ -8,11 +8,12 @@ import pytest
 from dsa_jax import RefusalError
 from dsa_jax.common.limited_process import Limits
 from dsa_jax.protocol.tools import ToolUse
-from dsa_jax.sampling import grammar
+from dsa_jax.sampling import grammar, grammar_source
 from dsa_jax.sampling.masks import RuleState
 from tests.sampling.support import Grammars, allowed
 
 AMBIGUOUS = "start: s\ns: s s | s s s | /[a-z ]/"
+MANY_RUNS = "start: " + " | ".join(f"/{'a?' * 2500}{i}/" for i in range(20))
 
 
 def chain(length):
@@ -22,6 +23,16 @@ def chain(length):
         for i in range(length)
     }
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+
+
+def overlapping(count, prefix="b"):
+    """Objects that only their second property tells apart."""
+    members = ({"a": {"type": "integer"}, f"{prefix}{i}": {"type": "null"}} for i in range(count))
+    return {"anyOf": [{"type": "object", "properties": x} for x in members]}
+
+
+def behind_a_prefix(schema):
+    return {"type": "array", "prefixItems": [{"const": "prefix"}, schema], "minItems": 2}
 
 
 def labels(count):
@@ -38,9 +49,10 @@ def test_a_deep_schema_works(grammars):
     [
         ({"json": chain(10_000)}, "nests too deeply"),
         ({"grammar": f"start: %json {json.dumps(chain(10_000))}"}, "nests too deeply"),
-        ({"grammar": "root ::= " + "(" * 5000 + '"a"' + ")" * 5000}, "recursion depth"),
-        ({"regex": "a?" * 50_000}, "more than 64 MiB"),
-        ({"json": {"type": "string", "pattern": "^" + "a?" * 50_000 + "$"}}, "MiB|budget"),
+        ({"grammar": "root ::= " + "(" * 30_000 + '"a"' + ")" * 30_000}, "recursion depth"),
+        ({"regex": "a?" * 50_000}, "49,999 optional parts"),
+        ({"grammar": MANY_RUNS}, "more than 64 MiB"),
+        ({"json": {"type": "string", "pattern": "^" + "a?" * 50_000 + "$"}}, "49,999 optional"),
         ({"json": {"properties": dict.fromkeys(map(str, range(1025)), True)}}, "1,025 optional"),
         ({"grammar": 'start: "a" b\nb: ' + '"b" | ' * 9000 + '"c"'}, "9,000 alternatives"),
         ({"grammar": 'start: "a" p::0\np::_: p::incr([0:40]) | "b"'}, "parameters"),
@@ -66,6 +78,77 @@ def test_fixed_text_of_any_length_costs_one_token_at_a_time(grammars, form):
     assert grammars.sample(grammars.start(**form), random.Random(0), max_tokens=20) is None
 
 
+WORDS = " | ".join(f'"w{i}"' for i in range(1000))
+RULES = "\n".join(f'r{i}: "b" ' + '"a"? ' * 1000 for i in range(10))
+DOUBLED = "\n".join(f"T{i}: T{i + 1} T{i + 1}" for i in range(13))
+NESTED = [{"properties": {"x": overlapping(100, f"b{i}_")}} for i in range(10)]
+
+
+@pytest.mark.parametrize(
+    ("form", "cause"),
+    [
+        ({"grammar": 'start: "prefix" ' + '"a"? ' * 30_000}, "parser items"),
+        ({"grammar": 'start: "prefix" ' + '["a"] ' * 10_000}, "parser items"),
+        ({"grammar": f'start: "prefix" {"w? " * 1000}\nw: {WORDS}'}, "parser items"),
+        ({"grammar": f"start: {' | '.join(f'r{i}' for i in range(10))}\n{RULES}"}, "parser items"),
+        ({"grammar": 'start: "0"* x\nx: "0"* "prefix" ' + '"a"? ' * 101}, "101 optional parts"),
+        ({"grammar": f'start: "prefix" T0\n{DOUBLED}\nT13: "a"?'}, "8,191 optional parts"),
+        ({"grammar": 'start: "prefix" /' + "a*" * 5000 + "b/"}, "4,999 optional parts"),
+        ({"regex": "prefix" + "a?" * 5000}, "4,999 optional parts"),
+        ({"regex": "prefix" + "(?:[ab]|)" * 5000}, "4,999 optional parts"),
+        ({"regex": "prefix" + r"\x61?[[ab]c]?" * 2500}, "4,999 optional parts"),
+        ({"regex": "(?x)prefix" + "a? # or not\n" * 5000}, "4,999 optional parts"),
+        ({"grammar": 'start: "prefix" T\nT: ' + "/a/i? " * 5000 + '"b"'}, "4,999 optional parts"),
+        ({"grammar": 'start: "prefix" T\nT: ' + '(~"b") ' * 5000}, "4,999 optional parts"),
+        ({"json": {"anyOf": [{"required": [f"r{i}"]} for i in range(2000)]}}, "overlap"),
+        ({"json": {"anyOf": [{"items": {"const": i}} for i in range(400)]}}, "overlap"),
+        ({"regex": "prefix" + "(a{0,2})" * 5000}, "4,999 optional parts"),
+        ({"json": behind_a_prefix(overlapping(1000))}, "overlap in 15,000"),
+        ({"json": behind_a_prefix({"anyOf": NESTED})}, "overlap in 15,000"),
+        ({"grammar": f'start: "prefix" %json {json.dumps(overlapping(1000))}'}, "overlap"),
+        ({"json": behind_a_prefix({"allOf": [overlapping(40, x) for x in "bc"]})}, "expands"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_form_whose_later_masks_would_be_slow_is_refused(grammars, form, cause):
+    with pytest.raises(RefusalError, match=cause):
+        grammars.start(**form)
+
+
+def test_wider_rules_get_fewer_items_in_a_mask():
+    def most_items(count):
+        form = {"regex": None, "choice": None, "grammar": "start: " + '"a"? ' * count + '"b"'}
+        return grammar_source.budget_for(grammar_source.translate(form)[1])["step_max_items"]
+
+    assert [most_items(x) for x in (10, 333, 3333)] == [750_000, 500_000, 50_000]
+
+
+def test_many_optional_parts_that_do_not_meet_work(grammars):
+    assert grammars.accepts("b" * 3500, regex="a?b" * 3500)
+    links = "\n".join(f'r{i}: "a" r{i + 1}?' for i in range(1500))
+    assert grammars.accepts("aaa", grammar=f'start: r0\n{links}\nr1500: "b"')
+
+
+def test_many_objects_that_begin_with_a_tag_work(grammars):
+    def call(i):
+        members = {"name": {"const": f"f{i}"}, "arguments": overlapping(1, f"b{i}_")}
+        return {"type": "object", "properties": members, "required": list(members)}
+
+    schema = {"anyOf": [call(i) for i in range(1024)]}
+    assert grammars.accepts('{"name": "f1023", "arguments": {"a": 1}}', json=schema)
+
+
+def test_a_loose_tool_whose_options_overlap_too_much_is_still_called(tmp_path):
+    grammars = Grammars(tmp_path, chat_template="<tool_call>")
+    function = {
+        "name": "f",
+        "parameters": {"type": "object", "properties": {"x": overlapping(600)}},
+    }
+    tools = ToolUse.of([{"function": function}], "required", parallel=False)
+    call = '<tool_call>\n{"name": "f", "arguments": {"x": {"a": 1}}}\n</tool_call>'
+    assert grammars.accepts(call, grammar=tools.output_form(grammars.tokenizer, None).grammar)
+
+
 def run_until_dead_end(grammars, state, text):
     for count, token in enumerate(grammars.tokenizer.encode(text)):
         allowed(state)
@@ -83,7 +166,7 @@ def run_until_dead_end(grammars, state, text):
         {"grammar": 'start: a\nT: "t"\n%import common.WS a: a a a | a a | /[a-z]/'},
         {"grammar": "start: (((/[a-z]/+)+)+)+"},
         {"grammar": "root ::= s\ns ::= s s s | s s | [a-z ]"},
-        {"regex": "q{9}" + "q?" * 5000},
+        {"regex": "q{9}" + "q?" * 2000},
     ],
     ids=["Lark", "padded", "hidden", "repeats", "GBNF", "regex"],
 )
@@ -95,7 +178,7 @@ def test_a_mask_past_its_budget_fails_at_the_same_token_every_time(grammars, for
 
 
 def test_a_sequence_that_exhausts_a_shared_lexer_does_not_take_others_with_it(grammars):
-    culprit = grammars.start(regex="z+|q{9}" + "q?" * 5000)
+    culprit = grammars.start(regex="z+|q{9}" + "q?" * 2000)
     running, waiting = RuleState(culprit.rules), RuleState(culprit.rules)
     assert run_until_dead_end(grammars, running, "zz") is None
     assert run_until_dead_end(grammars, culprit, "q" * 20) is not None
