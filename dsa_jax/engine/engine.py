@@ -209,6 +209,7 @@ class Engine:
                 if not self._live:
                     for runner in self.runners:
                         runner.programs.queue.set_spare_time(True)
+                self._busy = False  # Here too, since Ctrl-C can strike inside `finally`.
                 return result
             finally:
                 self._busy = False

@@ -126,7 +126,11 @@ class Runner:
 
     def to_host[T](self, tree: T) -> T:
         """Waits for results of which each device has a full copy."""
-        return jax.device_get(tree)
+        try:
+            return jax.device_get(tree)
+        except KeyboardInterrupt:
+            jax.device_get(tree)  # A copy that ends during Python's shutdown aborts the process.
+            raise
 
     def _program(self, key: ProgramKey) -> Any:
         if key not in self.programs.compiled:
