@@ -1,7 +1,6 @@
 """The dialect of /v1/chat/completions: its body, and its replies as renderings of events."""
 
 import functools
-import hashlib
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -10,15 +9,17 @@ from pydantic import SkipValidation
 from dsa_jax.engine.processor import Processor, Prompt
 from dsa_jax.errors import RefusalError
 from dsa_jax.outputs import CompletionOutput, RequestOutput
+from dsa_jax.protocol.choices import ChoicesReply
 from dsa_jax.protocol.events import Call, End, Event, Reasoning, Text
 from dsa_jax.protocol.logprobs import ChatLogprobs
-from dsa_jax.protocol.reply import Reply
 from dsa_jax.protocol.reply_parser import ReplyParser, ReplyRules
 from dsa_jax.protocol.requests import OpenAIRequest, RequestDefaults
 from dsa_jax.protocol.tools import ToolUse, custom_input
-from dsa_jax.sampling_params import StructuredOutputsParams
+from dsa_jax.sampling_params import SamplingParams, StructuredOutputsParams
 from dsa_jax.text.reasoning import reasoning_after
 from dsa_jax.text.tags import REPLY_TAGS
+
+type Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _OMIT_NONE = pydantic.Field(exclude_if=lambda value: value is None)
 
@@ -33,9 +34,7 @@ class ChatRequest(OpenAIRequest, frozen=True):
     chat_template_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: Effort | None = None
     tools: list[dict[str, Any]] = pydantic.Field(default_factory=list)
     tool_choice: SkipValidation[str | dict[str, Any]] = "auto"
     parallel_tool_calls: bool = True
@@ -59,6 +58,20 @@ class ChatRequest(OpenAIRequest, frozen=True):
         tools = [{"type": "function", "function": function} for function in self.functions]
         choice = self.function_call
         return ToolUse.of(tools, choice if isinstance(choice, str) else {"function": choice}, False)
+
+    def reply_rules(
+        self, processor: Processor, params: SamplingParams, result: RequestOutput
+    ) -> ReplyRules:
+        """How to parse the outputs of `result`. `params` are from `to_sampling_params`."""
+        tokenizer, tools = processor.require_tokenizer("chat"), self.tool_use
+        reasons = processor.reasoning_parser is not None
+        return ReplyRules(
+            reasoning=reasoning_after(tokenizer, result.prompt_token_ids) if reasons else None,
+            tools=tools.schemas,
+            parallel=tools.parallel,
+            grammar=tools.grammar_kind(has_form=params.structured_outputs is not None),
+            shows_special=not params.skip_special_tokens,
+        )
 
     def _default_sampling(self, processor: Processor) -> dict[str, Any]:
         # Tags that are special tokens would be missing from the text, and could not be parsed.
@@ -153,22 +166,15 @@ class ChatChunkChoice(pydantic.BaseModel):
     finish_reason: str | None = None
 
 
-class ChatReply(Reply[ChatRequest]):
-    ID_PREFIX, RESPONSE_OBJECT = "chatcmpl", "chat.completion"
+class ChatReply(ChoicesReply[ChatRequest]):
+    ID_PREFIX, RESPONSE_OBJECT = "chatcmpl-", "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
     _rules: ReplyRules | None = None  # Found once, since a chat has one prompt.
 
     def _new_renderer(self, result: RequestOutput, index: int) -> "_ChatRenderer":
-        tokenizer, tools = self.processor.require_tokenizer("chat"), self.request.tool_use
-        reasons = self.processor.reasoning_parser is not None
-        self._rules = self._rules or ReplyRules(
-            reasoning=reasoning_after(tokenizer, result.prompt_token_ids) if reasons else None,
-            tools=tools.schemas,
-            parallel=tools.parallel,
-            grammar=tools.grammar_kind(has_form=self.params.structured_outputs is not None),
-            shows_special=not self.params.skip_special_tokens,
-        )
+        self._rules = self._rules or self.request.reply_rules(self.processor, self.params, result)
+        tokenizer = self.processor.require_tokenizer("chat")
         return _ChatRenderer(self, index, ReplyParser(self._rules, tokenizer))
 
 
@@ -266,6 +272,4 @@ class _ChatRenderer:
         return calls
 
     def _first_part(self, index: int, **fields: Any) -> ToolCall:
-        # The id is not random, so that a batch's rerun writes the same rows.
-        digest = hashlib.sha256(f"{self._reply.id} {self._index} {index}".encode())
-        return ToolCall(index=index, id=f"call_{digest.hexdigest()[:24]}", **fields)
+        return ToolCall(index=index, id=self._reply.part_id("call", self._index, index), **fields)

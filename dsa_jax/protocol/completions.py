@@ -8,8 +8,8 @@ from pydantic import SkipValidation
 
 from dsa_jax.engine.processor import Processor, Prompt
 from dsa_jax.outputs import CompletionOutput, FinishReason, RequestOutput
+from dsa_jax.protocol.choices import ChoicesReply
 from dsa_jax.protocol.logprobs import CompletionLogprobs
-from dsa_jax.protocol.reply import Reply
 from dsa_jax.protocol.requests import OpenAIRequest, RequestDefaults
 from dsa_jax.text.detokenizer import TextOffsets, text_offsets
 from dsa_jax.text.tokenizer import Tokenizer
@@ -58,8 +58,8 @@ class CompletionChoice(pydantic.BaseModel):
     finish_reason: FinishReason | None
 
 
-class CompletionReply(Reply[CompletionRequest]):
-    ID_PREFIX = "cmpl"
+class CompletionReply(ChoicesReply[CompletionRequest]):
+    ID_PREFIX = "cmpl-"
     RESPONSE_OBJECT = CHUNK_OBJECT = "text_completion"
 
     def _new_renderer(self, result: RequestOutput, index: int) -> "_CompletionRenderer":

@@ -1,50 +1,24 @@
 """Makes the reply to a request from the engine's results: one response, or a stream of chunks."""
 
 import abc
+import hashlib
 import time
 from collections.abc import Sequence
 from typing import ClassVar, Protocol
 
-import pydantic
-
 from dsa_jax.engine.processor import Processor
-from dsa_jax.outputs import CompletionOutput, RequestOutput
+from dsa_jax.outputs import RequestOutput
 from dsa_jax.protocol.requests import OpenAIRequest, RequestDefaults
 
 
-class Usage(pydantic.BaseModel):
-    """Token counts. A prompt counts once, however many choices it has."""
+class Serializable(Protocol):
+    """A response or a chunk."""
 
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-
-
-class Response(pydantic.BaseModel):
-    """A whole response, or a chunk of a stream. `object` says which kind its choices are."""
-
-    id: str
-    object: str
-    created: int
-    model: str
-    choices: list[pydantic.SerializeAsAny[pydantic.BaseModel]]
-    usage: Usage | None = None
-
-
-class ChoiceRenderer(Protocol):
-    """Renders one completion. Call `whole` once, or `deltas` as often as the output grows.
-
-    A whole choice is the one delta of a finished output, so that the two cannot differ.
-    """
-
-    def whole(self, output: CompletionOutput) -> pydantic.BaseModel: ...
-
-    def deltas(self, output: CompletionOutput) -> Sequence[pydantic.BaseModel]:
-        """What the output has gained since the last call."""
+    def model_dump_json(self) -> str: ...
 
 
 class Reply[R: OpenAIRequest](abc.ABC):
-    """The reply to one request. Call `response` once, or `chunks` as often as the results grow.
+    """The reply to one request. Call `response` once, or `opening` and then `chunks`.
 
     Results come in the order of the request's prompts, and none of them may have failed.
 
@@ -54,8 +28,6 @@ class Reply[R: OpenAIRequest](abc.ABC):
     """
 
     ID_PREFIX: ClassVar[str]
-    RESPONSE_OBJECT: ClassVar[str]
-    CHUNK_OBJECT: ClassVar[str]
 
     def __init__(
         self,
@@ -68,73 +40,25 @@ class Reply[R: OpenAIRequest](abc.ABC):
     ) -> None:
         self.request, self.processor = request, processor
         self.params = request.to_sampling_params(processor, defaults)
-        self.id = f"{self.ID_PREFIX}-{request_id}"
-        self._model, self._created = model, int(time.time())
-        self._renderers: dict[int, ChoiceRenderer] = {}
-
-    def response(self, results: Sequence[RequestOutput]) -> Response:
-        """The whole response, from finished results."""
-        results = list(map(self._as_asked, results))
-        choices = [
-            self._renderer(result, i, output.index).whole(output)
-            for i, result in enumerate(results)
-            for output in result.outputs
-        ]
-        return self._wrap(self.RESPONSE_OBJECT, choices, _usage(results))
-
-    def chunks(self, results: Sequence[RequestOutput | None]) -> list[Response]:
-        """A chunk for each choice that has grown, and at the end the usage, if it is wanted."""
-        chunks, finished = [], []
-        for i, given in enumerate(results):
-            if given is None or _lacks_prompt_logprobs(given):
-                continue
-            result = self._as_asked(given)
-            for output in result.outputs:
-                deltas = self._renderer(result, i, output.index).deltas(output)
-                chunks += [self._wrap(self.CHUNK_OBJECT, [delta]) for delta in deltas]
-            if result.finished:
-                finished.append(result)
-        if self.request.stream_options.include_usage and len(finished) == len(results):
-            chunks.append(self._wrap(self.CHUNK_OBJECT, [], _usage(finished)))
-        return chunks
+        self.id, self.model, self.created = self.ID_PREFIX + request_id, model, int(time.time())
 
     @abc.abstractmethod
-    def _new_renderer(self, result: RequestOutput, index: int) -> ChoiceRenderer:
-        """The renderer of the choice with this index, which is one of the result's outputs."""
+    def response(self, results: Sequence[RequestOutput]) -> Serializable:
+        """The whole response, from finished results."""
 
-    def _as_asked(self, result: RequestOutput) -> RequestOutput:
-        """The result without what the engine has added to the request."""
-        return result
+    @abc.abstractmethod
+    def chunks(self, results: Sequence[RequestOutput | None]) -> Sequence[Serializable]:
+        """What the results have gained since the last call."""
 
-    def _renderer(self, result: RequestOutput, prompt_index: int, of_n: int) -> ChoiceRenderer:
-        """The `n` choices of the first prompt are numbered first, then those of the second."""
-        index = prompt_index * len(result.outputs) + of_n
-        if index not in self._renderers:
-            self._renderers[index] = self._new_renderer(result, index)
-        return self._renderers[index]
+    def opening(self) -> Sequence[Serializable]:
+        """The chunks that start a stream, before there is any result."""
+        return []
 
-    def _wrap(
-        self, kind: str, choices: list[pydantic.BaseModel], usage: Usage | None = None
-    ) -> Response:
-        return Response(
-            id=self.id,
-            object=kind,
-            created=self._created,
-            model=self._model,
-            choices=choices,
-            usage=usage,
-        )
+    def keep_alive(self) -> Sequence[Serializable]:
+        """Chunks that add nothing, for clients that give up on a silent stream."""
+        return []
 
-
-def _lacks_prompt_logprobs(result: RequestOutput) -> bool:
-    """One completion finds them for all, and another can get ahead of it."""
-    rows = result.prompt_logprobs
-    return rows is not None and len(rows) < len(result.prompt_token_ids)
-
-
-def _usage(results: Sequence[RequestOutput]) -> Usage:
-    prompt = sum(len(result.prompt_token_ids) for result in results)
-    completion = sum(len(output.token_ids) for result in results for output in result.outputs)
-    return Usage(
-        prompt_tokens=prompt, completion_tokens=completion, total_tokens=prompt + completion
-    )
+    def part_id(self, prefix: str, choice: int, index: int) -> str:
+        """The id of a call or another part. It is not random, so a batch's rerun is the same."""
+        digest = hashlib.sha256(f"{self.id} {choice} {index}".encode())
+        return f"{prefix}_{digest.hexdigest()[:24]}"

@@ -119,6 +119,10 @@ class OpenAIRequest(SamplingFields, frozen=True):
         params.structured_outputs = self._output_form(processor, params.structured_outputs)
         return [processor.make_request(prompt, params, clip=clip) for prompt in prompts]
 
+    def count_prompt_tokens(self, processor: Processor, defaults: RequestDefaults) -> int:
+        prompts = map(processor.tokenized, self._prompts(processor, defaults))
+        return sum(len(prompt["prompt_token_ids"]) for prompt in prompts)
+
     def to_sampling_params(self, processor: Processor, defaults: RequestDefaults) -> SamplingParams:
         """The body's own settings, and the defaults for the others."""
         given = self._given(SamplingFields.model_fields)

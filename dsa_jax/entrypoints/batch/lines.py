@@ -8,7 +8,7 @@ from typing import Any
 from dsa_jax.common import checks
 from dsa_jax.errors import RefusalError
 from dsa_jax.protocol.bodies import given_fields, normalize_body, parse_body
-from dsa_jax.protocol.dialects import DIALECTS
+from dsa_jax.protocol.dialects import BATCH_DIALECTS
 from dsa_jax.protocol.requests import OpenAIRequest
 
 MAX_CHARACTERS = 1 << 24
@@ -41,7 +41,7 @@ class Line:
         """The request that the line holds. Refuses if it holds none."""
         if self.error is not None:
             raise RefusalError(self.error)
-        request = DIALECTS[self.url].parse(self.body)
+        request = BATCH_DIALECTS[self.url].parse(self.body)
         if request.stream:
             raise RefusalError("stream is not supported in a batch: leave it out")
         return request
@@ -127,8 +127,8 @@ def _url_and_body(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if (method := fields.get("method", "POST")) != "POST":
         raise RefusalError(f"method must be POST, not {method!r}")
     url = fields.get("url")
-    if not isinstance(url, str) or url not in DIALECTS:
-        raise RefusalError(f"url must be {checks.one_of(DIALECTS)}, not {url!r}")
+    if not isinstance(url, str) or url not in BATCH_DIALECTS:
+        raise RefusalError(f"url must be {checks.one_of(BATCH_DIALECTS)}, not {url!r}")
     if not isinstance(fields.get("body"), dict):
         raise RefusalError("body must be an object")
     return url, fields["body"]

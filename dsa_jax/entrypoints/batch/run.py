@@ -21,7 +21,7 @@ from dsa_jax.entrypoints.batch.versions import VERSIONS, OutputVersion
 from dsa_jax.entrypoints.settings import Settings
 from dsa_jax.errors import RefusalError
 from dsa_jax.outputs import RequestOutput
-from dsa_jax.protocol.dialects import DIALECTS
+from dsa_jax.protocol.dialects import BATCH_DIALECTS
 from dsa_jax.protocol.requests import OpenAIRequest
 from dsa_jax.sampling.masks import is_dead_end
 from dsa_jax.sharding import hosts
@@ -185,7 +185,7 @@ class BatchRunner:
             cut_at = self._engine.config.limits.max_model_len if is_cut else None
             row_id = self._version.row_id(self._settings_digest, job.line, False, cut_at)
             defaults, model = self._settings.defaults, str(self._settings.engine.model)
-            reply = DIALECTS[job.line.url].reply(
+            reply = BATCH_DIALECTS[job.line.url].reply(
                 job.body, self._engine.processor, defaults, request_id=row_id, model=model
             )
             response = reply.response(results)

@@ -4,6 +4,8 @@ import dataclasses
 import hashlib
 import hmac
 import time
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import fastapi
 import prometheus_client
@@ -24,11 +26,12 @@ def build_app(thread: EngineThread, options: ServerOptions) -> fastapi.FastAPI:
     app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
     metrics, started = Metrics(thread, options.model_names[0]), int(time.time())
     completions = Completions(thread, options, metrics)
-    for path, dialect in DIALECTS.items():
-        route = _CompletionRoute(completions, dialect)
+    routes = {path: _Route(completions.answer, dialect) for path, dialect in DIALECTS.items()}
+    routes["/v1/messages/count_tokens"] = _Route(completions.count, DIALECTS["/v1/messages"])
+    for path, route in routes.items():
         app.add_route(path, route, ["POST"])  # type: ignore[arg-type]
     if options.api_key is not None:
-        app.add_middleware(_RequireKey, key=options.api_key)
+        app.add_middleware(_RequireKey, key=options.api_key, routes=routes)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -59,20 +62,21 @@ def build_app(thread: EngineThread, options: ServerOptions) -> fastapi.FastAPI:
 
 
 @dataclasses.dataclass(frozen=True)
-class _CompletionRoute:
+class _Route:
     """A plain ASGI endpoint, since a request must watch its connection while it waits."""
 
-    completions: Completions
-    dialect: Dialect
+    handle: Callable[[Dialect[Any], Scope, Receive, Send], Awaitable[None]]
+    dialect: Dialect[Any]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.completions.answer(self.dialect, scope, receive, send)
+        await self.handle(self.dialect, scope, receive, send)
 
 
 class _RequireKey:
     """Middleware that answers 401 on every path but /health, unless the request has the key."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, key: str, routes: dict[str, _Route]) -> None:
+        self._dialects = {path: route.dialect for path, route in routes.items()}
         self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -80,10 +84,13 @@ class _RequireKey:
             await self._app(scope, receive, send)
         else:
             message = "the API key is wrong or missing: send it as 'Authorization: Bearer KEY'"
-            await error_response(Failure(401, message, "invalid_api_key"))(scope, receive, send)
+            failure = Failure(401, message, "invalid_api_key")
+            await error_response(failure, self._dialects.get(scope["path"]))(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = token if scheme.lower() == "bearer" else None, headers.get("x-api-key")
         # Comparing digests takes the same time whatever the key's length and contents are.
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        return hmac.compare_digest(digest, self._digest) and scheme.lower() == "bearer"
+        digests = [hashlib.sha256(key.strip().encode("latin-1")).digest() for key in keys if key]
+        return any(hmac.compare_digest(digest, self._digest) for digest in digests)

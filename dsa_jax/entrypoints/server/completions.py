@@ -8,11 +8,11 @@ import logging
 import time
 import traceback
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from dsa_jax.common.files import decode_text
@@ -22,18 +22,17 @@ from dsa_jax.engine.request import Request
 from dsa_jax.entrypoints.server.http import (
     EventStream,
     HTTPError,
-    error_json,
     error_response,
     read_body,
     unless_client_leaves,
 )
 from dsa_jax.entrypoints.server.metrics import Metrics
-from dsa_jax.errors import RefusalError
+from dsa_jax.errors import PromptTooLongError, RefusalError
 from dsa_jax.outputs import RequestOutput
 from dsa_jax.protocol.bodies import parse_body
 from dsa_jax.protocol.dialects import Dialect
 from dsa_jax.protocol.errors import Failure
-from dsa_jax.protocol.reply import Reply
+from dsa_jax.protocol.reply import Reply, Serializable
 from dsa_jax.protocol.requests import OpenAIRequest, RequestDefaults
 from dsa_jax.sampling.masks import is_dead_end
 
@@ -47,8 +46,10 @@ _MOST_ENTRIES = {
     "allowed_token_ids": 262144,
 }
 _PREPARING_THREADS = 8
+KEEP_ALIVE_SECONDS = 15.0
 
 type _Results = list[RequestOutput | None]
+type _Respond = Callable[[OpenAIRequest, EventStream], Coroutine[Any, Any, None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,13 +75,19 @@ class Completions:
         # A thread for each request that may wait for a grammar, so that no other waits behind it.
         self._form_preparers = ThreadPoolExecutor(self._capacity, "dsa-jax prepare form")
 
-    async def answer(self, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:
-        """Whatever goes wrong, the client gets an error body, and its request is freed."""
-        arrival, events = time.monotonic(), EventStream(send, dialect)
+    async def answer(
+        self, dialect: Dialect[Any], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """Generates the reply to a request."""
+        arrival = time.monotonic()
 
-        async def respond(data: bytes) -> None:
-            reply, requests = await self._prepare(dialect, data)
-            body = reply.request
+        async def respond(body: OpenAIRequest, events: EventStream) -> None:
+            try:
+                reply, requests = await self._in_thread(body, lambda: self._prepare(dialect, body))
+            except PromptTooLongError:
+                if body.stream and dialect.streams_overflow:
+                    await events.open()
+                raise
             async with contextlib.aclosing(self._results(body, requests, arrival)) as results:
                 if body.stream:
                     await _stream(reply, results, events, body.wants_logprobs)
@@ -88,15 +95,41 @@ class Completions:
                     text = await _whole(reply, results)
                     await Response(text, media_type="application/json")(scope, receive, send)
 
+        await self._handle(dialect, respond, scope, receive, send)
+
+    async def count(
+        self, dialect: Dialect[Any], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """Counts the tokens of a request's prompt."""
+        processor, defaults = self._thread.engine.processor, self._options.defaults
+
+        async def respond(body: OpenAIRequest, events: EventStream) -> None:
+            count = await self._in_thread(
+                body, lambda: body.count_prompt_tokens(processor, defaults)
+            )
+            await JSONResponse({"input_tokens": count})(scope, receive, send)
+
+        await self._handle(dialect, respond, scope, receive, send)
+
+    async def _handle(
+        self, dialect: Dialect[Any], respond: _Respond, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """Whatever goes wrong, the client gets an error body, and its request is freed."""
+        events, loop = EventStream(send, dialect), asyncio.get_running_loop()
+
+        async def work(data: bytes) -> None:
+            body = await loop.run_in_executor(self._preparers, self._parse, dialect, data)
+            await respond(body, events)
+
         self._num_open += 1
         try:
             self._check_room()
             if (data := await read_body(scope, receive)) is not None:
-                await unless_client_leaves(receive, respond(data))
+                await unless_client_leaves(receive, work(data))
         except Exception as error:
             failure = self._as_failure(error)
             if events.is_open:
-                await events.send([error_json(failure, dialect)], is_last=True)
+                await events.fail(failure)
             else:
                 await error_response(failure, dialect)(scope, receive, send)
         finally:
@@ -109,31 +142,32 @@ class Completions:
             message = f"the queue is full, with {self._capacity} open requests: try again later"
             raise HTTPError(503, message, "queue_full")
 
-    async def _prepare(self, dialect: Dialect, data: bytes) -> tuple[Reply[Any], list[Request]]:
-        """Parses, checks and tokenizes, so that all refusals come before the status is sent."""
-        loop, processor = asyncio.get_running_loop(), self._thread.engine.processor
-        body = await loop.run_in_executor(self._preparers, self._parse, dialect, data)
-
-        def prepare() -> tuple[Reply[Any], list[Request]]:
-            defaults, model = self._options.defaults, self._options.model_names[0]
-            requests = body.to_engine_requests(processor, defaults, clip=True)
-            name = uuid.uuid4().hex
-            return dialect.reply(body, processor, defaults, request_id=name, model=model), requests
-
+    async def _in_thread[T](self, body: OpenAIRequest, work: Callable[[], T]) -> T:
+        loop = asyncio.get_running_loop()
         threads = self._form_preparers if body.may_have_form else self._preparers
         with abandon_on_exit():  # A template or a grammar stops when its client leaves.
-            return await loop.run_in_executor(threads, contextvars.copy_context().run, prepare)
+            return await loop.run_in_executor(threads, contextvars.copy_context().run, work)
 
-    def _parse(self, dialect: Dialect, data: bytes) -> OpenAIRequest:
+    def _prepare(
+        self, dialect: Dialect[Any], body: OpenAIRequest
+    ) -> tuple[Reply[Any], list[Request]]:
+        """Checks and tokenizes, so that all refusals come before the status is sent."""
+        processor, defaults = self._thread.engine.processor, self._options.defaults
+        requests = body.to_engine_requests(processor, defaults, clip=True)
+        name, model = uuid.uuid4().hex, self._options.model_names[0]
+        return dialect.reply(body, processor, defaults, request_id=name, model=model), requests
+
+    def _parse(self, dialect: Dialect[Any], data: bytes) -> OpenAIRequest:
         fields = parse_body(decode_text(data, "the body"), "the body")
         names = self._options.model_names
         if (model := fields.get("model")) not in (None, "", *names):
             message = f"the model {model!r} is not served here: use {names[0]!r}"
             raise HTTPError(404, message, "model_not_found", "model")
+        body = dialect.parse(fields)
         for name, most in _MOST_ENTRIES.items():
-            if isinstance(fields.get(name), list) and len(fields[name]) > most:
+            if isinstance(entries := getattr(body, name, None), list) and len(entries) > most:
                 raise HTTPError(400, f"{name} may have at most {most} entries", param=name)
-        return dialect.parse(fields)
+        return body
 
     async def _results(
         self, body: OpenAIRequest, requests: list[Request], arrival: float
@@ -179,12 +213,30 @@ async def _stream(
     reply: Reply[Any], growing: AsyncGenerator[_Results], events: EventStream, has_logprobs: bool
 ) -> None:
     def chunks(results: _Results) -> list[str]:
-        return [chunk.model_dump_json() for chunk in reply.chunks(results)]
+        return _as_json(reply.chunks(results))
 
-    await events.open()
-    async for results in growing:
-        # Logprobs can be thousands at once, after `echo` or for a client that fell behind.
-        new = await asyncio.to_thread(chunks, results) if has_logprobs else chunks(results)
+    async def send(new: list[str]) -> None:
         if new:
             await events.send(new)
+
+    async def keep_alive() -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            await send(_as_json(reply.keep_alive()))
+
+    await events.open()
+    await send(_as_json(reply.opening()))
+    keeping_alive = asyncio.create_task(keep_alive())
+    try:
+        async for results in growing:
+            # Logprobs can be thousands at once, after `echo` or for a client that fell behind.
+            await send(
+                await asyncio.to_thread(chunks, results) if has_logprobs else chunks(results)
+            )
+    finally:
+        keeping_alive.cancel()
     await events.send([], is_last=True)
+
+
+def _as_json(chunks: Sequence[Serializable]) -> list[str]:
+    return [chunk.model_dump_json() for chunk in chunks]

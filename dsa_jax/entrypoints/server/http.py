@@ -26,23 +26,20 @@ class HTTPError(Exception):
         self.failure = Failure(status, message, code, param)
 
 
-def error_json(failure: Failure, dialect: Dialect | None = None) -> str:
-    """The body of an error. A path that has no dialect answers in OpenAI's words."""
+def error_response(failure: Failure, dialect: Dialect[Any] | None = None) -> Response:
+    """A path that has no dialect answers in OpenAI's words."""
     render = openai_error_body if dialect is None else dialect.error_body
-    # Escaped to ASCII, since a message can quote text that is not valid Unicode.
-    return json.dumps(render(failure))
-
-
-def error_response(failure: Failure, dialect: Dialect | None = None) -> Response:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(failure.status)
-    return Response(error_json(failure, dialect), failure.status, headers, "application/json")
+    # Escaped to ASCII, since a message can quote text that is not valid Unicode.
+    return Response(json.dumps(render(failure)), failure.status, headers, "application/json")
 
 
 class EventStream:
     """Server-sent events. A send waits while the client's buffers are full."""
 
-    def __init__(self, send: Send, dialect: Dialect) -> None:
+    def __init__(self, send: Send, dialect: Dialect[Any]) -> None:
         self.is_open, self._send, self._dialect = False, send, dialect
+        self._num_sent = 0
 
     async def open(self) -> None:
         headers = [
@@ -54,9 +51,14 @@ class EventStream:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def send(self, events: list[str], is_last: bool = False) -> None:
+        self._num_sent += len(events)
         end = self._dialect.end_of_stream if is_last else ""
         body = ("".join(map(self._dialect.frame, events)) + end).encode()
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+    async def fail(self, failure: Failure) -> None:
+        event = self._dialect.error_event(failure, self._num_sent)
+        await self.send([json.dumps(event)], is_last=True)
 
 
 async def read_body(scope: Scope, receive: Receive) -> bytes | None:

@@ -4,7 +4,7 @@ A tiny model never reasons or calls a tool, and a real fault cannot be ordered. 
 
 | In the prompt | Effect |
 |---|---|
-| `SAY[text]END` | The output is that text and then EOS, whatever the model computes |
+| `SAY[text]END` | The output is the last such text and then EOS, whatever the model computes |
 | `HOLD` | After its third token, the engine stands still until the request is aborted |
 | `FAULT` | The step that would give its third token raises |
 
@@ -22,7 +22,7 @@ from dsa_jax.engine.engine import Engine
 from dsa_jax.engine.processor import Processor
 from dsa_jax.engine.sequence import Sequence
 from dsa_jax.entrypoints import cli
-from dsa_jax.entrypoints.server import run
+from dsa_jax.entrypoints.server import completions, run
 
 make_request, append, step, build_app = (
     Processor.make_request,
@@ -35,7 +35,7 @@ make_request, append, step, build_app = (
 def directed_request(processor, *arguments, **keywords):
     request, tokenizer = make_request(processor, *arguments, **keywords), processor.tokenizer
     prompt = tokenizer.decode(request.prompt_token_ids)
-    said = re.search(r"SAY\[(.*)\]END", prompt, re.DOTALL)
+    said = re.search(r".*SAY\[(.*)\]END", prompt, re.DOTALL)
     for sequence in request.sequences:
         sequence.script = said and iter([*tokenizer.encode(said[1]), min(processor.eos_ids)])
         sequence.holds, sequence.faults = "HOLD" in prompt, "FAULT" in prompt
@@ -76,4 +76,5 @@ def app_with_middleware(*arguments):
 if __name__ == "__main__":
     Processor.make_request, Sequence.append = directed_request, directed_append
     Engine.step, run.build_app = directed_step, app_with_middleware
+    completions.KEEP_ALIVE_SECONDS = 0.05
     cli.main()
