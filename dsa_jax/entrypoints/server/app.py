@@ -33,12 +33,19 @@ def build_app(thread: EngineThread, options: ServerOptions) -> fastapi.FastAPI:
     if options.api_key is not None:
         app.add_middleware(_RequireKey, key=options.api_key, routes=routes)
 
+    def card(name: str) -> dict[str, Any]:
+        fields = {"id": name, "object": "model", "created": started, "owned_by": "dsa-jax"}
+        return fields | {"max_model_len": thread.engine.config.limits.max_model_len}
+
     @app.get("/v1/models")
     async def models() -> Response:
-        card = {"object": "model", "created": started, "owned_by": "dsa-jax"}
-        card["max_model_len"] = thread.engine.config.limits.max_model_len
-        cards = [{"id": name, **card} for name in options.model_names]
-        return JSONResponse({"object": "list", "data": cards})
+        return JSONResponse({"object": "list", "data": list(map(card, options.model_names))})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name not in options.model_names:
+            raise HTTPException(404, "this model is not served here")
+        return JSONResponse(card(name))
 
     @app.get("/health")
     async def health() -> Response:

@@ -127,3 +127,9 @@ def test_the_key_and_the_limits_cover_them(server, path):
     assert (status, json.loads(data)["error"]["type"]) == (401, kind)
     status, data = server.fetch(path, dict.fromkeys(["input", "messages"], [user("Hi")] * 16385))
     assert status == 400 and b"at most 16384" in data
+
+
+def test_a_model_can_be_looked_up(client):
+    assert [client.models.retrieve(name) for name in ("nano", "tiny")] == client.models.list().data
+    with pytest.raises(openai.NotFoundError, match="Qwen/other: this model is not served"):
+        client.models.retrieve("Qwen/other")
