@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.entrypoints.server.process import COMPLETIONS, events
-from tests.sampling.test_grammar_limits import AMBIGUOUS, chain
+from tests.sampling.test_grammar_limits import AMBIGUOUS, MANY_RUNS, chain
 
 
 def body(stream=False, **form):
@@ -48,7 +48,7 @@ def test_costly_grammars_hold_up_no_other_request_and_stop_with_their_clients(se
         return process.cpu_times().children_user + process.cpu_times().children_system
 
     # More than there are threads for other requests. Each takes over a second, in a new child.
-    costly = [server.send(COMPLETIONS, body(regex="a?" * (50_000 + i))) for i in range(12)]
+    costly = [server.send(COMPLETIONS, body(grammar=f'{MANY_RUNS} | "{i}"')) for i in range(12)]
     assert text_of(server) and text_of(server, choice=["no"]) == "no"
     answered, _, _ = select.select([connection.sock for connection in costly], [], [], 0)
     assert len(answered) < 4
