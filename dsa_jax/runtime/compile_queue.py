@@ -92,11 +92,11 @@ class CompileQueue[Key: Hashable]:
                 while lower and (job := self._next_job()):
                     self._finish_ahead(job[1], lower(job[0]))
         except Exception as error:
-            if self._child:
-                warn(f"programs now compile only when a step needs them: {error!r}")
-            self._child = None
+            is_news, self._child = self._child is not None, None
             if job and (own := self._lower):  # A step may be waiting for it.
                 self._finish_ahead(job[1], lambda: own(job[0])())
+            if is_news:  # Last, since a filter can make a warning raise.
+                warn(f"programs now compile only when a step needs them: {error!r}")
 
     def _finish_ahead(self, future: Future[Any], finish: Callable[[], Any]) -> None:
         with contextlib.suppress(RuntimeError):  # Python is shutting down.

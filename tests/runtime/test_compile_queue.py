@@ -11,7 +11,7 @@ from dsa_jax.pallas_kernels.common.dispatch import assumed_card
 from dsa_jax.runtime import compile_queue
 from dsa_jax.runtime.buckets import Bucket, buckets_of
 from dsa_jax.runtime.compile_queue import CompileQueue
-from dsa_jax.runtime.programs import Programs
+from dsa_jax.runtime.programs import Programs, _exporter
 from tests.cards import H100, native
 from tests.support import (
     DATA,
@@ -91,6 +91,16 @@ def test_a_childs_death_costs_a_warning_and_no_program(compiler):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+def test_no_step_waits_for_a_dead_child_when_warnings_are_errors(compiler, monkeypatch):
+    raised = []
+    monkeypatch.setattr(threading, "excepthook", raised.append)
+    compiler.queue.add_ahead([7])
+    compiler.settle()
+    assert compiler.queue.start(7).result(timeout=60) == 10
+    assert [x.exc_type for x in raised] == [UserWarning]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_childs_programs_give_the_expected_tokens_and_the_engine_can_be_dropped(
     devices, monkeypatch
 ):
@@ -120,6 +130,11 @@ def test_a_program_for_an_h100_is_exported_without_one():
     assert portable.donated == (1, 2) and b"mosaic_gpu" in portable.module
 
 
+def exporter(*arguments):
+    """To find this, a child imports `tests`, which adapts an older Triton."""
+    return _exporter(*arguments)
+
+
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("kernels", ["mosaic", "triton"])
@@ -133,4 +148,5 @@ def test_a_childs_kernels_give_the_bits_of_those_lowered_here(kernels, monkeypat
         return output_logprobs(result.outputs[0])
 
     monkeypatch.setattr(Programs, "all_keys", [])  # Only the programs of short requests.
+    monkeypatch.setattr("dsa_jax.runtime.programs._exporter", exporter)
     assert logprobs(True) == logprobs(False)
