@@ -139,6 +139,7 @@ class _Head:
     def run(self, out: Ref, stored: _Stored, matrix: Ref, keys: Ref, *have_read: Ref) -> None:
         """`keys` is room for the query, the new key and the pending keys."""
         args, refs, ops = self.args, self.refs, self.ops
+        dot = functools.partial(ops.dot, layout=_BY_THREAD)
         # All loads come first, so that they are in flight together.
         windows = list(map(self._load_window, self._in_order, self._by_key_head))
         taps, waiting = list(map(self._load_taps, self._in_order)), self._load_waiting()
@@ -154,13 +155,13 @@ class _Head:
             [*(jnp.where(self.is_fresh, 0, x) for x in own[:-1]), own[-1]] for own in windows
         ]
         q, k, v = map(_convolve, taps, windows)
-        q, k = (x * lax.rsqrt((x * x).sum() + L2_EPSILON) for x in (q, k))
+        q, k = (x * lax.rsqrt(dot(x, x) + L2_EPSILON) for x in (q, k))
         q *= HEAD_DIM**-0.5
         b, a, a_log, dt_bias = (x.astype(jnp.float32) + zeros for x in (b, a, a_log, dt_bias))
         decay, old_keys, old_updates = waiting.after(log_decay(a, a_log, dt_bias))
         pairs = list(zip(old_keys, old_updates, strict=True))
-        recalled, predicted = (sum(u * (key * x).sum() for key, u in pairs) for x in (q, k))
-        overlap, kept = (q * k).sum(), jnp.exp(decay)
+        recalled, predicted = (sum(u * dot(key, x) for key, u in pairs) for x in (q, k))
+        overlap, kept = dot(q, k), jnp.exp(decay)
         for i, x in enumerate([q, k, *old_keys]):
             keys[i] = x
         for barrier in have_read:
@@ -175,7 +176,7 @@ class _Head:
         update = sigmoid(b) * (v - (predicted + kept * by_k))
         x = recalled + kept * by_q + overlap * update
         gated = norm_and_gate(
-            x, (x * x).sum(), gains, gate.astype(jnp.float32), args.norm, args.activation
+            x, dot(x, x), gains, gate.astype(jnp.float32), args.norm, args.activation
         )
         out[...] = gated.astype(out.dtype)
 

@@ -117,6 +117,26 @@ class Intrinsics:
 
         return load(ref, plgpu.layout_cast(indices, layout))
 
+    def dot(
+        self, a: Float[Array, " 128"], b: Float[Array, " 128"], layout: Any
+    ) -> Float[Array, ""]:
+        """The dot product of two float32 vectors, of which each thread holds one element.
+
+        In `(a * b).sum()` a thread would fuse its product into the first addition. The lanes' sums
+        would then differ in their last bit, and Mosaic has them all store theirs to one word.
+        """
+        if self.interpreted:
+            return (a * b).sum()
+        result = plgpu.ShapeDtypeStruct(a.shape, a.dtype, layout)
+
+        @plgpu.inline_mgpu(arg_types=(layout, layout), return_type=result)
+        def multiply(_: Any, a: Any, b: Any) -> Any:
+            product = ThreadBlock().float_op("mul", *thread_words(a), *thread_words(b))
+            value = utils.bitcast(product.value, a.mlir_dtype)
+            return mgpu.FragmentedArray.splat(value, a.shape, a.layout)
+
+        return multiply(plgpu.layout_cast(a, layout), plgpu.layout_cast(b, layout)).sum()
+
     def gather_rows(self, ref: Ref, rows: Int[Array, " 64"]) -> Shaped[Array, "64 D"]:
         """Loads `ref[rows]` from a global ref of floats, as a matrix. Rows are clipped."""
         rows = jnp.clip(rows, 0, ref.shape[0] - 1)
