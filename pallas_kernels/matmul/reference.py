@@ -55,10 +55,11 @@ def _cut[T](arrays: T, parts: int) -> T:
 
 def _scaled(args: MatmulArgs) -> Float[Array, "M N"]:
     channels, width = args.weights.shape
-    # On a GPU, XLA would cancel this cast against the caller's to FP8, and so skip the rounding.
+    # On a GPU, XLA would cancel a cast to float32 against the one before it, and skip the rounding.
     x = lax.optimization_barrier(args.x).astype(jnp.float32)
     if isinstance(args.weights, FourBit):  # Rounded as the kernels round it.
-        weights = unpack_four_bit(args.weights).astype(args.x.dtype).astype(jnp.float32)
+        bits = jnp.finfo(args.x.dtype)
+        weights = lax.reduce_precision(unpack_four_bit(args.weights), bits.nexp, bits.nmant)
     else:
         weights = args.weights.astype(jnp.float32)
     if args.x_group_scales is not None:
