@@ -197,6 +197,7 @@ def test_reruns_are_identical_under_every_plan(kernels, rows):
 
 
 @pytest.mark.gpu
+@pytest.mark.memory_hungry
 def test_more_rows_than_a_grid_axis_and_more_scores_than_int32(kernels):
     scores = jax.jit(lambda: jax.random.normal(jax.random.key(0), (66000, 33001), jnp.bfloat16))()
     found = top_k(scores, 64, implementation=kernels)
