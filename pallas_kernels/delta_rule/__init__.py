@@ -15,6 +15,7 @@ at most 448. With keys of unit length, every sum then stays far below 65,504.
 """
 
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -129,6 +130,8 @@ def verify(
     out, updates = out[..., :value_dim], updates[..., :value_dim]
     keys, decay, updates = (x[:, :, 1:] for x in (rows.k, rows.decay, updates))
     later = Pending(keys, cumulative(decay), updates.astype(pending.updates.dtype))
+    # These replace what the kernel reads. If they could come first, XLA would copy all seats' rows.
+    out, later = lax.optimization_barrier((out, later))
     return out, _like(states, folded), later
 
 
