@@ -26,6 +26,7 @@ from dsa_jax.engine.cache.manager import CacheManager
 from dsa_jax.engine.cost import HARDWARE, CostModel
 from dsa_jax.engine.scheduler import Scheduler
 from dsa_jax.engine.sequence import Sequence
+from dsa_jax.runtime.memory import fit_memory
 from dsa_jax.runtime.programs import Programs
 from dsa_jax.runtime.runner_config import resolve
 from dsa_jax.runtime.weights import abstract_models
@@ -251,9 +252,11 @@ def changed_weights(source, folder, change):
     return folder
 
 
-def abstract_programs(model, **keywords):
-    """An engine's programs and config, with no weights and no cache."""
+def abstract_programs(model, memory=None, **keywords):
+    """An engine's programs and config, with no weights and no cache, and sized for any `memory`."""
     [config] = resolve(EngineConfig(model=model, **keywords))
+    if memory:
+        [config] = fit_memory([config], [memory], keywords)
     mesh = build_mesh(config.mesh)
     return Programs(abstract_models(config, mesh), config, mesh, Progress(False)), config
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jaxtyping import Array, Int, Shaped
 
 from dsa_jax.models.layers.cache import CacheSizes
@@ -45,6 +46,8 @@ def slide(
             own = joined.sort(gather_cp(own))
         by_span = own.reshape(*spans.real.shape, *own.shape[1:])
         earlier = rows_before(state, spans.reads, spans.accepted, reach)
+        # Or XLA may read them after the store below, from a copy of the whole state.
+        earlier, state = lax.optimization_barrier((earlier, state))
         window = with_earlier(by_span, earlier, spans.sources, before_start)
         kept = rows_to_keep(window, spans.counts, reach, verifying=spans.accepted is not None)
         state = spans.store(state, kept[:, :, None])

@@ -4,6 +4,7 @@ import json
 import math
 import re
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -11,10 +12,12 @@ import safetensors.numpy
 from dsa_jax import LLM, RefusalError, SparseConfig
 from dsa_jax.entrypoints import cli
 from dsa_jax.models.layers.cache import total_bytes
+from dsa_jax.runtime.buckets import Bucket
 from dsa_jax.runtime.device_memory import DeviceMemory
 from dsa_jax.runtime.footprint import footprint
 from dsa_jax.runtime.memory import fit_memory
 from dsa_jax.runtime.programs import gpu_options
+from tests import hlo
 from tests.cards import native
 from tests.support import (
     DATA,
@@ -37,6 +40,7 @@ from tests.support import (
 
 HYBRID, DRAFT, CASES = DATA / "hybrid", DATA / "hybrid-domino", expected("hybrid")
 LARGE = ROOT / "scripts" / "qwen3.6-27b-shape"
+DFLASH2 = ROOT / "scripts" / "qwen3.8-27b-dflash2-shape"
 
 
 def test_expected_tokens_alone_and_batched_chunked_and_preempted():
@@ -277,6 +281,18 @@ def test_no_step_holds_a_temporary_for_each_layer(implementation, kind):
     one_layers_outputs = 4096 * 48 * 128 * 4  # Its states are twice that.
     # From two periods on, since one alone needs no loop.
     assert temporaries(24) < temporaries(8) + one_layers_outputs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("draft", ["mtp", DFLASH2], ids=["mtp", "dflash2"])
+def test_a_round_copies_no_part_of_the_cache(draft):
+    """XLA would, to read a seat's old rows after it has written the new ones."""
+    options = {"draft": draft, "random_weights": True, "quantization": "fp8", "sparse": True}
+    programs, _ = abstract_programs(LARGE, DeviceMemory.of_card(80 << 30), **options)
+    key = Bucket(1, round_rows=8)
+    compiled = programs.trace(key).lower().compile(gpu_options(key))
+    copied = {x.shapes[0] for x in hlo.instructions(compiled) if x.opcode == "copy"}
+    assert not copied & {x.shape for x in jax.tree.leaves(programs.cache_shapes)}
 
 
 def test_decay_rates_keep_their_float32_values_in_a_bfloat16_model(tmp_path):
