@@ -11,6 +11,7 @@ import pytest
 
 from dsa_jax.config import EngineConfig
 from dsa_jax.entrypoints import cli
+from dsa_jax.errors import RefusalError
 from dsa_jax.pallas_kernels.common import dispatch
 from dsa_jax.tools.bench import (
     drafts,
@@ -30,7 +31,15 @@ from dsa_jax.tools.bench.own_driver import OwnDriver
 from dsa_jax.tools.bench.timing import Timing
 from dsa_jax.tools.bench.trace import Kernel
 from tests.cards import CARDS, H100
-from tests.support import DATA, NANO, QWEN3_8B, SMALL_FLAGS, environment_with, watching_launches
+from tests.support import (
+    DATA,
+    NANO,
+    QWEN3_8B,
+    SMALL_FLAGS,
+    environment_with,
+    small_llm,
+    watching_launches,
+)
 from tests.tools.simulated import SimulatedDriver
 
 STEP, TOKEN = SimulatedDriver.STEP, SimulatedDriver.TOKEN
@@ -196,6 +205,13 @@ def test_only_trained_weights_report_acceptance(capsys, monkeypatch, random_weig
     found = bench(capsys, *flags, "--max-model-len=176", *["--random-weights"] * random_weights)
     assert found["draft", "a step of 1 request at 1K, with over without"] > 0
     assert (found.get(("draft", "a round of 1 request yields"), 0) > 1) != random_weights
+
+
+@pytest.mark.slow
+def test_a_step_is_not_timed_if_its_requests_take_turns():
+    driver = OwnDriver(small_llm(NANO, num_pages=2, page_size=16, max_model_len=31)._engine)
+    with pytest.raises(RefusalError, match="cannot hold 2 of these requests at once"):
+        driver.step_seconds(driver.new_prompts(20, 20), room=8)
 
 
 def test_a_draft_that_is_rejected_is_set_beside_an_engine_without_it(capsys, simulated):

@@ -114,6 +114,8 @@ class OwnDriver(Driver):
         engine.scheduler.always_drafts = True
         while not all(len(x.token_ids) > x.prompt_len + 1 for x in sequences):
             next(steps)
+        if any(x.finished for x in sequences):
+            raise RefusalError(f"the cache cannot hold {len(prompts)} of these requests at once")
         _, seconds = timed_run(), timed_run()  # The first warms up.
         engine.scheduler.always_drafts = False
         engine.abort(*requests)
