@@ -110,6 +110,7 @@ def _activations(config: RunnerConfig, over_parts: Callable[[Iterable[int]], int
         per_row += 2 * len(config.draft.spec.taps) * model.hidden_size * itemsize
     if config.sparse:
         per_row += _WORD * (4 * config.sparse.top_k + 2 * config.sparse.candidate_blocks)
-    selects = config.sparse or model.attention.indexer
-    scores = 4 * min(MEMORY_BUDGET, _WORD * rows * limits.max_model_len) if selects else 0
-    return rows * per_row + scores
+    if not (config.sparse or model.attention.indexer):
+        return rows * per_row
+    copies = 2 if config.sparse and _runs_kernels(config) else 4
+    return rows * per_row + copies * min(MEMORY_BUDGET, _WORD * rows * limits.max_model_len)

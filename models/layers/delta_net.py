@@ -94,7 +94,7 @@ class DeltaNetSpec:
 
     def workspace_per_row(self, mesh: MeshShape, itemsize: int) -> int:
         # A chunk's operands are float32 in any dtype.
-        operands = 6 * 4 * self.num_value_heads * (self.key_dim + self.value_dim)
+        operands = 3 * 4 * self.num_value_heads * (self.key_dim + self.value_dim)
         projected = 2 * (self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim)
         traded = 2 * projected * itemsize if mesh.cp > 1 else 0  # As it is sent, and as it arrives.
         return (operands + traded) * self._repeats(mesh.cp, mesh.tp) // mesh.tp
