@@ -105,9 +105,12 @@ def test_a_consumer_has_no_temporary_that_grows_with_the_context(on_cpus, mode):
 MOCKED = """
 import json, sys, jax
 jax.config.update("jax_mock_gpu_topology", sys.argv[2])
+from dsa_jax.sharding import vocabulary
 from tests.hlo import launched
 from tests.support import *
 
+# A mocked all-gather leaves the other rank's best logit as memory had it, which can be NaN.
+vocabulary.gather_tp = lambda x, axis: jax.numpy.concatenate([x, x], axis)
 roles = ["dense", "source", "consumer", "reuse"]
 plan = SparseConfig(roles=roles, dense_below=4096, method="standard")
 mesh = json.loads(sys.argv[1])
@@ -117,20 +120,20 @@ options["background_compilation"] = False
 llm = LLM(QWEN3_8B, random_weights=True, sparse=plan, mesh=mesh, **options)
 [result] = llm.generate(list(range(4096 + 2048 + 128)), greedy(3))
 names = set().union(*map(launched, llm._engine.runner.programs.compiled.values()))
-print(json.dumps([len(result.outputs[0].token_ids), result.outputs[0].error, sorted(names)]))
+print(json.dumps([len(result.outputs[0].token_ids), sorted(names)]))
 """
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mesh", [{"tp": 2}, {"cp": 2, "tp": 2}], ids=str)
 def test_one_rank_of_a_mocked_mesh_runs_layers_of_the_qwen3_8b_shape(mesh):
-    """Its collectives move no data, so the other rank's best logit is whatever memory held."""
+    """Its collectives move no data, so its tokens mean nothing."""
     # XLA would wait for the mocked processes' share of the autotuning.
     alone = {"CUDA_VISIBLE_DEVICES": "0", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
     name = choose_backend(None).name
     arguments = json.dumps(mesh), f"1x{math.prod(mesh.values())}x1", name
-    tokens, error, kernels = json.loads(run_python("-c", MOCKED, *arguments, env=alone))
-    assert tokens == 3 or "NaN or infinite" in error
+    tokens, kernels = json.loads(run_python("-c", MOCKED, *arguments, env=alone))
+    assert tokens == 3
     assert hlo.KERNELS[name]["tiles"] | hlo.KERNELS[name]["decode"] <= set(kernels)
 
 
