@@ -112,5 +112,6 @@ def _activations(config: RunnerConfig, over_parts: Callable[[Iterable[int]], int
         per_row += _WORD * (4 * config.sparse.top_k + 2 * config.sparse.candidate_blocks)
     if not (config.sparse or model.attention.indexer):
         return rows * per_row
+    # Of the scores. Only the kernels of sparse attention are known to need so few.
     copies = 2 if config.sparse and _runs_kernels(config) else 4
     return rows * per_row + copies * min(MEMORY_BUDGET, _WORD * rows * limits.max_model_len)
