@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dsa_jax.models.layers.experts import ExpertsSpec
 from dsa_jax.pallas_kernels.common import dispatch
+from dsa_jax.pallas_kernels.delta_step import MOST_WAITING
 from dsa_jax.runtime.buckets import Bucket
 from dsa_jax.runtime.footprint import footprint
 from dsa_jax.runtime.runner_config import RunnerConfig
@@ -76,7 +77,8 @@ class CostModel:
         total += self._matmuls(self._head_bytes, bucket.emitted_rows)
         if bucket.round_rows > 1:
             total += self._proposing(bucket)
-        cache_bytes = keys * self._key_bytes + 2 * sequences * self._state_bytes
+        state_writes = 1 if bucket.round_rows > 1 else 1 / (MOST_WAITING + 1)
+        cache_bytes = keys * self._key_bytes + (1 + state_writes) * sequences * self._state_bytes
         total += cache_bytes / self._hardware.bytes_per_second
         return total + self._small_kernels * (1 + bucket.extras)
 

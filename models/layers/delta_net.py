@@ -19,7 +19,6 @@ from jaxtyping import Array, Float
 
 from dsa_jax.models.layers.cache import CacheLayer, CacheSizes, LayerCache
 from dsa_jax.models.layers.delta_state import (
-    PENDING_ROWS,
     DeltaState,
     Operands,
     OutputNorm,
@@ -78,11 +77,10 @@ class DeltaNetSpec:
             InPages.like(memory) if is_in_pages else memory,
             jax.ShapeDtypeStruct(conv_shape, sizes.dtype),
         ]
-        if proposals or self.suits_delta_step(sizes.dtype):
-            rows, dtype = (proposals, sizes.dtype) if proposals else (PENDING_ROWS, jnp.float32)
+        waiting = delta_step.MOST_WAITING if self.suits_delta_step(sizes.dtype) else 0
+        if rows := max(proposals, waiting):
             shapes += [per_head(rows, self.key_dim, heads=key_heads), per_head(rows)]
-            shapes += [per_head(rows, self.value_dim, dtype=dtype)]
-            shapes += [] if proposals else [per_head(dtype=jnp.int32)]
+            shapes += [per_head(rows, self.value_dim), per_head(dtype=jnp.int32)]
         return LayerCache(state=DeltaState(*shapes))
 
     def suits_delta_step(self, dtype: DTypeLike) -> bool:
@@ -217,7 +215,7 @@ class DeltaNet(nnx.Module):
         """One segment's rows, for the state's heads."""
         spans, output = segment.spans, OutputNorm(self.norm.arguments, self.spec.output_gate)
         defers = state.counts is not None and self.spec.suits_delta_step(operands.projected.dtype)
-        if defers and not spans.is_prefill:
+        if defers and spans.real.shape[1] == 1:
             return run_step(operands, output, state, spans, layer)
         return run_spans(operands, output, state, spans)
 

@@ -4,8 +4,8 @@ A draft's round folds only its first row into the recurrent memory, and stores t
 updates beside it. The next step is told how many were accepted, and folds only those in. So the
 memory is written once a round, and nothing ever has to be undone.
 
-Without a draft, `delta_step` keeps its latest rows in the same way. A sequence never prefills after
-it has decoded, so snapshots and the handoff find no rows pending.
+In plain steps, `delta_step` keeps its latest rows in the same place. A sequence never prefills
+after it has decoded, so snapshots and the handoff find no rows pending.
 """
 
 from typing import Literal, NamedTuple
@@ -19,9 +19,6 @@ from dsa_jax.pallas_kernels import delta_rule, delta_step
 from dsa_jax.pallas_kernels.common.pooled import Pooled
 from dsa_jax.pallas_kernels.convolution import ConvolutionArgs, convolve
 from dsa_jax.pallas_kernels.norms import GatedNormArgs, NormArgs
-
-# Of decoding without a draft. Each takes 1% of a state's size, in every seat.
-PENDING_ROWS = 3
 
 
 class DeltaState(NamedTuple):
@@ -37,8 +34,10 @@ class DeltaState(NamedTuple):
 
     @property
     def pending(self) -> delta_rule.Pending:
-        assert self.keys is not None and self.decays is not None and self.updates is not None
-        return delta_rule.Pending(self.keys[:, 0], self.decays[:, 0], self.updates[:, 0])
+        return delta_rule.Pending._make(x[:, 0] for x in self[2:] if x is not None)
+
+    def with_pending(self, pending: delta_rule.Pending) -> "DeltaState":
+        return self._replace(**{name: x[:, None] for name, x in pending._asdict().items()})
 
 
 class Operands(NamedTuple):
@@ -66,28 +65,28 @@ def run_spans(
         operands.projected.dtype,
     )
     reads, writes = spans.sources, spans.kept_writes(len(state.conv_inputs))
+    if accepted is not None:
+        writes = reads  # The same entries. A second array would take a launch in each layer.
     rows, conv_inputs = convolve(
         ConvolutionArgs(
             *operands, state.conv_inputs, reads, writes, spans.counts, accepted,
             spans.real.shape[1], state.memory.shape[-2], rounded=spans.is_prefill,
         )
     )  # fmt: skip
-    changes: dict[str, Array] = {}
     if accepted is not None:
         heads, memory, pending = delta_rule.verify(
             state.memory, state.pending, writes, accepted, rows, exact=dtype == jnp.float32
         )
-        # A plain step leaves nothing pending.
-        changes = {name: x[:, None] for name, x in pending._asdict().items() if x.size}
+        state = state.with_pending(pending)
     elif spans.is_prefill:
         heads, memory = delta_rule.prefill(state.memory, rows, reads, writes, dtype)
         if state.counts is not None:
-            changes["counts"] = jnp.zeros((len(reads), *state.counts.shape[1:]), jnp.int32)
+            zeros = jnp.zeros((len(reads), *state.counts.shape[1:]), jnp.int32)
+            state = state._replace(counts=spans.store(state.counts, zeros))
     else:
         heads, memory = delta_rule.decode(state.memory, rows, reads, writes)
-    stored = {name: spans.store(getattr(state, name), x) for name, x in changes.items()}
     gate = operands.projected, operands.taps.shape[1], output.activation
-    state = state._replace(memory=memory, conv_inputs=conv_inputs, **stored)
+    state = state._replace(memory=memory, conv_inputs=conv_inputs)
     return GatedNormArgs(output.norm, heads, *gate), state
 
 
@@ -95,14 +94,12 @@ def run_step(
     operands: Operands, output: OutputNorm, state: DeltaState, spans: Spans, layer: CacheLayer
 ) -> tuple[Float[Array, "S H*V"], DeltaState]:
     """Runs decoding rows through `delta_step`, which includes the gated norm."""
-    assert state.counts is not None
-    out, memory, conv_inputs, pending, counts = delta_step.delta_step(
+    out, memory, conv_inputs, pending = delta_step.delta_step(
         delta_step.StepArgs(
             *operands, *output, Pooled.of(state.memory), state.conv_inputs, state.pending,
-            state.counts[:, 0], spans.lone_seats, spans.starts,
+            spans.accepted, spans.lone_seats, spans.starts,
             jnp.asarray(layer.number, jnp.int32)[None], layer.layers,
         )
     )  # fmt: skip
     matrices = memory if isinstance(state.memory, Pooled) else memory.banks[0]
-    keys, decays, updates, counts = (x[:, None] for x in (*pending, counts))
-    return out, DeltaState(matrices, conv_inputs, keys, decays, updates, counts)
+    return out, DeltaState(matrices, conv_inputs).with_pending(pending)

@@ -32,7 +32,7 @@ class ConvolutionArgs:
             array.
         decay: `A_log`, and then `dt_bias`.
         reads: Each span's entry of `stored`, or `FRESH`, or `CONTINUED` for the span before it.
-        writes: Where each span leaves its last rows, unless that lies past the last entry.
+        writes: Where each span leaves its last rows, unless that is not an entry.
         counts: Each span's real rows. The others get a `beta` and a `decay` of 0.
         accepted: If given, the spans are a draft's rounds, which are sure only of their first
             row. So each also stores its proposals' rows, and skips this many of the stored ones.

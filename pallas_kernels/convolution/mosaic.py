@@ -104,7 +104,7 @@ def convolve(args: ConvolutionArgs, card: Card) -> Convolved:
         for i, target in enumerate([(out.q, width**-0.5), (out.k, 1), (out.v, None)]):
             pl.when(kind == i)(functools.partial(filter_rows, *target))
 
-        @pl.when(write < len(args.stored))
+        @pl.when((write >= 0) & (write < len(args.stored)))
         def _keep() -> None:
             def store(row: _Index, x: _Row) -> None:
                 at = jnp.where(exists, row * all_heads * width + stored_at, -1)

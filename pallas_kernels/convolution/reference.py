@@ -43,5 +43,5 @@ def convolve(args: ConvolutionArgs) -> Convolved:
 
     kept = rows_to_keep(window, args.counts, args.reach, verifying=args.accepted is not None)
     kept = split_into_shares(kept, [keys, keys, len(taps) - 2 * keys], args.key_heads)
-    stored = args.stored.at[args.writes, : kept.shape[1]].set(kept, mode="drop")
-    return Convolved(inputs, stored)
+    place = args.stored.at[args.writes, : kept.shape[1]]
+    return Convolved(inputs, place.set(kept, mode="drop", wrap_negative_indices=False))

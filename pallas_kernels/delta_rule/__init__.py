@@ -15,7 +15,6 @@ at most 448. With keys of unit length, every sum then stays far below 65,504.
 """
 
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -27,12 +26,12 @@ from dsa_jax.pallas_kernels.delta_rule.contract import (
     CHUNK_ROWS,
     CONTINUED,
     FRESH,
+    MAX_CHANNELS_PER_KEY,
     Inputs,
     Pending,
     SpanArgs,
     VerifyArgs,
 )
-from dsa_jax.pallas_kernels.delta_rule.reference import cumulative
 
 __all__ = [
     "CHUNK_ROWS",
@@ -108,31 +107,23 @@ def verify(
     exact: bool,
     implementation: Implementation | None = None,
 ) -> tuple[Float[Array, "S H T V"], States, Pending]:
-    """Folds the first `accepted` of each seat's pending rows into its state, and then runs `rows`.
+    """Folds each seat's decoded rows or `accepted` proposals into its state, and then runs `rows`.
 
-    It returns their outputs, the states with only the first of them, and the others as the next
-    pending ones. A span whose seat lies past the last is padding, and changes no state.
+    It returns their outputs, the states with only the first of them, and the pending rows, which
+    now start with the others. A span whose seat lies past the last is padding, and changes nothing.
     """
-    backend = dispatch.choose_backend(implementation)
-    value_dim, padded_rows = states.shape[-1], rows
-    if backend:
-        padded_rows = _pad_rows(rows)
+    (key_dim, value_dim), obstacle = states.shape[-2:], None
+    channels = rows.v.shape[1] // rows.k.shape[1] * round_up(value_dim, _KERNEL_CHANNELS)
+    if channels > MAX_CHANNELS_PER_KEY:
+        obstacle = f"a key head has {channels} value channels, over {MAX_CHANNELS_PER_KEY}"
+    if backend := dispatch.choose_backend(implementation, obstacle):
+        rows = _pad_rows(rows)
         pending = pending._replace(keys=_pad(pending.keys), updates=_pad(pending.updates))
-    args = VerifyArgs(
-        _as_pooled(states, padded_rows),
-        pending,
-        jnp.where(seats < len(states), seats, FRESH),
-        jnp.where(seats < len(states), jnp.clip(accepted, 0, pending.decays.shape[2]), 0),
-        padded_rows,
-        exact,
-    )
-    out, updates, folded = dispatch.run(__name__, "verify", args, backend)
-    out, updates = out[..., :value_dim], updates[..., :value_dim]
-    keys, decay, updates = (x[:, :, 1:] for x in (rows.k, rows.decay, updates))
-    later = Pending(keys, cumulative(decay), updates.astype(pending.updates.dtype))
-    # These replace what the kernel reads. If they could come first, XLA would copy all seats' rows.
-    out, later = lax.optimization_barrier((out, later))
-    return out, _like(states, folded), later
+    accepted = jnp.clip(accepted, 0, pending.decays.shape[2])
+    args = VerifyArgs(_as_pooled(states, rows), pending, seats, accepted, rows, exact)
+    out, folded, later = dispatch.run(__name__, "verify", args, backend)
+    later = later._replace(keys=later.keys[..., :key_dim], updates=later.updates[..., :value_dim])
+    return out[..., :value_dim], _like(states, folded), later
 
 
 def _as_pooled(states: States, rows: Inputs) -> Pooled:

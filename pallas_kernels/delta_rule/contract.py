@@ -2,12 +2,15 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.pallas_kernels.common.dispatch import contract
 from dsa_jax.pallas_kernels.common.pooled import Pooled
 
 CHUNK_ROWS = 32  # A prefill solves for the updates of this many rows at a time.
+# Of all the value heads that share a key. In a round, their CTAs are one cluster of at most 8.
+MAX_CHANNELS_PER_KEY = 512
 
 # In place of an entry of the states, a span can start from one of these.
 FRESH = -1  # Zeros.
@@ -30,27 +33,38 @@ class Inputs(NamedTuple):
 
 
 class Pending(NamedTuple):
-    """Rows whose updates are known, but not yet folded into the state."""
+    """Rows whose updates are known, but not yet folded into the state.
+
+    They are the proposals of the last round, or `counts` decoded rows, and never both.
+    """
 
     keys: Float[Array, "N G P K"]  # Adjacent value heads may share them.
     decays: Float[Array, "N H P"]  # The cumulative sum of `Inputs.decay`.
-    updates: Float[Array, "N H P V"]  # In float32 or bfloat16.
+    updates: Float[Array, "N H P V"]
+    counts: Int[Array, "N H"]  # All of an entry's heads have the same.
 
 
-# The new rows' outputs and updates, and all the states.
-type Verified = tuple[Float[Array, "S H T V"], Float[Array, "S H T V"], Pooled]
+# The new rows' outputs, and all the states and pending rows.
+type Verified = tuple[Float[Array, "S H T V"], Pooled, Pending]
 
 
 @contract
 class VerifyArgs:
-    """The arguments of `verify`. `accepted` is in range, and so is a seat unless it is `FRESH`."""
+    """The arguments of `verify`. `accepted` is in range."""
 
     states: Pooled
     pending: Pending  # By seat and head.
-    seats: Int[Array, " S"]
+    seats: Int[Array, " S"]  # Past the last for padding, or `FRESH`. Neither stores anything.
     accepted: Int[Array, " S"]
     rows: Inputs  # By span and head. Adjacent value heads may share a head of `q` and `k`.
     exact: bool  # Otherwise, a matmul may round its operands to TF32.
+
+    @property
+    def sources(self) -> tuple[Int[Array, " S"], Int[Array, " S"]]:
+        """Each span's seat, which for padding is `FRESH`, and how many pending rows it folds in."""
+        is_real = (self.seats != FRESH) & (self.seats < len(self.states))
+        folded = self.accepted + self.pending.counts[self.seats, 0]
+        return jnp.where(is_real, self.seats, FRESH), jnp.where(is_real, folded, 0)
 
 
 class Coupling(NamedTuple):

@@ -6,13 +6,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dsa_jax.pallas_kernels.common.arrays import PRECISION
+from dsa_jax.pallas_kernels.common.arrays import PRECISION, pad_axis
 from dsa_jax.pallas_kernels.common.pooled import Pooled
 from dsa_jax.pallas_kernels.delta_rule.contract import (
     CONTINUED,
     FRESH,
     Advanced,
     Inputs,
+    Pending,
     SpanArgs,
     Verified,
     VerifyArgs,
@@ -49,7 +50,24 @@ def decode(args: SpanArgs) -> Advanced:
 
 def verify(args: VerifyArgs) -> Verified:
     out, updates, after = after_pending(args)
-    return out, updates, args.states.write(args.seats, after)
+    return out, args.states.write(args.seats, after), with_proposals(args, updates)
+
+
+def with_proposals(args: VerifyArgs, updates: Float[Array, "S H T V"]) -> Pending:
+    """All the pending rows, where those of each span's seat start with its rows after the first."""
+    keys, decay, updates = (x[:, :, 1:] for x in (args.rows.k, args.rows.decay, updates))
+    counts = jnp.zeros(decay.shape[:2], jnp.int32)
+    # These replace rows that `updates` needed. If they could come first, XLA would copy all seats'.
+    later = lax.optimization_barrier(Pending(keys, cumulative(decay), updates, counts))
+    # XLA would turn a scatter of one entry into three kernels.
+    spans = max(len(args.seats), 2)
+    seats = pad_axis(args.seats, 0, spans, FRESH)
+
+    def store(stored: Array, own: Array) -> Array:
+        place = stored.at[seats, *map(slice, own.shape[1:])]
+        return place.set(pad_axis(own, 0, spans), mode="drop", wrap_negative_indices=False)
+
+    return Pending._make(map(store, args.pending, later))
 
 
 def after_pending(
@@ -57,10 +75,11 @@ def after_pending(
 ) -> tuple[Float[Array, "S H T V"], Float[Array, "S H T V"], State]:
     """The rows' outputs and updates, and each span's state after its first row."""
     precision = PRECISION if args.exact else None
-    keys, decays, updates = (x[args.seats] for x in args.pending)
-    before = jnp.where((args.seats == FRESH)[:, None, None, None], 0, args.states.read(args.seats))
-    keys, updates = keys.repeat(decays.shape[1] // keys.shape[1], 1), updates.astype(jnp.float32)
-    folded = fold(before, keys, decays, updates, args.accepted[:, None], precision)
+    seats, counts = args.sources
+    keys, decays, updates, _ = (x[seats] for x in args.pending)
+    before = jnp.where((seats == FRESH)[:, None, None, None], 0, args.states.read(seats))
+    keys = keys.repeat(decays.shape[1] // keys.shape[1], 1)
+    folded = fold(before, keys, decays, updates, counts[:, None], precision)
     chunk = prepare(args.rows.with_repeated_keys(), precision)
     out, updates = read(folded, chunk, precision)
     return out, updates, fold(folded, chunk.k, chunk.decays, updates, 1, precision)

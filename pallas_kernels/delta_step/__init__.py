@@ -7,9 +7,9 @@ in float32, and every fourth row writes the state with all four. That saves a th
 from jax.typing import DTypeLike
 
 from dsa_jax.pallas_kernels.common import dispatch
-from dsa_jax.pallas_kernels.delta_step.contract import HEAD_DIM, StepArgs, Stepped
+from dsa_jax.pallas_kernels.delta_step.contract import HEAD_DIM, MOST_WAITING, StepArgs, Stepped
 
-__all__ = ["StepArgs", "delta_step", "suits"]
+__all__ = ["MOST_WAITING", "StepArgs", "delta_step", "suits"]
 
 _MAX_CLUSTER = 8
 

@@ -10,6 +10,7 @@ from dsa_jax.pallas_kernels.delta_rule.contract import Pending
 from dsa_jax.pallas_kernels.norms.contract import NormArgs
 
 HEAD_DIM = 128  # Of the keys and values that the kernel takes.
+MOST_WAITING = 3  # Decoded rows. Each takes 1% of a state's size, in every seat.
 PADDING = -1  # In place of a seat.
 
 
@@ -18,22 +19,21 @@ class Stepped(NamedTuple):
 
     out: Float[Array, "S H*V"]
     memory: Pooled
-    conv_inputs: Float[Array, "entries reach G C"]
+    conv_inputs: Float[Array, "entries rows G C"]
     pending: Pending
-    counts: Int[Array, "entries H"]
 
 
 @contract
 class StepArgs:
     """The arguments of `delta_step`: `convolve`, the delta rule and `gated_norm`, for S rows.
 
-    A sequence's state is its `memory` with the first `counts` of its `pending` rows folded in. A
-    row becomes one of those if there is room. Otherwise it writes the memory, and leaves none.
+    A sequence's state is its `memory` with some `pending` rows folded in: the decoded ones, or the
+    proposals that its last round `accepted`. A row waits after the decoded ones if there is room,
+    and if no proposals were accepted. Otherwise it writes the memory, and leaves none.
 
     Attributes:
         projected, gates, taps, decay, layer: As in `ConvolutionArgs`. The norm's gates follow v.
         conv_inputs: Its `stored`.
-        counts: All of an entry's heads have the same.
         seats: A row's entry is `seat * cache_layers + cache_layer`. No two rows have one seat.
         positions: A row at position 0 ignores what its entry holds.
     """
@@ -46,18 +46,22 @@ class StepArgs:
     norm: NormArgs
     activation: str
     memory: Pooled
-    conv_inputs: Float[Array, "entries reach G C"]
-    pending: Pending  # By entry and head, in float32.
-    counts: Int[Array, "entries H"]
+    conv_inputs: Float[Array, "entries rows G C"]
+    pending: Pending
+    accepted: Int[Array, " S"] | None  # None without a draft.
     seats: Int[Array, " S"]
     positions: Int[Array, " S"]
     cache_layer: Int[Array, " 1"]
     cache_layers: int
 
     @property
-    def heads_per_key(self) -> int:
-        return self.counts.shape[1] // self.conv_inputs.shape[2]
+    def heads(self) -> int:
+        return self.pending.decays.shape[1]
 
     @property
-    def most_pending(self) -> int:
-        return self.pending.decays.shape[2]
+    def heads_per_key(self) -> int:
+        return self.heads // self.conv_inputs.shape[2]
+
+    @property
+    def most_waiting(self) -> int:
+        return min(self.pending.decays.shape[2], MOST_WAITING)

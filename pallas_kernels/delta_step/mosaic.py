@@ -2,7 +2,8 @@
 
 A CTA takes one value head of one sequence, and a thread one channel. The head's matrix comes into
 shared memory while the convolution runs. Pending rows are not folded into it to be read: each adds
-its update, times its key's product with the query or the new key.
+its update, times its key's product with the query or the new key. Only a round's proposals are, in
+the rare step that follows one.
 
 The heads that share a key form a cluster, so that none overwrites what another has yet to read.
 """
@@ -20,7 +21,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from dsa_jax.pallas_kernels.common.dispatch import Card
 from dsa_jax.pallas_kernels.common.mosaic.intrinsics import Intrinsics
-from dsa_jax.pallas_kernels.common.mosaic.launch import Ref, full, iota, launch, sigmoid
+from dsa_jax.pallas_kernels.common.mosaic.launch import Ref, drop_none, full, iota, launch, sigmoid
 from dsa_jax.pallas_kernels.convolution.contract import L2_EPSILON
 from dsa_jax.pallas_kernels.convolution.mosaic import log_decay
 from dsa_jax.pallas_kernels.delta_rule.contract import Pending
@@ -58,10 +59,10 @@ class _Waiting(NamedTuple):
 
 
 def step(args: StepArgs, card: Card) -> Stepped:
-    spans, (_, heads), per_key = len(args.seats), args.counts.shape, args.heads_per_key
+    spans, heads, per_key = len(args.seats), args.heads, args.heads_per_key
     ops = Intrinsics(card.interpreted)
     memory = Stored(args.memory, ops)
-    arrays = args.pending._asdict() | {"conv_inputs": args.conv_inputs, "counts": args.counts}
+    arrays = args.pending._asdict() | {"conv_inputs": args.conv_inputs}
     # As refs, they are updated in place.
     state = {name: jax.new_ref(x.reshape(len(x), -1)) for name, x in arrays.items()}
 
@@ -69,9 +70,10 @@ def step(args: StepArgs, card: Card) -> Stepped:
         work, member = lax.axis_index("work"), lax.axis_index("member")
         span, key_head = lax.div(work, heads // per_key), lax.rem(work, heads // per_key)
         seat, position = refs["seats"][span], refs["positions"][span]
-        layers = {name: refs[name][0] for name in ("layer", "norm_layer", "cache_layer")}
+        scalars = {name: refs[name][0] for name in ("layer", "norm_layer", "cache_layer")}
+        scalars["accepted"] = refs["accepted"][span] if "accepted" in refs else 0
         ops.end_basic_block()  # Or those loads would start only once the seat is known.
-        entry = seat * args.cache_layers + layers["cache_layer"]
+        entry = seat * args.cache_layers + scalars["cache_layer"]
         own = out.at[span, pl.ds((key_head * per_key + member) * HEAD_DIM, HEAD_DIM)]
 
         @pl.when(seat == PADDING)
@@ -81,7 +83,7 @@ def step(args: StepArgs, card: Card) -> Stepped:
         @pl.when(seat != PADDING)
         def _() -> None:
             entries = {name: ref.at[entry] for name, ref in state.items()}
-            head = _Head(args, ops, refs | entries | layers, span, key_head, member, position == 0)
+            head = _Head(args, ops, refs | entries | scalars, span, key_head, member, position == 0)
             head.run(own, memory.matrix(refs, entry, head.number), matrix, keys, *have_read)
 
     have_read = [plgpu.ClusterBarrier(collective_axes=("member",))] if per_key > 1 else []
@@ -95,22 +97,22 @@ def step(args: StepArgs, card: Card) -> Stepped:
         out_type=jax.ShapeDtypeStruct((spans, heads * HEAD_DIM), args.projected.dtype),
         scratch_types=[
             plgpu.SMEM((HEAD_DIM, HEAD_DIM), jnp.float32),
-            plgpu.SMEM((2 + args.most_pending, HEAD_DIM), jnp.float32),
+            plgpu.SMEM((2 + args.most_waiting, HEAD_DIM), jnp.float32),
             *have_read,
         ],
     )
     names = "projected", "gates", "decay", "layer", "seats", "positions", "cache_layer"
     operands = {name: getattr(args, name) for name in names} | {"taps": args.taps.ravel()}
     operands |= {"gains": args.norm.weights, "norm_layer": args.norm.layer}
-    out = kernel(operands | memory.operands)
+    out = kernel(operands | memory.operands | drop_none({"accepted": args.accepted}))
     new = {name: jax.freeze(ref).reshape(arrays[name].shape) for name, ref in state.items()}
     pending = Pending._make(new[name] for name in Pending._fields)
-    return Stepped(out, memory.updated(), new["conv_inputs"], pending, new["counts"])
+    return Stepped(out, memory.updated(), new["conv_inputs"], pending)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Head:
-    """One CTA's work. `refs` has the operands, the layers' indices, and its entry of each state."""
+    """One CTA's work. `refs` has the operands, with its own scalars and entry of each state."""
 
     args: StepArgs
     ops: Intrinsics
@@ -144,7 +146,7 @@ class _Head:
         windows = list(map(self._load_window, self._in_order, self._by_key_head))
         taps, waiting = list(map(self._load_taps, self._in_order)), self._load_waiting()
         b, a, a_log, dt_bias = self._load_gates()
-        gate = _load(refs["projected"].at[self.span], self._in_order[2] + args.counts.shape[1])
+        gate = _load(refs["projected"].at[self.span], self._in_order[2] + args.heads)
         gains = _load(refs["gains"].at[refs["norm_layer"]], 0)
         ops.async_copy_among(*stored, matrix, zeros=self.is_fresh)
         ops.commit_group()
@@ -164,6 +166,8 @@ class _Head:
         overlap, kept = dot(q, k), jnp.exp(decay)
         for i, x in enumerate([q, k, *old_keys]):
             keys[i] = x
+        if args.accepted is not None:
+            pl.when(refs["accepted"] > 0)(lambda: self._fold_proposals(matrix))
         for barrier in have_read:
             plgpu.barrier_arrive(barrier)
 
@@ -182,7 +186,7 @@ class _Head:
 
         for barrier in have_read:
             plgpu.barrier_wait(barrier)
-        waits = (waiting.filled < args.most_pending) & ~self.is_fresh
+        waits = (waiting.filled < args.most_waiting) & ~self.is_fresh & (refs["accepted"] == 0)
         refs["counts"][self.number] = jnp.where(waits, waiting.filled + 1, 0)
         self._store_windows(windows)
         pl.when(waits)(lambda: self._store_waiting(waiting.filled, k, decay, update))
@@ -192,13 +196,13 @@ class _Head:
     def _unroll(self) -> int:
         return 1 if self.ops.interpreted else _UNROLLED_ROWS
 
-    def _stored_row(self, row: int) -> int:
+    def _stored_row(self, row: _Scalar | int) -> _Scalar | int:
         """Where a row of `conv_inputs` starts, in heads."""
-        return row * self.args.taps.shape[1] // HEAD_DIM
+        return row * (self.args.taps.shape[1] // HEAD_DIM)
 
     def _load_window(self, in_order: _Scalar, by_key_head: _Scalar) -> list[_Vector]:
         """A head's earlier inputs, and then the new one."""
-        rows = range(self.args.conv_inputs.shape[1])
+        rows = (self.refs["accepted"] + i for i in range(self.args.taps.shape[2] - 1))
         stored = (_load(self.refs["conv_inputs"], self._stored_row(i) + by_key_head) for i in rows)
         return [*stored, _load(self.refs["projected"].at[self.span], in_order)]
 
@@ -212,20 +216,44 @@ class _Head:
 
     def _load_gates(self) -> list[Float[Array, ""]]:
         """b, a, `A_log` and `dt_bias`."""
-        refs, heads = self.refs, self.args.counts.shape[1]
+        refs, heads = self.refs, self.args.heads
         first = self.args.gates.shape[1] - 2 * heads + self.number
         gates = [refs["gates"][self.span, first + i] for i in (0, heads)]
         return gates + [refs["decay"][refs["layer"], self.number + i] for i in (0, heads)]
 
+    def _pending_row(self, row: _Scalar | int) -> tuple[_Scalar, _Scalar]:
+        """Where it lies among the entry's keys, and among its decays and updates."""
+        rows = self.args.pending.decays.shape[2]
+        return self.key_head * rows + row, self.number * rows + row
+
     def _load_waiting(self) -> _Waiting:
         """All rows are loaded, so that no load waits for the count."""
-        refs, most = self.refs, self.args.most_pending
+        refs, rows = self.refs, list(map(self._pending_row, range(self.args.most_waiting)))
         return _Waiting(
             jnp.where(self.is_fresh, 0, refs["counts"][self.number]),
-            [_load(refs["keys"], self.key_head * most + i) for i in range(most)],
-            [refs["decays"][self.number * most + i] for i in range(most)],
-            [_load(refs["updates"], self.number * most + i) for i in range(most)],
+            [_load(refs["keys"], key) for key, _ in rows],
+            [refs["decays"][own] for _, own in rows],
+            [_load(refs["updates"], own) for _, own in rows],
         )
+
+    def _fold_proposals(self, matrix: Ref) -> None:
+        """Advances the matrix in shared memory past those that were accepted."""
+        refs = self.refs
+
+        def fold(proposal: _Scalar, earlier_decay: Float[Array, ""]) -> Float[Array, ""]:
+            key, own = self._pending_row(proposal)
+            update, decay = _load(refs["updates"], own), refs["decays"][own]
+            kept = jnp.exp(full(HEAD_DIM, 0, _BY_THREAD) + (decay - earlier_decay))
+
+            @pl.loop(0, HEAD_DIM)
+            def _(row: _Scalar) -> None:
+                added = update * refs["keys"][key * HEAD_DIM + row]
+                matrix[row] = _load(matrix.at[row], 0) * kept + added
+
+            return decay
+
+        self.ops.wait_group(0)
+        lax.fori_loop(0, refs["accepted"], fold, jnp.float32(0))
 
     def _store_windows(self, windows: list[list[_Vector]]) -> None:
         """The cluster's first CTA stores those of q and k."""
@@ -241,10 +269,10 @@ class _Head:
         pl.when(self.member == 0)(lambda: store(0, 1))
 
     def _store_waiting(self, row: _Scalar, key: _Vector, decay: _Vector, update: _Vector) -> None:
-        refs, most = self.refs, self.args.most_pending
-        pl.when(self.member == 0)(lambda: _store(refs["keys"], self.key_head * most + row, key))
-        refs["decays"][self.number * most + row] = decay.max()  # Every thread has the same.
-        _store(refs["updates"], self.number * most + row, update)
+        refs, (among_keys, own) = self.refs, self._pending_row(row)
+        pl.when(self.member == 0)(lambda: _store(refs["keys"], among_keys, key))
+        refs["decays"][own] = decay.max()  # Every thread has the same.
+        _store(refs["updates"], own, update)
 
     def _write(
         self, stored: _Stored, matrix: Ref, kept: _Vector, keys: Ref, updates: list[_Vector]

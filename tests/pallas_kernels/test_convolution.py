@@ -12,7 +12,7 @@ ENTRIES, LAYER = 5, 1
 # its first one reads.
 SPANS = {
     "decode": (1, [(2, 2, 1), (FRESH, 0, 1), (FRESH, ENTRIES, 0)]),
-    "round": (5, [(3, 3, 5), (FRESH, ENTRIES, 0), (0, 0, 2)]),
+    "round": (5, [(3, 3, 5), (FRESH, FRESH, 0), (0, 0, 2)]),
     "prefill": (8, [(1, ENTRIES, 8), (CONTINUED, 4, 2), (FRESH, 1, 1), (3, 3, 2)]),
 }
 
@@ -67,7 +67,7 @@ def check(args):
             rtol = max(float(jnp.finfo(own.dtype).eps), 2e-5)
             atol = 2e-6 if own.ndim == 4 else 0  # A slow decay must keep its digits.
             np.testing.assert_allclose(f64(own[span]), expected, rtol=rtol, atol=atol)
-        if write < ENTRIES:
+        if 0 <= write < ENTRIES:
             kept = window[1:] if args.accepted is not None else window[count : count + 3]
             np.testing.assert_array_equal(after[write, : len(kept)], kept)
     untouched = np.setdiff1d(np.arange(ENTRIES), args.writes)

@@ -62,13 +62,18 @@ def check_two_rounds(implementation, heads, key_dim, value_dim, rows, accepted):
     verify = jax.jit(lambda *args: delta_rule.verify(*args, True, implementation))
     states = rng.standard_normal((spans, heads, key_dim, value_dim), np.float32)
     (first, second), seats = map(draw, rows), np.int32([*range(spans - 1), spans])
-    stale = delta_rule.Pending(*(np.nan * x[:, :, 1:] for x in (first.k, first.decay, first.v)))
+    stale = (np.nan * x[:, :, 1:] for x in (first.k, first.decay, first.v))
+    stale = delta_rule.Pending(*stale, np.zeros((spans, heads), np.int32))
     _, between, pending = verify(states, stale, seats, 0 * seats, first)
     seats = np.int32([*seats[-2::-1], spans])  # Not in place: JAX may still be reading them.
-    out, after, _ = jax.device_get(
+    out, after, later = jax.device_get(
         verify(between, pending, seats, np.int32([*accepted, 1]), second)
     )
     np.testing.assert_array_equal(after[-1], states[-1])
+    for new, old in zip(later[:3], pending[:3], strict=True):
+        assert np.isnan(new[-1]).all()
+        np.testing.assert_array_equal(new[:, :, rows[1] - 1 :], old[:, :, rows[1] - 1 :])
+    np.testing.assert_array_equal(later.keys[seats[:-1], :, : rows[1] - 1], second.k[:-1, :, 1:])
     first, second = first.with_repeated_keys(), second.with_repeated_keys()
     for span, head in np.ndindex(spans - 1, heads):
         seat = seats[span]
@@ -140,7 +145,9 @@ def test_states_that_lie_anywhere_in_other_arrays_give_the_same_bits(implementat
     q, k, v = rng.standard_normal((3, 2, heads, rows, size), np.float32) / 12
     beta, decay = rng.random((2, 2, heads, rows), np.float32)
     inputs = delta_rule.Inputs(q, k, v, beta, -decay)
-    pending = delta_rule.Pending(*(x[[0, 1, 0]] for x in (k, -decay, v)))
+    pending = delta_rule.Pending(
+        *(x[[0, 1, 0]] for x in (k, -decay, v)), np.zeros((3, 2), np.int32)
+    )
     states = rng.standard_normal((3, 1, heads, size, size), np.float32)
     # A CPU widens bfloat16 to write it, which alters the bits that are NaN.
     dtypes = jnp.uint8, jnp.bfloat16 if jax.default_backend() == "gpu" else jnp.float32
@@ -258,7 +265,7 @@ def test_full_sized_decoding(kernels):
 
 def test_the_mosaic_kernels_lower(assume_h100):
     block, gates = np.zeros((1, 48, 16, 128), np.float32), np.zeros((1, 48, 16), np.float32)
-    pending = delta_rule.Pending(block[:, :, 1:], gates[:, :, 1:], jnp.bfloat16(block[:, :, 1:]))
+    pending = delta_rule.Pending(block, gates, block, np.zeros((1, 48), np.int32))
     traced = jax.jit(delta_rule.verify, static_argnames="exact").trace(
         np.zeros((1, 48, 128, 128), np.float32), pending,
         np.int32([0]), np.int32([3]), delta_rule.Inputs(block, block, block, gates, gates), False,

@@ -169,14 +169,17 @@ def delta_net(rng, dtype, rows):
     pending = None
     if rows == 16:
         keys, updates = normal(rng, dtype, 2, ENTRIES, HEADS, rows, DIM) / 12
-        pending = delta_rule.Pending(keys, -rng.random(keys.shape[:3], np.float32), updates)
+        decays, counts = -rng.random(keys.shape[:3], np.float32), np.zeros((ENTRIES, HEADS), "i4")
+        pending = delta_rule.Pending(keys, decays, updates, counts)
 
     def run(first, stored, inputs):
         (states, pending), seats = stored, first + jnp.int32([3, 0])
         if rows == 1:
             return delta_rule.decode(states, inputs, seats, seats)
         if rows == 16:
-            return delta_rule.verify(states, pending, seats, jnp.int32([5, 16]), inputs, True)[:2]
+            accepted = jnp.int32([5, 16])
+            out, states, later = delta_rule.verify(states, pending, seats, accepted, inputs, True)
+            return out, (states, later.keys, later.updates)
         return delta_rule.prefill(states, inputs, seats, seats, jnp.bfloat16)
 
     states = normal(rng, dtype, ENTRIES, HEADS, DIM, DIM)

@@ -93,8 +93,8 @@ def calls(dim, skip_as_on_sm86=False):
         block, gates = f32(2, 48, 16, 128), f32(2, 48, 16)
         yield (
             functools.partial(delta_rule.verify, exact=False),
-            f32(2, 48, 128, 128), delta_rule.Pending(block, gates, block), i32(2), i32(2),
-            delta_rule.Inputs(block, block, block, gates, gates),
+            f32(2, 48, 128, 128), delta_rule.Pending(block, gates, block, i32(2, 48)),
+            i32(2), i32(2), delta_rule.Inputs(block, block, block, gates, gates),
         )  # fmt: skip
         keys_of_chunks, gates = f32(8, 16, 32, 128), f32(8, 48, 32)
         chunks = delta_rule.Inputs(*[keys_of_chunks] * 2, f32(8, 48, 32, 128), gates, gates)

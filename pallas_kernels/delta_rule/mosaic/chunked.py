@@ -33,7 +33,12 @@ from dsa_jax.pallas_kernels.common.mosaic.launch import (
 )
 from dsa_jax.pallas_kernels.delta_rule.contract import CONTINUED, Advanced, SpanArgs
 from dsa_jax.pallas_kernels.delta_rule.mosaic.coupling import couple
-from dsa_jax.pallas_kernels.delta_rule.mosaic.state import State, Stored, exp_for_each_channel
+from dsa_jax.pallas_kernels.delta_rule.mosaic.state import (
+    Share,
+    State,
+    Stored,
+    exp_for_each_channel,
+)
 from dsa_jax.pallas_kernels.delta_rule.reference import cumulative
 
 _STAGES = 4
@@ -66,8 +71,8 @@ def prefill(args: SpanArgs, card: Card) -> Advanced:
         refs: dict[str, Ref], out: Ref, staged: dict[str, Ref], identity: Ref, loaded: Ref,
         consumed: Ref, has_identity: Ref,
     ) -> None:  # fmt: skip
-        head, warpgroup = lax.axis_index("head"), lax.axis_index("warpgroup")
-        own = pl.ds(lax.axis_index("part") * WGMMA_ROWS, WGMMA_ROWS)
+        share, warpgroup = Share.from_grid(), lax.axis_index("warpgroup")
+        head, own = share.head, share.channels
 
         def produce(chunk: Int[Array, ""]) -> None:
             stage, key_head = lax.rem(chunk, _STAGES), lax.div(head, heads_per_key)
@@ -89,7 +94,7 @@ def prefill(args: SpanArgs, card: Card) -> Advanced:
             state, (read, write) = carry
             next_entries = load_entries(chunk + 1)  # A chunk early, to hide their latency.
             state = lax.cond(
-                read == CONTINUED, lambda: state, lambda: _Scaled.of(states.load(refs, read))
+                read == CONTINUED, lambda: state, lambda: _Scaled.of(states.load(refs, read, share))
             )
             stage = lax.rem(chunk, _STAGES)
             plgpu.barrier_wait(loaded.at[stage])
@@ -99,7 +104,9 @@ def prefill(args: SpanArgs, card: Card) -> Advanced:
             outputs, state = _advance(state, values, ops, **operands)
             plgpu.barrier_arrive(consumed.at[stage])
             ops.store_transposed(out.at[chunk, head, :, own], outputs)
-            pl.when(write < len(args.states))(lambda: states.store(refs, write, state.unscaled))
+            pl.when(write < len(args.states))(
+                lambda: states.store(refs, write, share, state.unscaled)
+            )
             return state, next_entries
 
         @pl.when(warpgroup == 1)

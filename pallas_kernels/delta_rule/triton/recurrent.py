@@ -14,6 +14,7 @@ from dsa_jax.pallas_kernels.delta_rule.contract import (
     Verified,
     VerifyArgs,
 )
+from dsa_jax.pallas_kernels.delta_rule.reference import with_proposals
 from dsa_jax.pallas_kernels.delta_rule.triton.state import as_arguments, state_at, updated
 
 _CHANNELS = 32
@@ -65,24 +66,24 @@ def dsa_delta_decode(
 def verify(args: VerifyArgs, card: Card) -> Verified:
     (spans, heads, rows, value_dim), key_dim = args.rows.v.shape, args.rows.k.shape[3]
     like_values = jax.ShapeDtypeStruct(args.rows.v.shape, jnp.float32)
-    states = as_arguments(args.states)
+    states, (seats, counts) = as_arguments(args.states), args.sources
     out, updates = launch(
         dsa_delta_rule,
         Grid(card, spans * heads * (value_dim // _CHANNELS)),
         [like_values, like_values],
         **states, keys=args.pending.keys, decays=args.pending.decays,
-        pending=args.pending.updates, seats=args.seats, accepted=args.accepted,
+        pending=args.pending.updates, seats=seats, counts=counts,
         **args.rows._asdict(), H=heads, G=args.rows.k.shape[1], P=args.pending.decays.shape[2],
         T=rows, K=key_dim, V=value_dim, PADDED_K=next_power_of_2(key_dim), CHANNELS=_CHANNELS,
     )  # fmt: skip
-    return out, updates, updated(args.states, states)
+    return out, updated(args.states, states), with_proposals(args, updates)
 
 
 @triton.jit
 def dsa_delta_rule(
     bank: tl.tensor, other_bank: tl.tensor, places: tl.tensor,
     keys: tl.tensor, decays: tl.tensor, pending: tl.tensor, seats: tl.tensor,
-    accepted: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: tl.tensor,
+    counts: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: tl.tensor,
     decay: tl.tensor, out: tl.tensor, updates: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, T: tl.constexpr, K: tl.constexpr,
     V: tl.constexpr, PADDED_K: tl.constexpr, CHANNELS: tl.constexpr,
@@ -95,14 +96,13 @@ def dsa_delta_rule(
     stored_head, is_stored = seat * H + head % H, channel < tl.where(seat == _FRESH, 0, K)
     own_state = state_at(bank, other_bank, places, tl.maximum(stored_head, 0), K, V)
     own_state = own_state + channel * V + own
-    count = tl.load(accepted + head // H)
+    count = tl.load(counts + head // H)
 
     total = tl.load(decays + stored_head * P + count - 1, count > 0, other=0)
     state = tl.load(own_state, is_stored, other=0) * tl.exp(total)
     for i in range(count):
         row, key_row = stored_head * P + i, stored_head // (H // G) * P + i
-        update = tl.load(pending + row * V + own).to(tl.float32)
-        update *= tl.exp(total - tl.load(decays + row))
+        update = tl.load(pending + row * V + own) * tl.exp(total - tl.load(decays + row))
         state += tl.load(keys + key_row * K + channel, real, other=0) * update
 
     for i in range(T):
