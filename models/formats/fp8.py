@@ -22,7 +22,8 @@ from dsa_jax.sharding.parameters import Index, pad_to
 from dsa_jax.sharding.quantized_parameters import QuantizedParameter
 
 # Up to here, reading the weights takes longer than the arithmetic, so W8A8 would gain nothing.
-MAX_WEIGHT_ONLY_ROWS = 64
+MAX_WEIGHT_ONLY_ROWS = 32
+_MAX_STREAMED_ROWS = 64  # The weight-only kernel widens the weights again for every so many.
 
 
 class Scaled(NamedTuple):
@@ -109,8 +110,7 @@ class Fp8Matrix(Matrix):
 
     def _multiply(self, x: Float[Array, "R I"], gated: bool) -> Float[Array, "R _"]:
         x, x_scales = self._activations(x, len(x))
-        if x.dtype == jnp.bfloat16 and len(x) > MAX_WEIGHT_ONLY_ROWS:
-            # The weight-only kernel would widen the weights again for every 64 rows.
+        if x.dtype == jnp.bfloat16 and len(x) > _MAX_STREAMED_ROWS:
             wide = _widen(own_layer(self.weights, self.layer)).astype(x.dtype)
             out = jnp.einsum("rk,nk->rn", x, wide)
             return self.windows.own_outputs(swiglu(out) if gated else out, gated)

@@ -60,8 +60,8 @@ def test_a_hybrid_that_is_quantized_as_it_loads_equals_its_rounded_weights(devic
 @pytest.mark.parametrize(
     ("rows", "card_has_fp8", "weight_only", "is_w8a8"),
     [
-        (64, True, False, False),
-        (72, True, False, True),
+        (32, True, False, False),
+        (40, True, False, True),
         (80, False, False, False),
         (72, True, True, False),
     ],

@@ -131,8 +131,8 @@ def test_nothing_is_dropped_when_all_rows_choose_one_ranks_experts(devices):
     np.testing.assert_allclose(found, layer.wanted(x), atol=1e-5)
 
 
-@pytest.mark.parametrize(("rows", "is_w8a8"), [(128, False), (136, True)])
-def test_activations_are_rounded_only_for_full_tiles(rows, is_w8a8):
+@pytest.mark.parametrize(("rows", "is_w8a8"), [(64, False), (72, True)])
+def test_activations_are_rounded_only_for_large_tiles(rows, is_w8a8):
     need_fp8()
     layer = Layer(ExpertsSpec(MlpSpec(136, 128), 4, 2, normalize=True))
     x = rows_of(rows).astype(jnp.bfloat16)

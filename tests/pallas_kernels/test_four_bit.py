@@ -93,6 +93,7 @@ FULL_SIZES = [
     ("zeros 16", 150, 544, 1168),
     ("zeros 128", 900, 3872, 1152),
     ("nvfp4 16", 3500, 2080, 528),
+    ("symmetric 128", 1000, 8288, 384),
 ]
 
 
@@ -198,5 +199,5 @@ def test_the_full_sizes_reach_each_kind_of_plan():
         return plan_four_bit(H100, MatmulArgs(x, weights, None, None, None, None))
 
     plans = [plan(*sizes) for sizes in FULL_SIZES]
-    assert sum(isinstance(x, GemmPlan) for x in plans) == 2
+    assert [x.cluster for x in plans if isinstance(x, GemmPlan)] == [1, 2, 2]
     assert {x.step for x in plans if isinstance(x, StreamingPlan) and x.splits > 1} == {128, 256}

@@ -125,13 +125,19 @@ def test_gathering_at_full_sizes(kernels, tile_rows, tiles, width, activations, 
 
 
 @pytest.mark.parametrize(
-    ("tiles", "channels", "width"),
-    [(2, 256, 256), pytest.param(150, 1024, 2048, marks=pytest.mark.gpu)],
+    ("tile_rows", "tiles", "channels", "width"),
+    [
+        (128, 2, 256, 256),
+        pytest.param(64, 150, 1024, 2048, marks=pytest.mark.gpu),
+        pytest.param(128, 150, 1024, 2048, marks=pytest.mark.gpu),
+    ],
 )
-def test_gathered_and_gated_rows_can_be_rounded_too(implementation, tiles, channels, width):
+def test_gathered_and_gated_rows_can_be_rounded_too(
+    implementation, tile_rows, tiles, channels, width
+):
     rng = np.random.default_rng(0)
     x, weights, scales, x_scales = three_experts(21, channels, width, "group", "square")
-    rows = rng.integers(-2, 23, (tiles + 1) * 128, np.int32)
+    rows = rng.integers(-2, 23, (tiles + 1) * tile_rows, np.int32)
     tile_experts = np.append(rng.integers(3, size=tiles), 3).astype(np.int32)
     assert_rounded(implementation, x, x_scales, weights, scales, tile_experts, rows)
 

@@ -125,6 +125,7 @@ def test_one_half_gates_the_other(implementation, rows, channels, activations, w
         (1, 512, 4096, "bf16", "square"),
         (20, 24576, 512, "bf16", "square"),
         (100, 1000, 2890, "row", "channel"),
+        (60, 34816, 384, "group", "square"),
         (1500, 4096, 1100, "group", "square"),
         (190, 4104, 1100, "row", "channel"),
     ],
@@ -271,7 +272,8 @@ def test_full_sizes(kernels, rows, channels, width, activations, weight_scales):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rows", "formats"), [(150, ("group", "square")), (100, ("row", "channel"))]
+    ("rows", "formats"),
+    [(150, ("group", "square")), (100, ("row", "channel")), (40, ("group", "square"))],
 )
 def test_few_rows_and_many_inputs(kernels, rows, formats):
     assert plan_matmul(H100, rows, 4360, 12400, must_stream=False).splits == 3

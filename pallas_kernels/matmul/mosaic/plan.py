@@ -11,7 +11,8 @@ from dsa_jax.pallas_kernels.common.mosaic.launch import WGMMA_ROWS
 from dsa_jax.pallas_kernels.matmul.contract import GROUP_SIZE, MatmulArgs
 
 FOUR_BIT_JOB = 128, 256  # The rows and channels that a CTA of the four-bit GEMM takes at a time.
-_MAX_STREAMING_ROWS = 64
+_MAX_STREAMING_ROWS = 64  # In one CTA.
+_TOO_FEW_FOR_GEMM = 32  # Rows.
 _SHORTEST_SPLIT = 4096  # Of the GEMM's inputs. Shorter ones gain less than adding them up costs.
 # A GEMM job's relative time, by its consumers and groups. Larger ones keep the tensor cores busier.
 _JOB_TIMES = {(2, 1): 1, (3, 1): 1.3, (2, 2): 1.85}
@@ -48,13 +49,13 @@ def plan_matmul(
 ) -> StreamingPlan | GemmPlan:
     """The GEMM neither widens FP8 weights nor writes float32, and those `must_stream`."""
     gemm_ctas = cdiv(rows, 2 * WGMMA_ROWS) * cdiv(channels, GROUP_SIZE)
-    if must_stream or rows <= _MAX_STREAMING_ROWS or 4 * gemm_ctas <= card.sm_count:
+    if must_stream or rows <= _TOO_FEW_FOR_GEMM or 4 * gemm_ctas <= card.sm_count:
         return _plan_streaming(card, rows, channels, width, round_up(rows, 8))
     splits = min(card.sm_count // cdiv(channels, GROUP_SIZE), width // _SHORTEST_SPLIT)
     if rows <= 3 * WGMMA_ROWS and splits > 2 and not gated:  # Each weight is then read only once.
         return GemmPlan(cdiv(rows, WGMMA_ROWS), cluster=1, stages=4, splits=splits)
-    if cdiv(rows, WGMMA_ROWS) * cdiv(channels, GROUP_SIZE) <= card.sm_count:
-        return GemmPlan(consumers=1, cluster=1, stages=8)  # Larger CTAs would leave SMs idle.
+    if rows <= WGMMA_ROWS or cdiv(rows, WGMMA_ROWS) * cdiv(channels, GROUP_SIZE) <= card.sm_count:
+        return GemmPlan(consumers=1, cluster=1, stages=8)  # Larger CTAs would idle, or SMs would.
     cluster = 2 if gemm_ctas > card.sm_count else 1
     two, three = (_gemm_time(card, rows, channels, consumers, 1, cluster) for consumers in (2, 3))
     if three < two:
@@ -104,7 +105,8 @@ def plan_four_bit(card: Card, args: MatmulArgs) -> StreamingPlan | GemmPlan:
         return _plan_four_bit_streaming(card, args)
     stage_bytes = _stage_bytes(args, job_rows, job_channels, GROUP_SIZE)
     stages = min((card.shared_memory - _GEMM_OTHER_BYTES) // stage_bytes, 4)
-    return GemmPlan(consumers=2, cluster=1, stages=stages)
+    cluster = 2 if args.tile_rows is None and jobs > card.sm_count else 1
+    return GemmPlan(consumers=2, cluster=cluster, stages=stages)
 
 
 def _plan_four_bit_streaming(card: Card, args: MatmulArgs) -> StreamingPlan:
