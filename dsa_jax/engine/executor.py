@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from dsa_jax.engine.batches import Placement, build_batch
 from dsa_jax.engine.scheduler import Scheduler
@@ -84,13 +84,25 @@ def launch(runner: Runner, step: Step) -> Launched:
         # Such a sequence takes part only in a burst's last pass.
         waits = samples and any(s.reads_output(s.in_flight * most_rows) for s in emitters)
         for _ in range(steps):
-            output = runner.step(bucket, batch)
-            launched.passes.append(Pass(placement, Emitted(output.tokens)))
-            hidden = output.hidden if placement.prompt_rows else None
-            launched = launched._replace(unsampled=output if samples else None, hidden=hidden)
+            launched = _with_pass(launched, batch, placement, samples)
             if not waits:
                 launched = launch_sampler(launched, {})
     return launched
+
+
+def _with_pass(
+    launched: Launched, batch: Int[np.ndarray, "ranks N"], placement: Placement, samples: bool
+) -> Launched:
+    """Keeps the logits only for a sampler, so that the next pass gets their memory again.
+
+    XLA holds many temporaries there too. If it moves, most of the step's CUDA graph is rewritten.
+    """
+    output = launched.runner.step(launched.bucket, batch)
+    return launched._replace(
+        passes=[*launched.passes, Pass(placement, Emitted(output.tokens))],
+        unsampled=output if samples else None,
+        hidden=output.hidden if placement.prompt_rows else None,
+    )
 
 
 def proposals_to_follow(launched: Launched) -> dict[RuleState, list[int]]:

@@ -1,6 +1,8 @@
 """The sizes of one mesh of an engine."""
 
 import dataclasses
+import functools
+import math
 
 from dsa_jax.models.sparse_config import SparseConfig
 from dsa_jax.pallas_kernels.common.arrays import cdiv
@@ -89,4 +91,9 @@ class Limits:
 
     def selects(self, context: int) -> bool:
         """Whether a row outside the tiles selects its keys, if it sees this many positions."""
-        return self.sparse is not None and context > self.sparse.row_dense_length
+        return context > self._row_dense_length
+
+    @functools.cached_property
+    def _row_dense_length(self) -> float:
+        """Kept, since each step asks about each of its sequences."""
+        return math.inf if self.sparse is None else self.sparse.row_dense_length

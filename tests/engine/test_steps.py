@@ -1,5 +1,7 @@
 """What the host does for a step: bursts, their order, and what it sends to the device."""
 
+import weakref
+
 import jax
 import numpy as np
 import pytest
@@ -34,6 +36,22 @@ def test_a_burst_ends_each_request_where_single_steps_do(devices, prefill_mesh):
         assert found[0].outputs[0].finish_reason == "stop"
         assert_idle(llm)
     assert any(work.steps == 8 for step in steps for work in step.decode)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_steps_logits_are_freed_before_the_next_needs_their_memory(monkeypatch, temperature):
+    llm, logits = small_llm(), []
+    step = llm._engine.runner.step
+
+    def spy(*arguments):
+        assert not any(earlier() is not None for earlier in logits)
+        output = step(*arguments)
+        logits.append(weakref.ref(output.logits))
+        return output
+
+    monkeypatch.setattr(llm._engine.runner, "step", spy)
+    llm.generate([[5]], SamplingParams(temperature=temperature, max_tokens=12, ignore_eos=True))
+    assert len(logits) == 12
 
 
 def test_the_longest_outputs_start_first_and_results_keep_their_order():
