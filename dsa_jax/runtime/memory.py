@@ -26,6 +26,7 @@ _HOST_CACHE_BYTES = 1 << 30  # A CPU's memory is everyone's, so its cache stays 
 # Batches shrink to the first of these before they shrink further.
 _MODEST = {"max_num_seqs": 16, "max_num_batched_tokens": 1024}
 _SMALLEST = {"max_num_seqs": 1, "max_num_batched_tokens": 128}
+_FEWER_SEATS = 192, 128, 64, 32, 16
 _SHORTEST_CONTEXT = 1024
 # A step of this many sequences no longer waits for the weights. They need pages for these tokens.
 _MANY_SEQUENCES, _TOKENS_FOR_EACH = 384, 512
@@ -167,11 +168,12 @@ def _with_more_seats(config: RunnerConfig, memory: DeviceMemory) -> RunnerConfig
 
 
 def _with_fewer_seats(config: RunnerConfig, memory: DeviceMemory) -> RunnerConfig:
-    """Halves the seats while the pages could not hold the states of even that half."""
-    half, pages = config.limits.max_num_seqs // 2, footprint(config).pages_within(memory.free)
-    if half < _MODEST["max_num_seqs"] or half * config.limits.state_pages <= pages:
+    """Gives up seats for whose states there are no pages. With a draft, each takes much memory."""
+    limits, pages = config.limits, footprint(config).pages_within(memory.free)
+    fewer = max((seats for seats in _FEWER_SEATS if seats < limits.max_num_seqs), default=0)
+    if not fewer or fewer * limits.state_pages <= pages:
         return config
-    return _with_fewer_seats(config.with_limits(max_num_seqs=half), memory)
+    return _with_fewer_seats(config.with_limits(max_num_seqs=fewer), memory)
 
 
 def _halvings(

@@ -189,6 +189,16 @@ def test_the_27b_in_fp8_gets_one_pool_for_long_requests_or_many_short_ones():
     assert limits.num_pages >= 200 * (limits.pages_for(768) + limits.state_pages)
 
 
+def test_seats_that_a_draft_leaves_no_pages_for_become_pages():
+    model, options = (
+        QWEN3_27B.with_name("qwen3.6-27b-fp8-shape"),
+        {"draft": "lookup", "sparse": True},
+    )
+    [chosen], [given] = (fit(model, 72.8, **options, **x) for x in ({}, {"max_num_seqs": 256}))
+    assert chosen.max_num_seqs == 192 and chosen.num_pages > 1.08 * given.num_pages
+    assert 128 < chosen.num_pages // (chosen.state_pages + 3) < chosen.max_num_seqs
+
+
 @pytest.mark.parametrize("options", [{"num_pages": 2048}, {"page_size": 16, "mesh": {"tp": 4}}])
 def test_states_keep_their_own_memory_if_pages_are_counted_or_too_small(options):
     model = published("Qwen3.6-35B-A3B")
