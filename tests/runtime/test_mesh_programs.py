@@ -109,7 +109,9 @@ from dsa_jax.sharding import vocabulary
 from tests.hlo import launched
 from tests.support import *
 
-# A mocked all-gather leaves the other rank's best logit as memory had it, which can be NaN.
+# A mocked collective leaves its result as memory had it, which can be NaN. All-reduces still run.
+psum = jax.lax.psum
+jax.lax.psum = lambda x, *a, **k: jax.lax.optimization_barrier((x, psum(x, *a, **k)))[0]
 vocabulary.gather_tp = lambda x, axis: jax.numpy.concatenate([x, x], axis)
 roles = ["dense", "source", "consumer", "reuse"]
 plan = SparseConfig(roles=roles, dense_below=4096, method="standard")
