@@ -7,6 +7,7 @@ a burst. Nothing here reads a clock, so an offline run repeats bit for bit.
 import math
 from typing import NamedTuple
 
+from dsa_jax.models.layers.delta_net import DeltaNetSpec
 from dsa_jax.models.layers.experts import ExpertsSpec
 from dsa_jax.pallas_kernels.common import dispatch
 from dsa_jax.pallas_kernels.delta_step import MOST_WAITING
@@ -52,6 +53,7 @@ class CostModel:
         self._key_bytes = needs.page / config.limits.page_size
         self._state_bytes = needs.states / config.limits.state_entries
         self._state_bytes += needs.page * config.limits.state_pages
+        self._plain_state_writes = 1 / (MOST_WAITING + 1) if _defers_state_writes(config) else 1
         attention = model.attention
         self._key_flops = 4 * attention.num_heads * attention.head_dim / tp
         self._key_flops *= len(model.attention_layers)
@@ -77,7 +79,7 @@ class CostModel:
         total += self._matmuls(self._head_bytes, bucket.emitted_rows)
         if bucket.round_rows > 1:
             total += self._proposing(bucket)
-        state_writes = 1 if bucket.round_rows > 1 else 1 / (MOST_WAITING + 1)
+        state_writes = 1 if bucket.round_rows > 1 else self._plain_state_writes
         cache_bytes = keys * self._key_bytes + (1 + state_writes) * sequences * self._state_bytes
         total += cache_bytes / self._hardware.bytes_per_second
         return total + self._small_kernels * (1 + bucket.extras)
@@ -115,6 +117,12 @@ class CostModel:
     def keys_to_share(self) -> float:
         """The reads that shared prefixes must save, to pay for a second kernel and a merge."""
         return 2 * self._small_kernels * self._hardware.bytes_per_second / self._key_bytes
+
+
+def _defers_state_writes(config: RunnerConfig) -> bool:
+    delta_nets = (x for x in config.model.parts if isinstance(x, DeltaNetSpec))
+    with dispatch.requested(config.implementation):
+        return any(x.suits_delta_step(config.dtype) for x in delta_nets)
 
 
 def _bytes_per_expert_weight(config: RunnerConfig) -> float:

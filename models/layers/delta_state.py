@@ -34,7 +34,7 @@ class DeltaState(NamedTuple):
 
     @property
     def pending(self) -> delta_rule.Pending:
-        return delta_rule.Pending._make(x[:, 0] for x in self[2:] if x is not None)
+        return delta_rule.Pending._make(getattr(self, x)[:, 0] for x in delta_rule.Pending._fields)
 
     def with_pending(self, pending: delta_rule.Pending) -> "DeltaState":
         return self._replace(**{name: x[:, None] for name, x in pending._asdict().items()})

@@ -26,7 +26,6 @@ from dsa_jax.pallas_kernels.delta_rule.contract import (
     CHUNK_ROWS,
     CONTINUED,
     FRESH,
-    MAX_CHANNELS_PER_KEY,
     Inputs,
     Pending,
     SpanArgs,
@@ -47,6 +46,8 @@ __all__ = [
 ]
 
 _KERNEL_CHANNELS = 128  # The kernels take keys and values of a multiple of this size.
+# Of all the value heads that share a key. In Mosaic's round their CTAs are a cluster, of at most 8.
+_MAX_CHANNELS_PER_KEY = 512
 
 # Each function returns the states in the form in which it got them.
 type States = Float[Array, "entries *one H K V"] | Pooled
@@ -112,11 +113,12 @@ def verify(
     It returns their outputs, the states with only the first of them, and the pending rows, which
     now start with the others. A span whose seat lies past the last is padding, and changes nothing.
     """
-    (key_dim, value_dim), obstacle = states.shape[-2:], None
+    (key_dim, value_dim), backend = states.shape[-2:], dispatch.choose_backend(implementation)
     channels = rows.v.shape[1] // rows.k.shape[1] * round_up(value_dim, _KERNEL_CHANNELS)
-    if channels > MAX_CHANNELS_PER_KEY:
-        obstacle = f"a key head has {channels} value channels, over {MAX_CHANNELS_PER_KEY}"
-    if backend := dispatch.choose_backend(implementation, obstacle):
+    if backend and backend.name == "mosaic" and channels > _MAX_CHANNELS_PER_KEY:
+        obstacle = f"a key head has {channels} value channels, over {_MAX_CHANNELS_PER_KEY}"
+        backend = dispatch.choose_backend(implementation, obstacle)
+    if backend:
         rows = _pad_rows(rows)
         pending = pending._replace(keys=_pad(pending.keys), updates=_pad(pending.updates))
     accepted = jnp.clip(accepted, 0, pending.decays.shape[2])

@@ -9,8 +9,6 @@ from dsa_jax.pallas_kernels.common.dispatch import contract
 from dsa_jax.pallas_kernels.common.pooled import Pooled
 
 CHUNK_ROWS = 32  # A prefill solves for the updates of this many rows at a time.
-# Of all the value heads that share a key. In a round, their CTAs are one cluster of at most 8.
-MAX_CHANNELS_PER_KEY = 512
 
 # In place of an entry of the states, a span can start from one of these.
 FRESH = -1  # Zeros.

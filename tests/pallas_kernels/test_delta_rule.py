@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from dsa_jax import RefusalError
 from dsa_jax.pallas_kernels import delta_rule
 from dsa_jax.pallas_kernels.common.arrays import PRECISION
 from dsa_jax.pallas_kernels.common.pooled import Pooled
 from dsa_jax.pallas_kernels.delta_rule import CONTINUED, FRESH, reference
+from tests.cards import need_triton
 
 
 def recurrence(memory, q, k, v, beta, decay):
@@ -261,6 +263,23 @@ def test_decoding_updates_its_seats_exactly(implementation):
 @pytest.mark.gpu
 def test_full_sized_decoding(kernels):
     check_spans(kernels, jnp.float32, 48, 16, 128, 128, 1, *DECODING)
+
+
+def test_only_mosaic_limits_the_heads_that_share_a_key_in_a_round(assume_h100):
+    def trace(implementation):
+        keys, values = (np.zeros((1, heads, 2, 128), np.float32) for heads in (1, 8))
+        gates, first = values[..., 0], np.int32([0])
+        pending = delta_rule.Pending(keys, gates, values, np.zeros((1, 8), np.int32))
+        inputs = delta_rule.Inputs(keys, keys, values, gates, gates)
+        verify = jax.jit(lambda *args: delta_rule.verify(*args, False, implementation))
+        states = np.zeros((1, 8, 128, 128), np.float32)
+        return str(verify.trace(states, pending, first, first, inputs).jaxpr)
+
+    with pytest.raises(RefusalError, match="1024 value channels"):
+        trace("mosaic")
+    assert "dsa_delta_rule" not in trace(None)
+    need_triton()
+    assert "dsa_delta_rule" in trace("triton")
 
 
 def test_the_mosaic_kernels_lower(assume_h100):
