@@ -30,7 +30,7 @@ class Matrix(abc.ABC):
 
     @property
     def stacked(self) -> Stacked | None:
-        """A layer's matrix as the kernels for few rows take it, if they take its format."""
+        """The matrix as the kernels for few rows take it, if they take its format."""
         return None
 
     def w8a8(self, tile_rows: int, dtype: Any, experts: int | None = None) -> W8A8 | None:

@@ -55,8 +55,8 @@ class DenseMatrix(Matrix):
         return self.weights, self.layer[None]
 
     @property
-    def stacked(self) -> Stacked | None:
-        return None if self.layer is None else Stacked(self.weights, None, self.layer[None])
+    def stacked(self) -> Stacked:
+        return Stacked.of(self.weights, None, self.layer)
 
     def project(self, x: Float[Array, "*B I"], dtype: Any = None) -> Float[Array, "*B O"]:
         if self.layer is not None and streams_faster(x, self.weights):

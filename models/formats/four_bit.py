@@ -87,9 +87,7 @@ class FourBitMatrix(Matrix):
 
     @property
     def stacked(self) -> Stacked | None:
-        if self.layer is None or not self.windows.are_whole:
-            return None
-        return Stacked(self.weights, None, self.layer[None])
+        return Stacked.of(self.weights, None, self.layer) if self.windows.are_whole else None
 
     def project(self, x: Float[Array, "R I"], dtype: Any = None) -> Float[Array, "R O"]:
         out = four_bit_matmul(self.windows.held_inputs(x), self.weights, layer=self.layer)

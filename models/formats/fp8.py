@@ -76,9 +76,7 @@ class Fp8Matrix(Matrix):
 
     @property
     def stacked(self) -> Stacked | None:
-        if self.layer is None or not self.windows.are_whole:
-            return None
-        return Stacked(*self.weights, self.layer[None])
+        return Stacked.of(*self.weights, self.layer) if self.windows.are_whole else None
 
     def w8a8(self, tile_rows: int, dtype: Any, experts: int | None = None) -> W8A8 | None:
         if not self._rounds(tile_rows, dtype) or self._is_per_channel or not self.windows.are_whole:

@@ -2,12 +2,10 @@
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from dsa_jax.models.layers.linear import Linear
 from dsa_jax.models.layers.norm import NormSpec, RMSNorm
-from dsa_jax.models.layers.rows import pad_for_matmuls
 from dsa_jax.models.layers.weights import Weights
 from dsa_jax.sharding.vocabulary import Vocabulary
 
@@ -38,11 +36,8 @@ class LMHead(nnx.Module):
             self.projection = Linear(weights, head, axes=("vocab", "embed"))
 
     def __call__(self, x: Float[Array, "R E"]) -> Float[Array, "R V/tp"]:
-        padded = pad_for_matmuls(x)
-        return self.project(padded if self.norm is None else self.norm(padded))[: len(x)]
+        return self.project(x if self.norm is None else self.norm(x))
 
     def project(self, x: Float[Array, "R E"]) -> Float[Array, "R V/tp"]:
         """The logits of rows that need no norm."""
-        logits = self.projection(pad_for_matmuls(x), jnp.float32)
-        # Without the barrier, XLA would move the slice before the matmul and undo the padding.
-        return lax.optimization_barrier(logits)[: len(x)]
+        return self.projection(x, jnp.float32)

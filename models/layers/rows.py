@@ -103,8 +103,5 @@ class JoinedRows(NamedTuple):
 
 
 def pad_for_matmuls(x: Shaped[Array, "R ..."]) -> Shaped[Array, "padded ..."]:
-    """Pads to a multiple of 8 rows, once.
-
-    XLA would otherwise pad before each matmul, and for one row convert the LM head to float32.
-    """
+    """Pads to a multiple of 8 rows once, where XLA would pad before each matmul."""
     return pad_axis(x, 0, round_up(len(x), 8))

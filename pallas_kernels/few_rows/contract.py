@@ -68,6 +68,18 @@ class Stacked:
     scales: Float[Array, "layers N/128 K/128"] | Float[Array, "layers N 1"] | None
     layer: Int[Array, " 1"]  # It must be in range.
 
+    @staticmethod
+    def of(
+        values: Float[Array, "*layers N K"] | FourBit,
+        scales: Float[Array, "*layers _ _"] | None,
+        layer: Int[Array, ""] | None,
+    ) -> "Stacked":
+        """Without a `layer`, the arrays are those of a single matrix, such as the LM head."""
+        if layer is None:
+            values, scales = jax.tree.map(lambda x: x[None], (values, scales))
+            layer = jnp.int32(0)
+        return Stacked(values, scales, layer[None])
+
     @property
     def channels(self) -> int:
         return self.values.shape[1]

@@ -148,9 +148,9 @@ def mini_steps(name, num_pages, **options):
     sizes = {"max_model_len": 2048, "max_num_seqs": 4, "max_num_batched_tokens": 1024}
     options |= sizes | {"sparse": mini_plan(160, 24), "num_pages": num_pages}
     kernels = KERNELS[name]
-    mixed = kernels["tiles"] | kernels["tail"] | kernels["decode"]
+    few_rows = {"few_rows_matmul"} if name == "mosaic" else set()  # In a prefill, the LM head's.
+    mixed = kernels["tiles"] | kernels["tail"] | kernels["decode"] | few_rows
     yield mixed, traced_step(checkpoint("mini"), "prefill", 256, 1024, **options)
-    few_rows = {"few_rows_matmul"} if name == "mosaic" else set()
     yield kernels["decode"] | few_rows, traced_step(checkpoint("mini"), "decode", 400, **options)
 
 

@@ -141,7 +141,7 @@ def exporter(*arguments):
 def test_a_childs_kernels_give_the_bits_of_those_lowered_here(kernels, monkeypatch):
     def logprobs(in_background):
         options = {"implementation": native(kernels), "background_compilation": in_background}
-        llm = small_llm(DATA / "hybrid", dtype="bfloat16", **options)
+        llm = small_llm(DATA / "hybrid", dtype="bfloat16", max_num_seqs=1, **options)
         for thread in list(llm._engine.runner.programs.queue._threads):
             thread.join()
         [result] = llm.generate(expected("hybrid")[0]["prompt"], greedy(8, logprobs=0))
