@@ -50,9 +50,8 @@ class DenseMatrix(Matrix):
     @property
     def by_layer(self) -> tuple[Float[Array, "layers O I"], Int[Array, " 1"]]:
         """The weights with an axis of layers, and this one's index, as kernels take them."""
-        if self.layer is None:
-            return self.weights[None], jnp.zeros(1, jnp.int32)
-        return self.weights, self.layer[None]
+        stacked: Any = self.stacked
+        return stacked.values, stacked.layer
 
     @property
     def stacked(self) -> Stacked:
